@@ -1,0 +1,272 @@
+"""What all `sw` ops share: their syntax, their typed attributes and the frame of their verifier."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import MemRefType, TensorType
+from xdsl.ir import Attribute, OpResult, SSAValue
+from xdsl.irdl import IRDLOperation, OptOperandDef
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from shapewise.dialects.elements import Element, element_of
+from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.dialects.panels import panels_of
+from shapewise.dialects.plan import Plan, PlanAttr
+from shapewise.dialects.sizes import Shape, Sizes, shape_of
+
+T = TypeVar("T")
+Shapes = Mapping[str, Shape]
+
+BUILT_IN_POLICIES = ("default", "fused", "unfused")
+MAX_SIZE = 2**48
+MAX_RANK = 16
+_F32_MAX = 3.4028234e38
+
+
+class OpError(VerifyException, ShapewiseError):
+    """A failed verification, which both xDSL's tools and our callers catch."""
+
+
+class _Option(property):
+    """Marks a property as one of the op's attributes."""
+
+
+def option(name: str, read: Callable[[Attribute], T], default: T) -> T:
+    """An attribute, read as a Python value. `read` raises ValueError to say what it wants."""
+
+    def get(op: IRDLOperation) -> T:
+        if (attribute := op.attributes.get(name)) is None:
+            return default
+        try:
+            return read(attribute)
+        except ValueError as wanted:
+            raise ShapewiseError(f"{name} must be {wanted}, not {attribute}") from None
+
+    return cast(T, _Option(get))
+
+
+def finite_number(attribute: Attribute) -> float | None:
+    if isinstance(attribute, builtin.FloatAttr | builtin.IntegerAttr) and abs(attribute.value.data) <= _F32_MAX:
+        return float(attribute.value.data)
+    raise ValueError("a finite number")
+
+
+def integer_from(least: int) -> Callable[[Attribute], int | None]:
+    def read(attribute: Attribute) -> int:
+        if isinstance(attribute, builtin.IntegerAttr) and attribute.value.data >= least:
+            return attribute.value.data
+        raise ValueError(f"an integer of at least {least}")
+
+    return read
+
+
+def integers_from(least: int, count: int | None = None) -> Callable[[Attribute], tuple[int, ...]]:
+    def read(attribute: Attribute) -> tuple[int, ...]:
+        if isinstance(attribute, builtin.DenseArrayBase) and attribute.elt_type in (builtin.i32, builtin.i64):
+            values = tuple(map(int, attribute.iter_values()))
+            if count in (None, len(values)) and all(value >= least for value in values):
+                return values
+        raise ValueError(f"array<i64: ...> with {count or 'only'} integers of at least {least}")
+
+    return read
+
+
+def one_of(*choices: str) -> Callable[[Attribute], str]:
+    def read(attribute: Attribute) -> str:
+        if not isinstance(attribute, builtin.StringAttr):
+            raise ValueError("a string")
+        if choices and attribute.data not in choices:
+            raise ValueError(" or ".join(f'"{choice}"' for choice in choices))
+        return attribute.data
+
+    return read
+
+
+def flag(attribute: Attribute) -> bool:
+    if isinstance(attribute, builtin.UnitAttr):
+        return True
+    raise ValueError("given without a value")
+
+
+def _plan_attribute(attribute: Attribute) -> PlanAttr | None:
+    if isinstance(attribute, PlanAttr):
+        return attribute
+    raise ValueError("#sw.plan<...>")
+
+
+def to_attribute(value: Any) -> Attribute:
+    match value:
+        case Attribute():
+            return value
+        case Plan():
+            return PlanAttr.of(value)
+        case True:
+            return builtin.UnitAttr()
+        case int():
+            return builtin.IntegerAttr(value, 64)
+        case float():
+            return builtin.FloatAttr(value, 64)
+        case str():
+            return builtin.StringAttr(value)
+    return builtin.DenseArrayBase.from_list(builtin.i64, list(value))
+
+
+def check_type(ir_type: Attribute) -> None:
+    """Refuse types that no op takes: other containers, foreign layouts, absurd sizes."""
+    element_of(ir_type)
+    if isinstance(ir_type, builtin.ContainerType) and not isinstance(ir_type, TensorType | MemRefType):
+        raise ShapewiseError(f"type {ir_type} is not supported; use a ranked tensor")
+    encoding = getattr(ir_type, "encoding", builtin.NoneAttr())
+    if not isinstance(encoding, builtin.NoneAttr) and not panels_of(ir_type):
+        raise ShapewiseError(f"tensor encoding {encoding} is not supported")
+    shape = shape_of(ir_type)
+    if len(shape) > MAX_RANK:
+        raise ShapewiseError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
+    if math.prod(size or 1 for size in shape if isinstance(size, int)) > MAX_SIZE:
+        raise ShapewiseError(f"{ir_type} is over the limit of 2^48 elements")
+
+
+class SwOp(IRDLOperation):
+    """`sw.op %a, %b clause(%c : type) {attributes} : (types of %a, %b) -> type`"""
+
+    PACKABLE: ClassVar[tuple[str, ...]] = ()
+    """The operands that may be stored in panels."""
+
+    pinned = option("plan", _plan_attribute, None)
+    reason = option("reason", one_of(), "")
+    policy = option("policy", one_of(*BUILT_IN_POLICIES), "")
+
+    def check_types(self) -> None:
+        raise NotImplementedError
+
+    def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
+        """Check the operands' shapes, given by name, and return the result's."""
+        raise NotImplementedError
+
+    @classmethod
+    def make(cls, result_type: Attribute, *operands: SSAValue, **named: Any) -> Self:
+        """Build the op from its operands, then clauses and attributes by name; None and False omit one."""
+        clauses = [[value] if (value := named.pop(name, None)) else [] for name in cls._clauses()]
+        given = {name: value for name, value in named.items() if value is not None and value is not False}
+        attributes = {name: to_attribute(value) for name, value in given.items()}
+        return cls.build(operands=[*operands, *clauses], result_types=[result_type], attributes=attributes)
+
+    @property
+    def output(self) -> OpResult:
+        return self.results[0]
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.pinned.plan if self.pinned else None
+
+    @property
+    def named_operands(self) -> dict[str, SSAValue]:
+        names = (name for name, _ in self.get_irdl_definition().operands)
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def result_shape(self, sizes: Sizes, shape_for: Callable[[SSAValue], Shape]) -> Shape:
+        """Run the shape rule, and hold its answer against the declared result."""
+        try:
+            inferred = self.infer_shape(sizes, {n: shape_for(v) for n, v in self.named_operands.items()})
+            declared = shape_of(self.output.type)
+            sizes.require(len(declared) == len(inferred), f"the result must have rank {len(inferred)}")
+            for axis, (size, wanted) in enumerate(zip(declared, inferred)):
+                if isinstance(size, int):
+                    message = f"the result has size {size} on axis {axis}, but the operands give {{}}"
+                    sizes.require(sizes.equal(size, wanted), message, wanted)
+        except ShapewiseError as error:
+            raise self.failure(error.message) from None
+        return tuple(size if isinstance(size, int) else wanted for size, wanted in zip(declared, inferred))
+
+    def failure(self, message: str) -> OpError:
+        return OpError(f"{self.name}: {message}", location_of(self))
+
+    def expect(self, name: str, elements: Sequence[Element], rank: int | None = None, kind: type = TensorType) -> None:
+        """Check the container, element and rank of an operand, if it is present, or of the "result"."""
+        if (value := getattr(self, name)) is None:
+            return
+        if not isinstance(value.type, kind):
+            raise ShapewiseError(f"{name} must be a {'memref' if kind is MemRefType else 'tensor'}, not {value.type}")
+        if element_of(value) not in elements:
+            raise ShapewiseError(f"{name} must hold {' or '.join(map(str, elements))}, not {element_of(value)}")
+        if rank not in (None, len(shape_of(value.type))):
+            raise ShapewiseError(f"{name} must have rank {rank}, not {len(shape_of(value.type))}")
+
+    def expect_same_element(self, first: str, *others: str) -> None:
+        wanted = element_of(getattr(self, first))
+        for name in others:
+            if (value := getattr(self, name)) is not None and element_of(value) is not wanted:
+                raise ShapewiseError(f"types differ: {first} holds {wanted}, {name} holds {element_of(value)}")
+
+    def expect_static(self, name: str, axis: int, what: str) -> None:
+        if not isinstance(shape_of(getattr(self, name).type)[axis], int):
+            raise ShapewiseError(f"the {what} of {name} must be static; only batches, rows and lengths may be ?")
+
+    def verify_(self) -> None:
+        try:
+            self._check_attributes()
+            for name, value in (*self.named_operands.items(), ("result", self.output)):
+                check_type(value.type)
+                if panels_of(value.type) and name not in self.PACKABLE:
+                    raise ShapewiseError(f"{name} cannot be packed")
+            self.check_types()
+        except ShapewiseError as error:
+            raise self.failure(error.message) from None
+        self.result_shape(Sizes(), lambda value: shape_of(value.type))
+
+    def _check_attributes(self) -> None:
+        known = [n for base in type(self).__mro__ for n, member in vars(base).items() if type(member) is _Option]
+        known[known.index("pinned")] = "plan"
+        for name in self.attributes:
+            if name not in known:
+                raise ShapewiseError(unknown_name("attribute", name, known))
+            getattr(self, name)
+
+    @classmethod
+    def _clauses(cls) -> list[str]:
+        return [name for name, kind in cls.get_irdl_definition().operands if isinstance(kind, OptOperandDef)]
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start, allowed = parser.pos, cls._clauses()
+        operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+        clauses: dict[str, SSAValue] = {}
+        while (position := parser.pos) and (name := parser.parse_optional_identifier()):
+            if name not in allowed:
+                parser.raise_error(f"{cls.name}: {unknown_name('clause', name, allowed)}", position)
+            if any(later in clauses for later in allowed[allowed.index(name) :]):
+                parser.raise_error(f"{cls.name}: clauses come once, in the order {', '.join(allowed)}", position)
+            with parser.in_parens():
+                operand = parser.parse_unresolved_operand()
+                parser.parse_punctuation(":")
+                clauses[name] = parser.resolve_operand(operand, parser.parse_type())
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        types = parser.parse_function_type()
+        wanted = len(cls.get_irdl_definition().operands) - len(allowed)
+        if not len(operands) == len(types.inputs) == wanted or len(types.outputs) != 1:
+            parser.raise_error(f"{cls.name} takes {wanted} operand(s), each with a type, and has one result", start)
+        values = map(parser.resolve_operand, operands, types.inputs.data)
+        op = cls.make(types.outputs.data[0], *values, **clauses)
+        op.attributes.update(attributes)
+        return op
+
+    def print(self, printer: Printer) -> None:
+        clauses = self._clauses()
+        operands = [value for name, value in self.named_operands.items() if name not in clauses]
+        printer.print_string(" ")
+        printer.print_list(operands, printer.print_ssa_value)
+        for name, value in self.named_operands.items():
+            if name in clauses:
+                printer.print_string(f" {name}")
+                with printer.in_parens():
+                    printer.print_ssa_value(value)
+                    printer.print_string(" : ")
+                    printer.print_attribute(value.type)
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+        printer.print_function_type([value.type for value in operands], self.result_types)

@@ -1,0 +1,88 @@
+"""Element types, under their IR names, with the NumPy dtype that stores each."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute, SSAValue
+
+from shapewise.dialects.errors import ShapewiseError
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    name: str
+    kind: Literal["float", "signed", "unsigned", "bool"]
+    bits: int
+    dtype: np.dtype[Any] = field(repr=False)
+    """How arrays hold it. Booleans and 4-bit values take a byte each."""
+    type: Attribute = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        if self.kind == "signed":
+            return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        return 0, 2**self.bits - 1
+
+
+def _signed(bits: int) -> Element:
+    return Element(f"i{bits}", "signed", bits, np.dtype(f"int{max(bits, 8)}"), builtin.IntegerType(bits))
+
+
+def _unsigned(bits: int) -> Element:
+    ir_type = builtin.IntegerType(bits, builtin.Signedness.UNSIGNED)
+    return Element(f"ui{bits}", "unsigned", bits, np.dtype(f"uint{max(bits, 8)}"), ir_type)
+
+
+F32 = Element("f32", "float", 32, np.dtype(np.float32), builtin.f32)
+F16 = Element("f16", "float", 16, np.dtype(np.float16), builtin.f16)
+BF16 = Element("bf16", "float", 16, np.dtype(ml_dtypes.bfloat16), builtin.bf16)
+F8 = Element("f8E4M3FN", "float", 8, np.dtype(ml_dtypes.float8_e4m3fn), builtin.f8E4M3FN)
+BOOL = Element("i1", "bool", 1, np.dtype(np.bool_), builtin.i1)
+INDEX = Element("index", "signed", 64, np.dtype(np.int64), builtin.IndexType())
+I4, I8, I16, I32, I64 = map(_signed, (4, 8, 16, 32, 64))
+U4, U8, U16, U32, U64 = map(_unsigned, (4, 8, 16, 32, 64))
+
+FLOATS = (F32, F16, BF16)
+INTEGERS = (I8, I16, I32, I64, U8, U16, U32, U64, INDEX)
+QUANTIZED = (I8, U8, I4, U4)
+ELEMENTS = {element.name: element for element in (*FLOATS, F8, BOOL, *INTEGERS, I4, U4)}
+
+_BY_TYPE = {element.type: element for element in ELEMENTS.values()}
+# Reversed, so that i8 and i64 win over i4 and index, which share their dtypes.
+_BY_DTYPE = {element.dtype: element for element in reversed(ELEMENTS.values())}
+
+
+def element_of(typed: Attribute | SSAValue) -> Element:
+    """The element of a scalar, tensor, memref or vector, given as a type or a value."""
+    ir_type = typed.type if isinstance(typed, SSAValue) else typed
+    scalar = getattr(ir_type, "element_type", ir_type)
+    if (element := _BY_TYPE.get(scalar)) is None:
+        raise ShapewiseError(f"type {scalar} is not supported; floats are f32, f16 and bf16")
+    return element
+
+
+def element_for(array: Array, name: str) -> Element:
+    """The element that an array holds, whatever its byte order."""
+    if (element := _BY_DTYPE.get(array.dtype.newbyteorder("="))) is None:
+        raise ShapewiseError(
+            f"argument '{name}' has dtype {array.dtype}, which is not supported; "
+            "floats are float32, float16 and bfloat16"
+        )
+    return element

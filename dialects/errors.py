@@ -1,0 +1,44 @@
+"""The errors that bad input raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xdsl.ir import Operation
+
+
+class ShapewiseError(Exception):
+    """Bad input. Prints as `file:line:column: error: ...` where the place is known."""
+
+    def __init__(self, message: str, location: str = "") -> None:
+        super().__init__(message, location)
+        self.message = message
+        self.location = location
+
+    def __str__(self) -> str:
+        return f"{self.location}: error: {self.message}" if self.location else self.message
+
+
+def location_of(op: Operation) -> str:
+    """`file:line:column` of the op or of the nearest op around it that has one, or nothing."""
+    from xdsl.dialects.builtin import FileLineColLoc
+
+    if isinstance(place := op.location, FileLineColLoc):
+        return f"{place.filename.data}:{place.line.data}:{place.column.data}"
+    parent = op.parent_op()
+    return location_of(parent) if parent else ""
+
+
+def error_at(op: Operation, message: str) -> ShapewiseError:
+    return ShapewiseError(f"{op.name}: {message}", location_of(op))
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a misspelt name, with the likeliest right one."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(str(name), names, n=1):
+        return f"unknown {kind} {name!r}; did you mean {close[0]!r}?"
+    return f"unknown {kind} {name!r}; " + (f"expected one of: {', '.join(names)}" if names else "none is taken")

@@ -1,0 +1,1 @@
+"""From tensor ops to loops, and from loops to LLVM."""

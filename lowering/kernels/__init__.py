@@ -1,0 +1,1 @@
+"""One file a kernel, all built on the microkernel in contract.py."""

@@ -1,0 +1,1 @@
+"""The LLVM emitter for the loop level."""

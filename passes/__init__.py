@@ -1,0 +1,1 @@
+"""One file a pass. Only sw-plan decides; the others apply what it recorded."""

@@ -1,0 +1,1 @@
+"""Problems, their legal plans, the cost model and the policies that choose."""

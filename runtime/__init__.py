@@ -1,0 +1,1 @@
+"""The three executors, and what native code needs to run."""

@@ -1,0 +1,1 @@
+"""Timing candidate plans, for sweep and tune."""
