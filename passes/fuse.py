@@ -1,0 +1,91 @@
+"""sw-fuse: where the plan says so, make one op of a group.
+
+Spelled-out attention becomes `sw.attention`, whose scores never reach memory, and an addition
+becomes the bias of its product. Whether that pays is the planner's call: no plan, no change.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from shapewise.dialects.attention import AttentionOp
+from shapewise.dialects.constants import is_constant
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.glue import ReshapeOp, TransposeOp
+from shapewise.dialects.signature import tensor_functions
+from shapewise.dialects.sizes import Shape, shape_of
+from shapewise.passes.groups import AttentionGroup, BiasGroup
+from shapewise.passes.patterns import Group, find_groups, is_fused
+from shapewise.passes.rewriting import Rewrite, erase_if_unused, tensor
+
+
+def _reshaped(rewrite: Rewrite, value: SSAValue, shape: Shape) -> SSAValue:
+    if shape == shape_of(value.type):
+        return value
+    return rewrite.add(ReshapeOp, tensor(shape, element_of(value)), value)
+
+
+def _last_axes_swapped(rewrite: Rewrite, value: SSAValue) -> SSAValue:
+    """Merges with the transpose that made `value`, if one did."""
+    axes = tuple(range(len(shape_of(value.type))))
+    source, order = value, axes
+    if isinstance(value.owner, TransposeOp):
+        source, order = value.owner.source, value.owner.permutation
+    order = (*order[:-2], order[-1], order[-2])
+    *leading, rows, columns = shape_of(value.type)
+    swapped = tensor((*leading, columns, rows), element_of(value))
+    if order == axes and source.type == swapped:
+        return source
+    return rewrite.add(TransposeOp, swapped, source, permutation=order)
+
+
+def _attention(rewrite: Rewrite, group: AttentionGroup) -> SSAValue:
+    def lifted(value: SSAValue, transposed: bool = False) -> SSAValue:
+        value = _last_axes_swapped(rewrite, value) if transposed else value
+        return _reshaped(rewrite, value, group.lift(shape_of(value.type)))
+
+    operands = lifted(group.q), lifted(group.k, group.k_is_transposed), lifted(group.v, group.v_is_transposed)
+    # A mask of any other rank already broadcasts along the right axes.
+    mask = lifted(group.mask) if group.mask and len(shape_of(group.mask.type)) == 3 else group.mask
+    shape = shape_of(rewrite.old.output.type)
+    result_type = tensor(group.lift(shape), element_of(rewrite.old.output))
+    result = rewrite.add_planned(AttentionOp, result_type, *operands, mask=mask, scale=group.scale)
+    return _reshaped(rewrite, result, shape)
+
+
+def _biased_product(rewrite: Rewrite, group: BiasGroup) -> SSAValue:
+    product = group.product
+    operands = product.named_operands
+    clauses = {"zero_points": operands.pop("zero_points", None), "bias": group.bias}
+    result_type = rewrite.old.output.type
+    return rewrite.add_planned(
+        type(product), result_type, *operands.values(), **clauses, **product.attributes
+    )
+
+
+def _fuse(group: Group) -> None:
+    inputs = [value.owner for op in group.ops for value in op.operands]
+    rewrite = Rewrite(group.ops[-1], origin=group.ops[0])
+    rewrite.finish(
+        _biased_product(rewrite, group) if isinstance(group, BiasGroup) else _attention(rewrite, group)
+    )
+    for op in reversed(group.ops[:-1]):
+        erase_if_unused(op)
+    for owner in inputs:
+        if isinstance(owner, TransposeOp) or (isinstance(owner, Operation) and is_constant(owner)):
+            erase_if_unused(owner)
+
+
+@dataclass(frozen=True)
+class FusePass(ModulePass):
+    name = "sw-fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in tensor_functions(op):
+            groups, _ = find_groups(function)
+            # Backwards, so that no group's operands have been replaced before its turn.
+            for group in filter(is_fused, reversed(groups)):
+                _fuse(group)

@@ -1,0 +1,104 @@
+"""sw-pack-weights: give weights the panel layout that the product kernel streams.
+
+An argument marked `sw.constant` changes its type, and the runtime packs it once, when it is bound.
+Anything else goes through `sw.pack`, which lowering folds for an `arith.constant`. The b of a plain
+matmul is packed only if it is constant, since that kernel can also read it where it lies.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from shapewise.dialects.constants import is_constant
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.glue import TransposeOp
+from shapewise.dialects.panels import Panels, panels_of, weight_panels
+from shapewise.dialects.products import MatmulOp, PackOp, WeightedOp
+from shapewise.dialects.signature import annotate_argument, argument_for, tensor_functions
+from shapewise.dialects.sizes import UNKNOWN, shape_of
+from shapewise.dialects.target import target_of
+from shapewise.passes.rewriting import Rewrite, tensor
+
+TRANSPOSED = "sw.transposed"
+
+
+@dataclass(frozen=True)
+class _Packing:
+    value: SSAValue
+    layout: Panels
+    transposed: bool = False
+    """The value is [K, N], and panels are cut from [N, K]."""
+
+
+def packed_width(op: Operation) -> int | None:
+    """The panel width of whatever the op already reads or writes packed."""
+    layouts = (panels_of(value.type) for value in (*op.operands, *op.results))
+    return next((layout.width for layout in layouts if layout), None)
+
+
+def _is_bound_once(value: SSAValue) -> bool:
+    return bool((argument := argument_for(value)) and argument.constant)
+
+
+def packs_weights(op: Operation) -> bool:
+    """Whether the op's weights are in panels after this pass."""
+    if not isinstance(op, MatmulOp):
+        return isinstance(op, WeightedOp)
+    shape, owner = shape_of(op.b.type), op.b.owner
+    constant = _is_bound_once(op.b) or (isinstance(owner, Operation) and is_constant(owner))
+    return bool(panels_of(op.b.type)) or (constant and len(shape) == 2 and UNKNOWN not in shape)
+
+
+def _packings(op: WeightedOp, width: int) -> dict[int, _Packing]:
+    """What the op still wants packed, by operand index."""
+    operands = op.named_operands
+    if isinstance(op, MatmulOp) and not op.transpose_b:
+        depth, columns = shape_of(op.b.type)
+        return {1: _Packing(op.b, weight_panels(width, element_of(op.b), columns, depth, None), True)}
+    return {
+        list(operands).index(name): _Packing(operands[name], layout)
+        for name, layout in op.packed_layouts(width).items()
+        if not panels_of(operands[name].type)
+    }
+
+
+def _pack(function: FuncOp, packing: _Packing, first_user: WeightedOp, all_users: bool) -> SSAValue:
+    value, element = packing.value, element_of(packing.value)
+    shape = shape_of(value.type)[:: -1 if packing.transposed else 1]
+    packed_type = tensor(shape, element, packing.layout)
+    if all_users and isinstance(value, BlockArgument) and _is_bound_once(value):
+        if packing.transposed:
+            annotate_argument(function, value.index, TRANSPOSED, True)
+        function.replace_argument_type(value, packed_type, Rewriter())
+        return function.args[value.index]
+    rewrite = Rewrite(first_user)
+    if packing.transposed:
+        value = rewrite.add(TransposeOp, tensor(shape, element), value, permutation=(1, 0))
+    return rewrite.add(PackOp, packed_type, value)
+
+
+@dataclass(frozen=True)
+class PackWeightsPass(ModulePass):
+    name = "sw-pack-weights"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in tensor_functions(op):
+            wanted: dict[_Packing, list[tuple[WeightedOp, int]]] = defaultdict(list)
+            for user in function.body.block.ops:
+                if isinstance(user, WeightedOp) and packs_weights(user):
+                    for index, packing in _packings(
+                        user, packed_width(user) or target_of(op).panel_width
+                    ).items():
+                        wanted[packing].append((user, index))
+            for packing, uses in wanted.items():
+                packed = _pack(function, packing, uses[0][0], len(uses) == len(list(packing.value.uses)))
+                for user, index in uses:
+                    user.operands[index] = packed
+                    if packing.transposed:
+                        user.attributes["transpose_b"] = UnitAttr()

@@ -1,0 +1,74 @@
+"""sw-pad-heads: round the head sizes of attention up to a multiple, so that they fill whole vectors.
+
+Zeros add nothing to q.k, and the result's extra columns are sliced off. The default scale depends
+on the head size, so it is written out first. Lowering folds the pads and the slice into the kernel's
+loads and stores. `sw.cached_attention` is left alone: its cache is never copied, so its kernel pads
+in registers.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, SSAValue
+from xdsl.passes import ModulePass
+
+from shapewise.dialects.attention import MAX_HEAD_SIZE, AttentionOp
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.errors import ShapewiseError, error_at
+from shapewise.dialects.glue import PadOp, SliceOp
+from shapewise.dialects.panels import round_up
+from shapewise.dialects.signature import tensor_functions
+from shapewise.dialects.sizes import shape_of
+from shapewise.passes.rewriting import Rewrite, tensor
+
+MAX_MULTIPLE = 1024
+
+
+def _head_size(value: SSAValue) -> int:
+    return shape_of(value.type)[3]
+
+
+def _with_head_size(value: SSAValue, size: int) -> Attribute:
+    return tensor((*shape_of(value.type)[:3], size), element_of(value))
+
+
+def _pad(op: AttentionOp, multiple: int) -> None:
+    sizes = {value: round_up(_head_size(value), multiple) for value in (op.q, op.k, op.v)}
+    if max(sizes.values()) > MAX_HEAD_SIZE:
+        raise error_at(op, f"padding to a multiple of {multiple} takes a head size past {MAX_HEAD_SIZE}")
+    rewrite = Rewrite(op)
+    padded = {
+        value: rewrite.add(PadOp, _with_head_size(value, size), value)
+        for value, size in sizes.items()
+        if size != _head_size(value)
+    }
+    if not padded:
+        return
+    result = rewrite.add(
+        AttentionOp,
+        _with_head_size(op.result, sizes[op.v]) if op.v in padded else op.result.type,
+        *(padded.get(value, value) for value in (op.q, op.k, op.v)),
+        mask=op.mask,
+        kv_lengths=op.kv_lengths,
+        **{**op.attributes, "scale": op.scale_for(_head_size(op.q))},
+    )
+    if op.v in padded:
+        result = rewrite.add(SliceOp, _with_head_size(op.result, _head_size(op.v)), result)
+    rewrite.finish(result)
+
+
+@dataclass(frozen=True)
+class PadHeadsPass(ModulePass):
+    name = "sw-pad-heads"
+
+    multiple: int | None = None
+    """Without it, each op's plan decides."""
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.multiple is not None and (self.multiple is True or not 1 <= self.multiple <= MAX_MULTIPLE):
+            raise ShapewiseError(f"{self.name}: multiple must be in 1..{MAX_MULTIPLE}, not {self.multiple}")
+        for function in tensor_functions(op):
+            for attention in list(function.body.block.ops):
+                if isinstance(attention, AttentionOp):
+                    _pad(attention, self.multiple or (attention.plan.pad if attention.plan else 1))

@@ -1,0 +1,53 @@
+"""Replacing an op by new ones that keep its place in the source, its name and its plan."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects.builtin import NoneAttr, TensorType
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.elements import Element
+from shapewise.dialects.glue import SliceOp
+from shapewise.dialects.panels import Panels, PanelsAttr
+from shapewise.dialects.sizes import Shape, ir_shape
+
+
+def tensor(shape: Shape, element: Element, panels: Panels | None = None) -> Attribute:
+    return TensorType(element.type, ir_shape(shape), PanelsAttr.of(panels) if panels else NoneAttr())
+
+
+def erase_if_unused(op: Operation) -> None:
+    if op.parent and not any(result.first_use for result in op.results):
+        Rewriter.erase_op(op)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Builds ops just before `old`, at the source location of `origin` or else of `old`."""
+
+    old: SwOp
+    origin: Operation | None = None
+
+    def add(self, kind: type[SwOp], result_type: Attribute, *operands: SSAValue, **named: Any) -> SSAValue:
+        op = kind.make(result_type, *operands, **named)
+        op.location = (self.origin or self.old).location
+        Rewriter.insert_op(op, InsertPoint.before(self.old))
+        return op.output
+
+    def add_planned(
+        self, kind: type[SwOp], result_type: Attribute, *operands: SSAValue, **named: Any
+    ) -> SSAValue:
+        """Add an op that takes over the old one's plan and reason."""
+        decision = {"plan": self.old.pinned, "reason": self.old.reason or None}
+        return self.add(kind, result_type, *operands, **(named | decision))
+
+    def finish(self, value: SSAValue) -> None:
+        """Let `value` stand for the old op's result, and erase that op."""
+        if value.type != self.old.output.type:
+            # The old type has a ? where the size is known. A slice of everything forgets it again.
+            value = self.add(SliceOp, self.old.output.type, value)
+        value.name_hint = self.old.output.name_hint
+        self.old.output.replace_all_uses_with(value)
+        Rewriter.erase_op(self.old)
