@@ -86,3 +86,8 @@ def element_for(array: Array, name: str) -> Element:
             "floats are float32, float16 and bfloat16"
         )
     return element
+
+
+def stored_as(element: Element) -> Element:
+    """What a load gives: booleans and 4-bit values come as bytes."""
+    return U8 if element is BOOL else _BY_DTYPE[element.dtype]

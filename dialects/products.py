@@ -20,6 +20,8 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.panels import Panels, ceil_div, panels_of, weight_panels
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
+_FEW_VECTORS = 4
+
 
 class WeightedOp(SwOp):
     """An op whose `PACKABLE` operands are weights `[..., N, K]` and then their factors."""
@@ -56,6 +58,14 @@ class MatmulOp(WeightedOp):
     result = result_def()
     transpose_b = option("transpose_b", flag, False)
     traits = traits_def(Pure())
+
+    @property
+    def streams_a(self) -> bool:
+        """Whether b is only a few vectors, so that a plays the weights and the result is computed transposed."""
+        a, b = shape_of(self.a.type), shape_of(self.b.type)
+        rows, columns = a[-2] if len(a) > 1 else 1, b[-2 if self.transpose_b else -1] if len(b) > 1 else 1
+        is_few = isinstance(columns, int) and columns <= _FEW_VECTORS
+        return is_few and not panels_of(self.b.type) and not (isinstance(rows, int) and rows <= columns)
 
     def weight_layout(self, width: int) -> Panels:
         columns, depth = shape_of(self.b.type)

@@ -20,6 +20,8 @@ CONSTANT = "sw.constant"
 """The argument is bound once, so sw-pack-weights may ask for it packed."""
 STRIDES = "sw.strides"
 """Its strides in elements, with -1 for one given at the call. Without it, row-major."""
+TRANSPOSED = "sw.transposed"
+"""The argument is packed as [N, K], and its array arrives as [K, N]."""
 DECLARED = "sw.type"
 """At the loop level, the type that the argument had among tensors."""
 LOOPS = "sw.loops"
@@ -33,6 +35,7 @@ class Argument:
     """A tensor, a scalar, or a memref that the program updates in place."""
     strides: Shape | None = None
     constant: bool = False
+    transposed: bool = False
 
     @property
     def element(self) -> Element:
@@ -45,6 +48,14 @@ class Argument:
     @property
     def panels(self) -> Panels | None:
         return panels_of(self.type)
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.panels.stored_shape(self.shape[:-2]) if self.panels else self.shape
+
+    @property
+    def stored_element(self) -> Element:
+        return self.panels.stored_element(self.element) if self.panels else self.element
 
     @property
     def is_updated(self) -> bool:
@@ -88,7 +99,7 @@ def argument_for(value: SSAValue) -> Argument | None:
     name = attributes.get(NAME, StringAttr(value.name_hint or f"arg{value.index}"))
     declared, strides = attributes.get(DECLARED, value.type), None
     try:
-        known = (NAME, CONSTANT, STRIDES, DECLARED)
+        known = (NAME, CONSTANT, STRIDES, TRANSPOSED, DECLARED)
         for key in attributes.keys() - known:
             if key.startswith("sw."):
                 raise ShapewiseError(unknown_name("attribute", key, known))
@@ -102,7 +113,7 @@ def argument_for(value: SSAValue) -> Argument | None:
         raise ShapewiseError(f"argument {name}: {STRIDES} must be {wanted}", location_of(function)) from None
     except ShapewiseError as error:
         raise ShapewiseError(f"argument {name}: {error.message}", location_of(function)) from None
-    return Argument(name.data, declared, strides, CONSTANT in attributes)
+    return Argument(name.data, declared, strides, CONSTANT in attributes, TRANSPOSED in attributes)
 
 
 def arguments_of(function: FuncOp) -> list[Argument]:

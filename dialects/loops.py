@@ -1,0 +1,106 @@
+"""What a lowered function may hold: the op set that both executors cover, and where each op may stand."""
+
+from xdsl.dialects import arith, builtin, func, memref, scf
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+
+from shapewise.dialects import simd
+from shapewise.dialects.base import check_type
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.errors import ShapewiseError, error_at
+from shapewise.dialects.signature import arguments_of
+from shapewise.dialects.sizes import UNKNOWN, shape_of
+
+INDEX_OPS = (arith.AddiOp, arith.SubiOp, arith.MuliOp, arith.DivSIOp, arith.RemSIOp, arith.MinSIOp, arith.MaxSIOp)
+SCALAR_OPS = (
+    *INDEX_OPS,
+    *(arith.ConstantOp, arith.AndIOp, arith.OrIOp, arith.CmpiOp, arith.SelectOp, arith.ExtSIOp, arith.IndexCastOp),
+)
+LOOP_OPS = (
+    *SCALAR_OPS,
+    *(scf.ForOp, scf.IfOp, scf.YieldOp, memref.AllocOp, memref.AllocaOp, func.ReturnOp),
+    *simd.SIMD.operations,
+)
+SIGNED_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge")
+
+
+def constant_value(value: SSAValue) -> int | float | None:
+    if isinstance(value, OpResult) and isinstance(value.op, arith.ConstantOp):
+        attribute = value.op.value
+        if isinstance(attribute, IntegerAttr | FloatAttr):
+            return attribute.value.data
+    return None
+
+
+def sizing_ops(function: func.FuncOp) -> list[Operation]:
+    """The ops of the function's own block that depend on the arguments' shapes alone, in order."""
+    known: set[SSAValue] = set(function.args)
+    found = []
+    for op in function.body.block.ops:
+        if isinstance(op, (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp)) and known.issuperset(op.operands):
+            found.append(op)
+            known.update(op.results)
+    return found
+
+
+def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None:
+    types = (*op.operand_types, *op.result_types)
+    if not isinstance(op, LOOP_OPS):
+        return "not an op of the loop level"
+    if isinstance(op, INDEX_OPS) and types[0] not in simd.INDEX_TYPES:
+        return "takes i32 or i64"
+    match op:
+        case arith.ConstantOp() if types[0] not in (*simd.INDEX_TYPES, builtin.i1, builtin.f32):
+            return "must be i1, i32, i64 or f32"
+        case arith.AndIOp() | arith.OrIOp() if types[0] != builtin.i1:
+            return "takes i1"
+        case arith.CmpiOp() if types[0] not in simd.INDEX_TYPES or op.predicate.value.data not in range(6):
+            return "compares i32 or i64, as signed"
+        case arith.SelectOp() | arith.ExtSIOp() if not set(types[-2:]) <= set(simd.INDEX_TYPES):
+            return "takes i32 or i64"
+        case arith.IndexCastOp() if types[0] not in simd.INDEX_TYPES:
+            return "takes i32 or i64"
+        case scf.ForOp() if types[0] not in simd.INDEX_TYPES or (constant_value(op.step) or 0) < 1:
+            return "counts in i32 or i64, by a positive constant step"
+        case scf.ForOp() | scf.IfOp() if not all(map(simd.lanes_of, op.results)):
+            return "may yield only vectors"
+        case scf.IfOp() if any(b.args or b.last_op.operand_types != op.result_types for b in _branches(op)) or (  # type: ignore[union-attr]
+            len(_branches(op)) not in ((2,) if op.results else (1, 2))
+        ):
+            return "each branch must yield the result types"
+        case memref.AllocOp() if op not in sizing:
+            return "must stand in the function's own block, with sizes that follow from the arguments' shapes"
+        case memref.AllocaOp() if not isinstance(op.parent_op(), simd.ParallelOp) or UNKNOWN in shape_of(types[-1]):
+            return "must stand directly in a simd.parallel, with a static shape"
+        case simd.ParallelOp() | simd.CheckOp() if in_kernel:
+            return "cannot stand inside a simd.parallel"
+        case simd.ExtentOp() if in_kernel or not isinstance(op.operands[0], BlockArgument):
+            return "takes an argument, outside any simd.parallel"
+        case simd.StoreOp() | simd.ScatterOp() if isinstance(op.operands[0].owner, simd.DataOp):
+            return "cannot write to constant data"
+        case func.ReturnOp() if len({v for v in op.operands if isinstance(v.owner, memref.AllocOp)}) < len(types):
+            return "must return distinct results of memref.alloc"
+    if isinstance(op, memref.AllocOp | memref.AllocaOp):
+        check_type(types[-1])
+    return None
+
+
+def _branches(op: scf.IfOp) -> list:
+    return [block for region in op.regions for block in region.blocks]
+
+
+def verify_loops(function: func.FuncOp) -> None:
+    for value, argument in zip(function.args, arguments_of(function)):
+        stored = (argument.stored_element, argument.stored_shape)
+        if not isinstance(value.type, MemRefType) or (element_of(value), shape_of(value.type)) != stored:
+            raise error_at(function, f"argument '{argument.name}' must be a memref that stores {argument.type}")
+    sizing = set(sizing_ops(function))
+    for top in function.body.block.ops:
+        kernels = {inner for op in top.walk() if isinstance(op, simd.ParallelOp) for inner in op.body.walk()}
+        for op in top.walk():
+            try:
+                fault = _fault(op, op in kernels, sizing)
+            except ShapewiseError as error:
+                fault = error.message
+            if fault:
+                raise error_at(op, fault)
