@@ -1,0 +1,81 @@
+"""Parsing attributes and types, without the ways in which xDSL misreads them or runs out of memory."""
+
+import math
+import re
+from typing import Any, NoReturn
+
+from xdsl.dialects.builtin import AnyFloat, BytesAttr, DenseIntOrFPElementsAttr, TensorType
+from xdsl.ir import TypeAttribute
+from xdsl.parser import Parser
+from xdsl.utils.mlir_lexer import MLIRTokenKind
+
+MAX_CONSTANT_BYTES = 256 << 20
+MAX_ALIAS_LENGTH = 1 << 20
+MAX_INTEGER_BITS = 1024
+
+
+class AttributeParser(Parser):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._constant_bytes = 0
+        self._alias_lengths: dict[str, int] = {}
+
+    def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
+        start = self.pos
+        self.parse_punctuation("<", " in dense attribute")
+        if self._current_token.kind in (MLIRTokenKind.STRING_LIT, MLIRTokenKind.GREATER):
+            self._resume_from(start)
+            return super().parse_dense_int_or_fp_elements_attr(type)
+        literals, shape = self._parse_tensor_literal()
+        self.parse_punctuation(">", " in dense attribute")
+        if type is None:
+            self.parse_punctuation(":", " in dense attribute")
+            type = self._parse_dense_literal_type()
+        if shape and shape != list(type.get_shape()):
+            self.raise_error(f"the values have shape {shape}, which is not that of {type}", start)
+        values = [self._value_of(literal, type.element_type) for literal in literals]
+        flat = DenseIntOrFPElementsAttr.from_list(TensorType(type.element_type, [len(values)]), values)
+        repeats = 1 if shape else math.prod(type.get_shape())
+        return DenseIntOrFPElementsAttr(type, BytesAttr(flat.data.data * repeats))
+
+    def _value_of(self, literal: Any, element: Any) -> Any:
+        if not isinstance(element, AnyFloat) or "0x" not in literal.span.text:
+            return literal.to_type(self, element)
+        # Hexadecimal gives a float's bits, as in 0xFF800000 for -inf. xDSL would read 4.29e9.
+        if literal.is_negative or literal.value.bit_length() > element.bitwidth:
+            self.raise_error(f"{literal.span.text} is no bit pattern of {element}", literal.span)
+        return element.unpack(literal.value.to_bytes(element.compile_time_size, "little"), 1)[0]
+
+    def _parse_dense_literal_type(self) -> Any:
+        start = self.pos
+        dense_type = super()._parse_dense_literal_type()
+        self._constant_bytes += math.prod(dense_type.get_shape()) * dense_type.element_type.compile_time_size
+        if self._constant_bytes > MAX_CONSTANT_BYTES:
+            self.raise_error(
+                f"the constants take {self._constant_bytes:,} bytes, over the limit of "
+                f"{MAX_CONSTANT_BYTES >> 20} MiB; pass weights as arguments, or let a small constant broadcast",
+                start,
+            )
+        return dense_type
+
+    def _parse_builtin_dense_resource_attr(self) -> NoReturn:
+        # xDSL keeps resources in one table for the whole process, so two files would share weights.
+        self.raise_error("dense_resource is not supported; pass weights as arguments")
+
+    _parse_file_metadata_dictionary = _parse_builtin_dense_resource_attr
+
+    def _parse_optional_integer_or_float_type(self) -> TypeAttribute | None:
+        match = self._builtin_integer_type_regex.match(self._current_token.text)
+        if match and int(match[1]) > MAX_INTEGER_BITS:
+            self.raise_error(f"an integer type is over the limit of {MAX_INTEGER_BITS} bits")
+        return super()._parse_optional_integer_or_float_type()
+
+    def _parse_alias_def(self) -> None:
+        """Aliases of aliases can double in size with every line."""
+        name, start = self._current_token.text, self.pos
+        super()._parse_alias_def()
+        text = self.lexer.input.content[start : self.pos]
+        inherited = sum(self._alias_lengths.get(used, 0) for used in re.findall(r"[#!][\w$.-]+", text))
+        if inherited > MAX_ALIAS_LENGTH:
+            self.raise_error(f"{name} expands to over the limit of {MAX_ALIAS_LENGTH:,} characters", start)
+        self._alias_lengths[name] = len(text) + inherited

@@ -1,0 +1,58 @@
+"""From a file, however an editor saved it, to plain text."""
+
+import codecs
+import os
+import re
+from typing import BinaryIO
+
+from shapewise.dialects.errors import ShapewiseError
+
+MAX_FILE_BYTES = 64 << 20
+
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_ESCAPED_BYTES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+
+
+def load_text(source: str | os.PathLike[str]) -> tuple[str, str]:
+    """The text that a path or a string stands for, and the name that messages give it."""
+    if not isinstance(source, str | os.PathLike):
+        raise ShapewiseError(f"the source must be a path or IR text, not {type(source).__name__}")
+    if isinstance(source, str) and re.search(r"[\n{%]|^\s*$", source) and not os.path.exists(source):
+        return _normalized(source), "<text>"
+    name = os.fsencode(source).decode(errors="replace")
+    try:
+        with open(source, "rb") as stream:
+            return read_text(stream, name), name
+    except (OSError, ValueError) as error:
+        raise ShapewiseError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_text(stream: BinaryIO, name: str) -> str:
+    data = stream.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        message = f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB; pass weights as arguments"
+        raise ShapewiseError(message, f"{name}:1:1")
+    encoding = _wide_encoding(data)
+    text = data.decode(encoding, "replace") if encoding else data.decode(errors="surrogateescape")
+    return _normalized(text)
+
+
+def _wide_encoding(data: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows in the zero bytes of the ASCII that IR starts with.
+    if re.match(rb"([^\0]\0){2}", data):
+        return "utf-16-le"
+    return "utf-16-be" if re.match(rb"(\0[^\0]){2}", data) else None
+
+
+def _normalized(text: str) -> str:
+    text = text.translate(_ESCAPED_BYTES_AS_LATIN_1).removeprefix("\ufeff").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

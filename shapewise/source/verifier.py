@@ -1,0 +1,126 @@
+"""Verifying a module, with every failure located at its op."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+from xdsl.dialects.builtin import MemRefType, ModuleOp, NoneAttr, TensorType
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Operation
+
+from shapewise.dialects import signature
+from shapewise.dialects.base import SwOp, check_type
+from shapewise.dialects.constants import constant_array, is_constant
+from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
+from shapewise.dialects.panels import panels_of
+from shapewise.dialects.target import TARGET_ATTRIBUTE, target_of
+
+_ARGUMENT_ATTRIBUTES = (signature.NAME, signature.CONSTANT, signature.STRIDES, signature.DECLARED)
+
+
+def verify_ops(module: ModuleOp) -> None:
+    """What `module.verify()` checks, for ops of any dialect."""
+    for op in module.walk(region_first=True):
+        with _blaming(op):
+            # `verify` prints the whole module on failure, so it is kept for what only it checks.
+            op.verify_()
+            if op.next_op is None or op.successors:
+                op.verify(verify_nested_ops=False)
+            for block in (block for region in op.regions for block in region.blocks if block.is_empty):
+                block.verify()
+
+
+def verify_program(module: ModuleOp) -> None:
+    """Also check that the module is one that shapewise can compile."""
+    for function in signature.tensor_functions(module) if all(map(_is_whole, module.ops)) else ():
+        _check_ops_are_supported(function)
+    verify_ops(module)
+    if TARGET_ATTRIBUTE in module.attributes:
+        target_of(module)
+    with _blaming(module):
+        _check_attribute_names(module.attributes, (TARGET_ATTRIBUTE,))
+    for op in module.ops:
+        if not isinstance(op, FuncOp):
+            raise error_at(op, "only functions may stand at the top level; put the op in a func.func")
+    for function in signature.functions(module):
+        with _blaming(function):
+            _check_arguments(function)
+            if signature.LOOPS in function.attributes:
+                from shapewise.dialects.loops import verify_loops
+
+                verify_loops(function)
+            else:
+                _check_tensor_function(function)
+
+
+@contextmanager
+def _blaming(op: Operation) -> Iterator[None]:
+    try:
+        yield
+    except ShapewiseError as error:
+        if error.location:
+            raise ShapewiseError(error.message, error.location) from None
+        raise error_at(op, error.message) from None
+    except Exception as error:
+        # On a malformed op, xDSL's verifiers raise assertions and index errors as well as their own.
+        raise error_at(op, str(error).strip() or "the op is malformed") from None
+
+
+def _is_whole(op: Operation) -> bool:
+    return not isinstance(op, FuncOp) or len(op.regions) == 1
+
+
+def _check_ops_are_supported(function: FuncOp) -> None:
+    if len(function.body.blocks) > 1:
+        raise error_at(function, "a function must have a single block")
+    for op in function.body.ops:
+        if not isinstance(op, SwOp | ReturnOp) and not is_constant(op):
+            raise ShapewiseError(
+                f"op {op.name!r} is not supported; a program is made of sw ops and arith.constant",
+                location_of(op),
+            )
+    if not isinstance(function.body.block.last_op, ReturnOp):
+        raise error_at(function, "the function must end with func.return")
+
+
+def _check_attribute_names(names: Iterable[str], known: Collection[str]) -> None:
+    """Another dialect's attributes are its own business. Any other name is a mistake."""
+    for name in names:
+        if name not in known and (name.startswith("sw.") or "." not in name):
+            raise ShapewiseError(unknown_name("attribute", name, known))
+
+
+def _check_arguments(function: FuncOp) -> None:
+    if len(function.body.blocks) > 1:
+        raise ShapewiseError("a function must have a single block")
+    if function.arg_attrs is not None and len(function.arg_attrs) != len(function.args):
+        raise ShapewiseError("arg_attrs must have one entry for each argument")
+    if signature.LOOPS not in function.attributes:
+        for name, count in Counter(argument.name for argument in signature.arguments_of(function)).items():
+            if count > 1:
+                raise ShapewiseError(f"{count} arguments are named {name!r}")
+
+
+def _check_tensor_function(function: FuncOp) -> None:
+    _check_attribute_names(function.attributes, (signature.LOOPS,))
+    for value, argument in zip(function.args, signature.arguments_of(function)):
+        _check_attribute_names(signature.argument_attributes(function, value.index), _ARGUMENT_ATTRIBUTES)
+        if argument.type != value.type:
+            raise ShapewiseError(
+                f"argument {argument.name!r}: {signature.DECLARED} belongs to lowered functions"
+            )
+        if isinstance(value.type, MemRefType) and not isinstance(value.type.layout, NoneAttr):
+            raise ShapewiseError(f"argument {argument.name!r} takes no layout; any strides are accepted")
+    for result in function.function_type.outputs:
+        check_type(result)
+        if not isinstance(result, TensorType) or panels_of(result):
+            raise ShapewiseError(f"results must be plain tensors, not {result}")
+    for op in function.body.ops:
+        if not isinstance(op, SwOp):
+            with _blaming(op):
+                _check_attribute_names(op.attributes, ())
+                for constant in op.results:
+                    check_type(constant.type)
+                    if isinstance(constant.type, MemRefType):
+                        raise ShapewiseError("a constant must be a tensor or a scalar")
+                    constant_array(constant)

@@ -1,0 +1,23 @@
+"""The plug-in through which `xdsl-opt` finds our dialects and passes. Each is imported when first used."""
+
+from functools import partial
+from pkgutil import resolve_name
+
+from xdsl.universe import Universe
+
+DIALECTS = {"sw": "shapewise.dialects.sw:SW", "simd": "shapewise.dialects.simd:SIMD"}
+PASSES = {
+    "sw-plan": "shapewise.passes.plan:PlanPass",
+    "sw-fuse": "shapewise.passes.fuse:FusePass",
+    "sw-decompose": "shapewise.passes.decompose:DecomposePass",
+    "sw-pad-heads": "shapewise.passes.pad_heads:PadHeadsPass",
+    "sw-pack-weights": "shapewise.passes.pack_weights:PackWeightsPass",
+    "sw-lower-to-loops": "shapewise.passes.lower_to_loops:LowerToLoopsPass",
+    "sw-widen-indices": "shapewise.passes.widen_indices:WidenIndicesPass",
+    "sw-pipeline": "shapewise.passes.pipeline:PipelinePass",
+}
+
+UNIVERSE = Universe(
+    all_dialects={name: partial(resolve_name, place) for name, place in DIALECTS.items()},
+    all_passes={name: partial(resolve_name, place) for name, place in PASSES.items()},
+)
