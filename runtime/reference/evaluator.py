@@ -1,0 +1,135 @@
+"""Running a function op by op, and following how far each value may be off."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.attention import CachedAttentionOp
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.constants import constant_array
+from shapewise.dialects.elements import BF16, F16, F32, Array, element_of
+from shapewise.dialects.errors import error_at, location_of
+from shapewise.dialects.signature import LOOPS, infer_shapes
+from shapewise.dialects.sizes import Shape
+from shapewise.runtime.memory import require_memory
+from shapewise.runtime.reference import attention, glue, products
+from shapewise.runtime.reference.blocks import Block, largest
+from shapewise.runtime.reference.ranges import check_ranges
+
+TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}
+INT8_ACTIVATIONS_TOLERANCE = 2e-2
+
+# Every other op only moves elements.
+_ARITHMETIC: dict[str, Callable[..., Iterator[Block]]] = {
+    "sw.attention": attention.attention,
+    "sw.cached_attention": attention.cached_attention,
+    "sw.head_matmul": attention.head_matmul,
+    "sw.masked_softmax": attention.masked_softmax,
+    "sw.matmul": products.matmul,
+    "sw.qmatmul": products.qmatmul,
+    "sw.dequantize": products.dequantize,
+    "sw.grouped_matmul": products.grouped_matmul,
+    "sw.softmax": glue.softmax,
+    "sw.elementwise": glue.elementwise,
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    array: Array
+    largest_sum: float = 0.0
+    """The largest sum of absolute products behind it; 0 if no arithmetic is."""
+    tolerance: float = 0.0
+    """The share of that sum by which it may be off, set by the coarsest type on the way."""
+
+
+def evaluate(function: FuncOp, arrays: Sequence[Array]) -> list[Array]:
+    """The function's results, as new arrays. Caches are updated in place."""
+    results, _ = trace(function, arrays)
+    return [np.array(result.array, order="C") for result in results]
+
+
+def trace(
+    function: FuncOp, arrays: Sequence[Array], round_intermediates: bool = True
+) -> tuple[list[Value], list[Value]]:
+    """The results, and the arguments as they are afterwards. Without rounding, every value is f32."""
+    if LOOPS in function.attributes:
+        raise error_at(function, "the reference runs tensor ops, but this IR is already loops")
+    arrays = [np.asarray(array) for array in arrays]
+    shapes = infer_shapes(function, [array.shape for array in arrays])
+    values = {argument: Value(array) for argument, array in zip(function.args, arrays)}
+    *body, end = function.body.ops
+    for op in body:
+        if (constant := constant_array(op.results[0])) is not None:
+            values[op.results[0]] = Value(constant)
+    ops = [op for op in body if isinstance(op, SwOp)]
+    _check_integers(ops, shapes, dict(values))
+
+    uses_left = Counter([*function.args, *end.operands, *(value for op in ops for value in op.operands)])
+    with np.errstate(all="ignore"):
+        for op in ops:
+            values[op.output] = _run(op, shapes[op.output], values, round_intermediates)
+            for operand in op.operands:
+                uses_left[operand] -= 1
+                if not uses_left[operand]:
+                    del values[operand]
+    return [values[result] for result in end.operands], [values[argument] for argument in function.args]
+
+
+def _check_integers(ops: list[SwOp], shapes: Mapping[SSAValue, Shape], values: dict[SSAValue, Value]) -> None:
+    """No integer comes from arithmetic, so all can be checked before a cache is written."""
+    for op in ops:
+        operands = op.named_operands.items()
+        integers = {name: values[value].array for name, value in operands if not element_of(value).is_float}
+        check_ranges(op, {name: shapes[value] for name, value in operands}, integers)
+        if not element_of(op.output).is_float:
+            values[op.output] = _run(op, shapes[op.output], values, rounded=True)
+
+
+def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Value], rounded: bool) -> Value:
+    operands = {name: values[value] for name, value in op.named_operands.items()}
+    arrays = {name: operand.array for name, operand in operands.items()}
+    element = element_of(op.output)
+    if op.name in _ARITHMETIC or op.name == "sw.pad":
+        require_memory(math.prod(shape) * element.size, f"the result of {op.name} at {location_of(op)}")
+    if op.name not in _ARITHMETIC:
+        return replace(operands["source"], array=glue.moved(op, shape, **arrays))
+
+    result, largest_sum = np.zeros(shape, (element if rounded else F32).dtype), 0.0
+    for where, exact, sums in _ARITHMETIC[op.name](op, shape, **arrays):
+        result[where] = _round(exact, result.dtype)
+        largest_sum = max(largest_sum, largest(np.asarray(sums)))
+    if isinstance(op, CachedAttentionOp):
+        for cache, new in ((op.keys, op.k), (op.values, op.v)):
+            values[cache] = _with_errors_of(values[cache], values[new])
+
+    # An operand that is small beside the sums behind it passes that ratio on. Multiplying the sums
+    # through instead would grow with every op, until a long chain passed whatever it computed.
+    for operand in operands.values():
+        if operand.largest_sum:
+            size = largest(operand.array)
+            largest_sum = max(largest_sum, operand.largest_sum * (largest(result) / size if size else 1))
+    quantizes = getattr(op, "activations", None) == "int8"
+    own = INT8_ACTIVATIONS_TOLERANCE if quantizes else TOLERANCES[element]
+    return Value(result, largest_sum, max(own, *(operand.tolerance for operand in operands.values())))
+
+
+def _with_errors_of(value: Value, other: Value) -> Value:
+    return Value(
+        value.array, max(value.largest_sum, other.largest_sum), max(value.tolerance, other.tolerance)
+    )
+
+
+def _round(exact: Array, dtype: np.dtype) -> Array:
+    if dtype != BF16.dtype:
+        return exact.astype(dtype)
+    # The cast to bf16 goes through f32. Rounding that step to odd keeps it from rounding twice.
+    near = np.asarray(exact, np.float32)
+    toward = np.where(exact > near, np.float32(np.inf), np.float32(-np.inf))
+    inexact_and_even = (near != exact) & (near.view(np.uint32) & 1 == 0)
+    return np.where(inexact_and_even, np.nextafter(near, toward), near).astype(dtype)

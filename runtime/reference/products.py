@@ -1,0 +1,98 @@
+"""The matrix products."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shapewise.dialects.elements import Array
+from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp, QuantizedOp
+from shapewise.dialects.sizes import Shape
+from shapewise.runtime.reference.blocks import Block, Index, Load, loader, multiply, positions, take, tiles
+
+
+def matmul(op: MatmulOp, shape: Shape, a: Array, b: Array, bias: Array | None = None) -> Iterator[Block]:
+    # A vector is a matrix of one row or column, and the result lacks that axis.
+    missing = [axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
+    weights = b[None] if b.ndim == 1 else b if op.transpose_b else b.swapaxes(-1, -2)
+    return _biased_product(a, loader(weights), bias, shape, missing)
+
+
+def qmatmul(
+    op: QMatmulOp,
+    shape: Shape,
+    x: Array,
+    w: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    bias: Array | None = None,
+) -> Iterator[Block]:
+    """x is never quantized here: what int8 activations lose counts as their error."""
+    return _biased_product(x, _dequantized(op, w, scales, zero_points), bias, shape, [-2] * (x.ndim == 1))
+
+
+def dequantize(
+    op: DequantizeOp, shape: Shape, w: Array, scales: Array, zero_points: Array | None = None
+) -> Iterator[Block]:
+    for index in tiles(shape):
+        weights = _dequantized(op, w, scales, zero_points)(index)
+        yield Block(index, weights, weights)
+
+
+def grouped_matmul(
+    op: GroupedMatmulOp,
+    shape: Shape,
+    x: Array,
+    w: Array,
+    scales: Array | None = None,
+    row_scales: Array | None = None,
+    group_ids: Array | None = None,
+    row_counts: Array | None = None,
+) -> Iterator[Block]:
+    block_columns, block_depth = op.block_shape or (1, 1)
+
+    def one_expert(expert: int, outer: tuple[int, ...], rows: Array) -> Iterator[Block]:
+        def inputs(index: Index) -> Array:
+            chosen, k = rows[index[0]], index[1]
+            values = x[outer][chosen, k].astype(np.float64)
+            if row_scales is not None:
+                values *= row_scales[outer][np.ix_(chosen, positions(k) // block_depth)].astype(np.float64)
+            return values
+
+        def weights(index: Index) -> Array:
+            values = w[expert][index].astype(np.float64)
+            if scales is not None:
+                n, k = map(positions, index)
+                values *= scales[expert][np.ix_(n // block_columns, k // block_depth)].astype(np.float64)
+            return values
+
+        for (m, n), values, sums in multiply(inputs, weights, (len(rows), shape[-1]), x.shape[-1]):
+            yield Block((*outer, rows[m], n), values, sums)
+
+    for expert in range(len(w)):
+        if row_counts is not None:
+            yield from one_expert(expert, (expert,), np.arange(int(row_counts[expert])))
+        else:
+            yield from one_expert(expert, (), np.flatnonzero(group_ids == expert))
+
+
+def _dequantized(op: QuantizedOp, w: Array, scales: Array, zero_points: Array | None) -> Load:
+    def load(index: Index) -> Array:
+        n, k = index[-2:]
+        groups = positions(k) // min(op.group_size or w.shape[1], w.shape[1])
+        values = w[n, k].astype(np.float64)
+        if zero_points is not None:
+            values -= zero_points[n, groups]
+        return values * scales[n, groups].astype(np.float64)
+
+    return load
+
+
+def _biased_product(
+    a: Array, b: Load, bias: Array | None, shape: Shape, missing: list[int]
+) -> Iterator[Block]:
+    addend = np.expand_dims(np.broadcast_to(0.0 if bias is None else bias, shape), missing)
+    dropped = tuple(axis % addend.ndim for axis in missing)
+    for where, values, sums in multiply(loader(np.atleast_2d(a)), b, addend.shape, a.shape[-1]):
+        extra = take(addend, where).astype(np.float64)
+        kept = tuple(span for axis, span in enumerate(where) if axis not in dropped)
+        yield Block(kept, (values + extra).squeeze(dropped), sums + np.abs(extra))

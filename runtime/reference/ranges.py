@@ -1,0 +1,37 @@
+"""The values that an op's integer operands may hold."""
+
+from collections.abc import Mapping
+
+from shapewise.dialects.base import Shapes, SwOp
+from shapewise.dialects.elements import Array, element_of
+from shapewise.dialects.errors import error_at
+
+
+def check_ranges(op: SwOp, shapes: Shapes, integers: Mapping[str, Array]) -> None:
+    def require(name: str, values: Array, low: int, high: int) -> None:
+        for value in (int(values.min()), int(values.max())) if values.size else ():
+            if not low <= value <= high:
+                raise error_at(op, f"{name} holds {value}, which is outside {low}..{high}")
+
+    for name, values in integers.items():
+        if (element := element_of(op.named_operands[name])).bits == 4:
+            require(name, values, *element.limits)
+    if "kv_lengths" in integers:
+        keys = shapes["scores"][3] if "scores" in shapes else shapes["k" if "k" in shapes else "b"][2]
+        require("kv_lengths", integers["kv_lengths"], 0, keys)
+    if "group_ids" in integers:
+        require("group_ids", integers["group_ids"], -1, shapes["w"][0] - 1)
+    if "row_counts" in integers:
+        require("row_counts", integers["row_counts"], 0, shapes["x"][1])
+    if "offset" in integers:
+        offset, queries, (capacity, slots, *_) = int(integers["offset"]), shapes["q"][2], shapes["keys"]
+        if offset < 0:
+            raise error_at(op, f"offset is {offset}, which is negative")
+        if offset + queries > capacity:
+            raise error_at(
+                op, f"the cache is full: offset {offset} + {queries} is past its {capacity} positions"
+            )
+        if (mask := shapes.get("mask")) and mask[-1] not in (1, offset + queries):
+            raise error_at(op, f"mask has {mask[-1]} columns, but offset + queries is {offset + queries}")
+        if "beams" in integers:
+            require("beams", integers["beams"][:offset], 0, slots - 1)
