@@ -1,8 +1,9 @@
 """Holding a program's outputs against the float64 reference."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -10,11 +11,13 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.signature import arguments_of, entry_function
-from shapewise.runtime.memory import require_memory
+from shapewise.dialects.signature import Argument, arguments_of, entry_function
 from shapewise.runtime.reference import Value, trace
 from shapewise.runtime.reference.blocks import largest, tiles
 from shapewise.runtime.reference.evaluator import TOLERANCES
+from shapewise.samples import with_own_caches
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,15 @@ class Comparison:
         return f"{self.name}: error {self.error:.2e}, bound {self.bound:.2e}: {verdict}"
 
 
-def result_name(position: int) -> str:
-    return f"result{position}"
+def named_outputs(arguments: Sequence[Argument], arrays: Mapping[str, T], results: Any) -> dict[str, T]:
+    """What a call returned, as `result0`, `result1`, ..., and then the caches among its arguments."""
+    listed = results if isinstance(results, tuple | list) else () if results is None else (results,)
+    outputs = {f"result{position}": result for position, result in enumerate(listed)}
+    for name in (argument.name for argument in arguments if argument.is_updated):
+        if name in outputs:
+            raise ShapewiseError(f"argument '{name}' is a cache with the name of a result; rename it")
+        outputs[name] = arrays[name]
+    return outputs
 
 
 def check(module: ModuleOp, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> list[Comparison]:
@@ -67,18 +77,12 @@ def _compare_with_reference(
 ) -> list[Comparison]:
     function = entry_function(module)
     arguments = arguments_of(function)
-    arrays = [copy_of(inputs[a.name], a.name) if a.is_updated else inputs[a.name] for a in arguments]
-    results, afterwards = trace(function, arrays, round_intermediates)
-    expected = {argument.name: value for argument, value in zip(arguments, afterwards) if argument.is_updated}
-    expected |= {result_name(position): value for position, value in enumerate(results)}
+    arrays = with_own_caches(arguments, inputs)
+    results, afterwards = trace(function, list(arrays.values()), round_intermediates)
+    expected = named_outputs(arguments, dict(zip(arrays, afterwards)), results)
     if unknown := outputs.keys() - expected.keys():
         raise ShapewiseError(f"the program has no output named {min(unknown)!r}")
     return [_compare(name, actual, expected[name]) for name, actual in outputs.items()]
-
-
-def copy_of(array: Array, name: str) -> Array:
-    require_memory(array.nbytes, f"a copy of '{name}' to check against")
-    return array.copy()
 
 
 def _compare(name: str, actual: Array, expected: Value) -> Comparison:

@@ -53,7 +53,7 @@ class AttributeParser(Parser):
         if self._constant_bytes > MAX_CONSTANT_BYTES:
             self.raise_error(
                 f"the constants take {self._constant_bytes:,} bytes, over the limit of "
-                f"{MAX_CONSTANT_BYTES >> 20} MiB; pass weights as arguments, or let a small constant broadcast",
+                f"{MAX_CONSTANT_BYTES >> 20} MiB; pass large arrays as arguments",
                 start,
             )
         return dense_type

@@ -3,6 +3,8 @@
 import codecs
 import os
 import re
+import sys
+from pathlib import Path
 from typing import BinaryIO
 
 from shapewise.dialects.errors import ShapewiseError
@@ -19,6 +21,16 @@ _MARKS = {
 _ESCAPED_BYTES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 
+class _StandardInput:
+    def __fspath__(self) -> str:
+        return "<stdin>"
+
+
+def path_or_stdin(argument: str) -> os.PathLike[str]:
+    """A file named on the command line, where it is never IR text, and - means standard input."""
+    return _StandardInput() if argument == "-" else Path(argument)
+
+
 def load_text(source: str | os.PathLike[str]) -> tuple[str, str]:
     """The text that a path or a string stands for, and the name that messages give it."""
     if not isinstance(source, str | os.PathLike):
@@ -27,13 +39,15 @@ def load_text(source: str | os.PathLike[str]) -> tuple[str, str]:
         return _normalized(source), "<text>"
     name = os.fsencode(source).decode(errors="replace")
     try:
+        if isinstance(source, _StandardInput):
+            return _read_text(sys.stdin.buffer, name), name
         with open(source, "rb") as stream:
-            return read_text(stream, name), name
+            return _read_text(stream, name), name
     except (OSError, ValueError) as error:
         raise ShapewiseError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
 
 
-def read_text(stream: BinaryIO, name: str) -> str:
+def _read_text(stream: BinaryIO, name: str) -> str:
     data = stream.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         message = f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB; pass weights as arguments"

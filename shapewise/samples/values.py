@@ -1,0 +1,100 @@
+"""What a made-up argument holds, which follows from the ops that use it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.base import Shapes, SwOp
+from shapewise.dialects.elements import BOOL, QUANTIZED, Array, Element, element_of
+from shapewise.dialects.sizes import Shape
+
+Draw: TypeAlias = Callable[[int], Array]
+"""Gives that many values."""
+
+_HIDDEN_SHARE = 0.15
+_PADDING_SHARE = 0.1
+_INDEX_ROLES = ("offset", "beams", "kv_lengths", "group_ids", "row_counts")
+
+
+def drawer(
+    value: SSAValue, element: Element, shapes: Mapping[SSAValue, Shape], rng: np.random.Generator
+) -> Draw:
+    uses = [
+        (op, role, {name: shapes[operand] for name, operand in op.named_operands.items()})
+        for op, role in _uses(value)
+    ]
+    if element is BOOL:
+        return lambda count: rng.random(count) > _HIDDEN_SHARE
+    if element.is_float:
+        return _floats(*uses[0], rng) if uses else rng.standard_normal
+    low, high = element.limits
+    if ranges := [_range(role, sizes) for _, role, sizes in uses if role in _INDEX_ROLES]:
+        low, high = max(low, *(r[0] for r in ranges)), min(high, *(r[1] for r in ranges))
+        return _indices(uses[0][1], low, max(low, high), rng)
+    if element in QUANTIZED and len(shapes[value]) >= 2:
+        return lambda count: rng.integers(low, high, count, endpoint=True)
+    # Loops do not say what an integer is for, and zero is a valid length, offset, slot, id and count.
+    return np.zeros
+
+
+def _uses(value: SSAValue) -> Iterator[tuple[SwOp, str]]:
+    """Each op that computes with the value, perhaps after a change of shape, and as which operand."""
+    pending = [value]
+    for current in pending:
+        for op in dict.fromkeys(use.operation for use in current.uses):
+            if isinstance(op, SwOp):
+                roles = [name for name, operand in op.named_operands.items() if operand is current]
+                if roles == ["source"] and op.name != "sw.softmax":
+                    pending.append(op.output)
+                else:
+                    yield from ((op, role) for role in roles)
+
+
+def _floats(op: SwOp, role: str, shapes: Shapes, rng: np.random.Generator) -> Draw:
+    """Weights and scales are sized to keep a product's results near 1, so that no chain overflows."""
+    if role == "mask":
+        return lambda count: np.where(rng.random(count) > _HIDDEN_SHARE, rng.standard_normal(count), -np.inf)
+    if role == "scales":
+        weights = element_of(op.named_operands["w"])
+        spread = math.sqrt(max(1, shapes["w"][-1])) * (1 if weights.is_float else 2 ** (weights.bits - 2))
+        return lambda count: rng.uniform(0.5, 1.5, count) / spread
+    if role == "row_scales" or (role == "b" and getattr(op, "kind", "") == "div"):
+        return lambda count: rng.uniform(0.5, 1.5, count)
+    if op.name == "sw.matmul" and role == "b" and len(shapes["b"]) <= 2:
+        return lambda count: rng.standard_normal(count) / math.sqrt(max(1, shapes["a"][-1]))
+    if role == "w" and "scales" not in shapes:
+        return lambda count: rng.standard_normal(count) / math.sqrt(max(1, shapes["w"][-1]))
+    return rng.standard_normal
+
+
+def _range(role: str, shapes: Shapes) -> tuple[int, int]:
+    match role:
+        case "offset" if (mask := shapes.get("mask")) and mask[-1] != 1:
+            return mask[-1] - shapes["q"][2], mask[-1] - shapes["q"][2]
+        case "offset":
+            return 0, shapes["keys"][0] - shapes["q"][2]
+        case "beams":
+            return 0, shapes["keys"][1] - 1
+        case "group_ids":
+            return -1, shapes["w"][0] - 1
+        case "row_counts":
+            return 0, shapes["x"][1]
+    return 0, shapes["scores"][3] if "scores" in shapes else shapes["k" if "k" in shapes else "b"][2]
+
+
+def _indices(role: str, low: int, high: int, rng: np.random.Generator) -> Draw:
+    def skewed_runs(count: int) -> Array:
+        popularity = rng.permutation(1 / np.arange(1, high + 2) ** 1.5)
+        ids = np.sort(rng.choice(high + 1, count, p=popularity / popularity.sum()))
+        return np.where(rng.random(count) < _PADDING_SHARE, low, ids)
+
+    if role == "group_ids" and high >= 0:
+        return skewed_runs
+    if role == "row_counts":
+        return lambda count: rng.permutation(high // np.arange(1, count + 1) ** 1.5)
+    if role in ("offset", "kv_lengths"):
+        low = (low + high + 1) // 2
+    return lambda count: rng.integers(low, high, count, endpoint=True)
