@@ -1,0 +1,196 @@
+"""`shapewise opt`: xdsl-opt's flags, dialects and passes, with our reader, printer and errors."""
+
+import argparse
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from io import BytesIO
+from pathlib import Path
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import ShrinkException
+from xdsl.xdsl_opt_main import xDSLOptMain
+
+from shapewise.cli.main import describe
+from shapewise.cli.pass_specs import parse_passes
+from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
+from shapewise.dialects.signature import LOOPS, tensor_functions
+from shapewise.dialects.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, target_of
+from shapewise.files import write_atomically
+from shapewise.source import print_module, verify_program
+from shapewise.source.parser import parse_module
+from shapewise.source.text import load_text, path_or_stdin
+from shapewise.source.verifier import verify_ops
+from shapewise.universe import PASSES
+
+_SEPARATOR = "// -----"
+_CODE_FORMATS = ("llvm", "asm")
+
+
+class _StockTool(xDSLOptMain):
+    """What xdsl-opt has registered, without its reading of the command line."""
+
+    def __init__(self) -> None:
+        self.available_frontends, self.available_passes, self.available_targets = {}, {}, {}
+        self.ctx = Context()
+        self.register_all_dialects()
+        self.register_all_frontends()
+        self.register_all_passes()
+        self.register_all_targets()
+
+
+_registry = cache(_StockTool)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _registry().register_all_arguments(parser)
+    parser.add_argument(
+        "-p",
+        "--passes",
+        default="",
+        help=f"passes, separated by commas: {', '.join(PASSES)}, or any of xdsl-opt's",
+    )
+    parser.add_argument(
+        "-t",
+        "--target",
+        dest="targets",
+        action="append",
+        default=[],
+        metavar="TARGET",
+        help=f"what to print: mlir, llvm or asm; given again, the CPU: {', '.join(TARGET_NAMES)}",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    tool = _StockTool()
+    tool.args, tool.ctx.allow_unregistered = args, args.allow_unregistered_dialect
+    _sort_targets(tool)
+    passes = parse_passes(args.passes, tool.available_passes)
+    if args.input_file in (None, "-") and sys.stdin.isatty():
+        print("reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
+    text, name = load_text(path_or_stdin(args.input_file or "-"))
+    outputs, line = [], 0
+    try:
+        for chunk in text.split(_SEPARATOR) if args.split_input_file else [text]:
+            outputs.append(_process(tool, "\n" * line + chunk, name, passes))
+            line += chunk.count("\n")
+    except ShrinkException:
+        return int(not args.shrink)
+    output = f"{_SEPARATOR}\n".join(outputs)
+    if args.output_file in (None, "-"):
+        sys.stdout.write(output)
+    else:
+        write_atomically(Path(args.output_file), output)
+    return int(args.shrink)
+
+
+def _sort_targets(tool: _StockTool) -> None:
+    """xdsl-opt's `--target` is the output format; a compiler's is the CPU. No name is both."""
+    args, formats = tool.args, {*tool.available_targets, *_CODE_FORMATS}
+    args.target, args.cpu = "mlir", None
+    for name in args.targets:
+        if name in TARGET_NAMES:
+            args.cpu = name
+        elif name.partition("{")[0] in formats:
+            args.target = name
+        else:
+            raise argparse.ArgumentError(None, unknown_name("target", name, [*formats, *TARGET_NAMES]))
+    if args.frontend and args.frontend.partition("{")[0] not in tool.available_frontends:
+        raise argparse.ArgumentError(None, unknown_name("frontend", args.frontend, tool.available_frontends))
+
+
+def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -> str:
+    args = tool.args
+    # IR that has nothing to do with shapewise is held only to xdsl-opt's rules.
+    uses_sw = bool(re.search(r"^(?:[^/\n]|/(?!/))*?\bsw\.", text, re.MULTILINE))
+    is_program = any(p.name in PASSES for p in passes[:1]) or (
+        uses_sw and not args.allow_unregistered_dialect
+    )
+    expected = args.parsing_diagnostics
+    try:
+        if args.frontend in (None, "mlir"):
+            names = uses_sw or any(p.name in PASSES for p in passes)
+            module = parse_module(
+                tool.ctx, text, name, implicit_module=not args.no_implicit_module, record_names=names
+            )
+        else:
+            with _failing_as(f"frontend {args.frontend}", name):
+                module = tool.parse_chunk(BytesIO(text.encode()), args.frontend) or ModuleOp([])
+        expected = args.verify_diagnostics
+        _verify(args, module, is_program)
+        if args.cpu:
+            _set_cpu(module, args.cpu)
+        _apply(tool, module, passes)
+        return _render(tool, module)
+    except ShapewiseError as error:
+        if not expected:
+            raise
+        return describe(error) + "\n"
+
+
+def _verify(args: argparse.Namespace, module: ModuleOp, is_program: bool) -> None:
+    if not args.disable_verify:
+        (verify_program if is_program else verify_ops)(module)
+
+
+def _set_cpu(module: ModuleOp, cpu: str) -> None:
+    target = find_target(cpu)
+    if TARGET_ATTRIBUTE in module.attributes and (planned := target_of(module).name) != target.name:
+        raise ShapewiseError(f"this IR was planned for {planned}, not for {target.name}", location_of(module))
+    module.attributes[TARGET_ATTRIBUTE] = StringAttr(target.name)
+
+
+def _apply(tool: _StockTool, module: ModuleOp, passes: list[ModulePass]) -> None:
+    args = tool.args
+    stages = [stage for p in passes for stage in (p.stages() if hasattr(p, "stages") else [p])]
+    for stage, following in zip(stages, [*stages[1:], None]):
+        start = time.perf_counter()
+        if stage.name in PASSES:
+            stage.apply(tool.ctx, module)
+        else:
+            with _failing_as(f"pass {stage.name}", location_of(module)):
+                stage.apply(tool.ctx, module)
+        if args.time_passes:
+            print(f"Pass {stage.name} took {time.perf_counter() - start:.4f} seconds", file=sys.stderr)
+        _verify(args, module, (following or stage).name in PASSES)
+        if following and args.print_between_passes:
+            print(f"IR after {stage.name}:\n{print_module(module)}")
+
+
+@contextmanager
+def _failing_as(what: str, location: str) -> Iterator[None]:
+    """xDSL's own passes and targets refuse IR with any kind of exception."""
+    try:
+        yield
+    except (ShapewiseError, ShrinkException):
+        raise
+    except Exception as error:
+        raise ShapewiseError(
+            f"{what} failed: {str(error).strip() or type(error).__name__}", location
+        ) from None
+
+
+def _render(tool: _StockTool, module: ModuleOp) -> str:
+    args = tool.args
+    if args.target == "mlir":
+        return print_module(
+            module,
+            highlight=args.syntax_highlight,
+            print_generic_format=args.print_op_generic,
+            print_properties_as_attributes=args.print_no_properties,
+            print_debuginfo=args.print_debuginfo,
+        )
+    ours = any(LOOPS in op.attributes or op.name.startswith("sw.") for op in module.walk())
+    if args.target in _CODE_FORMATS and (ours or args.target not in tool.available_targets):
+        from shapewise.runtime import jit
+
+        for function in tensor_functions(module):
+            raise error_at(function, f"-t {args.target} needs IR that is lowered; add -p sw-pipeline")
+        return (jit.llvm_text if args.target == "llvm" else jit.assembly_text)(module, target_of(module))
+    with _failing_as(f"target {args.target}", location_of(module)):
+        return tool.output_resulting_program(module)

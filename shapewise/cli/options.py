@@ -1,0 +1,91 @@
+"""The flags that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import Any
+
+from shapewise.dialects.plan import MAX_THREADS
+from shapewise.dialects.target import TARGET_NAMES
+
+
+def add_policy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--policy",
+        default="default",
+        help="default, fused, unfused, a .json from tune, or a .py file that defines choose()",
+    )
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads",
+        type=integer_in(1, MAX_THREADS),
+        metavar="N",
+        help="the most threads to use; the policies fused and unfused use exactly N",
+    )
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        default="host",
+        choices=TARGET_NAMES,
+        metavar="CPU",
+        help=f"the CPU to generate code for: {', '.join(TARGET_NAMES)}",
+    )
+
+
+def add_shapes(parser: argparse.ArgumentParser) -> None:
+    """`args.shapes` maps an argument's name to its shape."""
+    parser.add_argument(
+        "--shape",
+        dest="shapes",
+        action=Assignments,
+        convert=_shape,
+        metavar="NAME=4x256",
+        help="the shape of an argument whose type has a ?",
+    )
+
+
+def add_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seed", type=integer_in(0, 2**64 - 1), default=0, metavar="N", help="the seed of made-up inputs"
+    )
+
+
+def integer_in(low: int, high: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not re.fullmatch(r"-?[0-9]+", text) or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"expected a whole number in {low}..{high}, not {text!r}")
+        return int(text)
+
+    return convert
+
+
+class Assignments(argparse.Action):
+    """A repeatable `--flag NAME=VALUE`, gathered in a dict."""
+
+    def __init__(self, *arguments: Any, convert: Callable[[str], Any] = str, **options: Any) -> None:
+        super().__init__(*arguments, **options, default={})
+        self.convert = convert
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, text: Any, option: str | None = None
+    ) -> None:
+        name, _, value = text.removeprefix("%").partition("=")
+        earlier = getattr(namespace, self.dest)
+        if name in earlier:
+            raise argparse.ArgumentError(self, f"{name!r} is given twice")
+        try:
+            if not name or not value:
+                raise ValueError
+            setattr(namespace, self.dest, earlier | {name: self.convert(value)})
+        except ValueError:
+            raise argparse.ArgumentError(self, f"expected {self.metavar}, not {text!r}") from None
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[0-9]+([x,][0-9]+)*", text):
+        raise ValueError
+    return tuple(map(int, re.split("[x,]", text)))

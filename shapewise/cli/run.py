@@ -1,0 +1,147 @@
+"""`shapewise run`"""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+import shapewise as sw
+from shapewise import array_files, checking
+from shapewise.cli import options
+from shapewise.dialects.elements import Array, element_for
+from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.signature import LOOPS, Argument, arguments_of, entry_function
+from shapewise.samples import make_inputs, with_own_caches
+from shapewise.source import new_context, read_module
+from shapewise.source.text import path_or_stdin
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="IR from any stage, or - for standard input")
+    parser.add_argument(
+        "--input",
+        action=options.Assignments,
+        metavar="NAME=PATH",
+        help="an argument from a .npy, .npz or .safetensors file; for a scalar, also NAME=NUMBER",
+    )
+    parser.add_argument(
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="arguments by name from a .npz or .safetensors file; those not given are made up",
+    )
+    options.add_shapes(parser)
+    options.add_seed(parser)
+    parser.add_argument("--backend", choices=("native", "numpy", "reference"), default="native")
+    options.add_policy(parser)
+    options.add_threads(parser)
+    options.add_target(parser)
+    parser.add_argument("--check", action="store_true", help="compare with the float64 reference")
+    parser.add_argument("--profile", action="store_true", help="time each kernel")
+    parser.add_argument("-o", "--output", metavar="OUT.npz", help="save the results and the updated caches")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.output and args.output.endswith((".npy", ".safetensors", ".mlir")):
+        raise argparse.ArgumentError(None, f"-o writes a .npz file, so {args.output!r} would be misnamed")
+    module = read_module(path_or_stdin(args.file))
+    arguments = {argument.name: argument for argument in arguments_of(entry_function(module))}
+    given = _read_inputs(args, arguments)
+    inputs = make_inputs(module, given, args.shapes, args.seed)
+    if made_up := [_describe(name, array) for name, array in inputs.items() if name not in given]:
+        print(f"made up from seed {args.seed}: {', '.join(made_up)}")
+
+    # Loops are code: let the backend that checks each access meet them before the native one does.
+    check_loops = args.check and LOOPS in entry_function(module).attributes
+    expected = (
+        _call(_compile(module, args, "numpy"), inputs) if check_loops and args.backend == "native" else None
+    )
+    program = _compile(module, args, args.backend)
+    outputs = _call(program, inputs)
+    for name, array in outputs.items():
+        print(_describe(name, array))
+    if args.output:
+        array_files.save_arrays(args.output, outputs)
+
+    comparisons = []
+    if check_loops:
+        print("check: loops have no float64 reference, so the native and numpy backends are compared")
+        other = _call(_compile(_widened(module), args, "native"), inputs) if expected is None else expected
+        comparisons = checking.check_against(other, outputs)
+    elif args.check:
+        comparisons = checking.check(module, inputs, outputs)
+    for comparison in comparisons:
+        print(f"check {comparison}")
+    if args.profile:
+        _print_profile(program, inputs)
+    if failed := [comparison.name for comparison in comparisons if not comparison.passed]:
+        print(f"error: the check failed for {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _read_inputs(args: argparse.Namespace, arguments: Mapping[str, Argument]) -> dict[str, Array]:
+    """`--input` wins over `--inputs`, and a later file over an earlier one."""
+    given = {}
+    for path in args.inputs:
+        for name, array in array_files.load_arrays(path).items():
+            if name in arguments:
+                given[name] = array
+            elif not re.fullmatch(r"result[0-9]+", name):  # so that one step's output can feed the next
+                raise ShapewiseError(f"{path}: {unknown_name('argument', name, arguments)}")
+    for name, text in args.input.items():
+        if name not in arguments:
+            raise ShapewiseError(unknown_name("argument", name, arguments))
+        try:
+            given[name] = _read_input(text, arguments[name])
+        except ShapewiseError as error:
+            raise ShapewiseError(f"argument '{name}': {error.message}") from None
+    return {name: array_files.converted(array, arguments[name]) for name, array in given.items()}
+
+
+def _read_input(text: str, argument: Argument) -> Array:
+    if argument.shape or os.path.exists(text):
+        return array_files.load_array(text, argument.name)
+    try:
+        with np.errstate(over="raise"):
+            return np.array(float(text) if argument.element.is_float else int(text), argument.element.dtype)
+    except (ValueError, ArithmeticError):
+        raise ShapewiseError(f"{text!r} is neither a file nor a value of {argument.element}") from None
+
+
+def _compile(module: ModuleOp, args: argparse.Namespace, backend: str) -> "sw.Program":
+    return sw.compile(module, backend=backend, policy=args.policy, threads=args.threads, target=args.target)
+
+
+def _widened(module: ModuleOp) -> ModuleOp:
+    from shapewise.passes.widen_indices import WidenIndicesPass
+
+    WidenIndicesPass().apply(new_context(), copy := module.clone())
+    return copy
+
+
+def _call(program: "sw.Program", inputs: Mapping[str, Array]) -> dict[str, Array]:
+    arrays = with_own_caches(program.arguments, inputs)
+    return checking.named_outputs(program.arguments, arrays, program(*arrays.values()))
+
+
+def _describe(name: str, array: Array) -> str:
+    if not array.ndim:
+        return f"{name} = {array}"
+    return f"{name}: {'x'.join(map(str, array.shape))}x{element_for(array, name)}"
+
+
+def _print_profile(program: "sw.Program", inputs: Mapping[str, Array]) -> None:
+    arrays = with_own_caches(program.arguments, inputs).values()
+    program.profile(*arrays)  # this one pays for compiling, and for cold caches
+    times = program.profile(*arrays)
+    total = sum(kernel.seconds for kernel in times)
+    width = max((len(kernel.name) for kernel in times), default=0)
+    for kernel in times:
+        share = kernel.seconds / total if total else 0
+        print(f"{kernel.seconds * 1e3:10.3f} ms {share:5.0%}  {kernel.name:{width}}  {kernel.location}")
+    print(f"{total * 1e3:10.3f} ms in {len(times)} kernel{'s' * (len(times) != 1)}")
