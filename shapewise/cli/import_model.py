@@ -1,0 +1,104 @@
+"""`shapewise import`: write the attention and the products of an ONNX model as IR files."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shapewise.dialects.errors import ShapewiseError
+
+if TYPE_CHECKING:
+    from shapewise.onnx.extract import Extraction, Piece
+
+_NAME_LENGTH = 60
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to"
+    )
+    parser.add_argument(
+        "--dim",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="fix a size that the model leaves open, such as batch_size=1; the others become ?",
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="also write those that differ only in their weights"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        from shapewise.onnx.extract import extract
+        from shapewise.onnx.graph import Graph, load_model
+    except ModuleNotFoundError as error:
+        raise ShapewiseError(str(error)) from None
+
+    try:
+        extraction = extract(Graph(load_model(args.model)), dict(args.dim))
+    except ShapewiseError as error:
+        raise ShapewiseError(error.message, str(args.model)) from None
+    alike: dict[object, list[Piece]] = {}
+    for piece in extraction.pieces:
+        alike.setdefault(piece.node if args.all else str(piece.module), []).append(piece)
+    for number, pieces in enumerate(alike.values(), start=1):
+        stem = f"{number:0{max(len(str(len(alike))), 2)}}_{pieces[0].kind}_{_file_safe(pieces[0].node.name)}"
+        _write(pieces, args.output / f"{stem.rstrip('_')}.mlir")
+    _list_left_out(extraction)
+    if not alike:
+        raise ShapewiseError("found no attention or matmul to write", str(args.model))
+    return 0
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not re.fullmatch("[0-9]{1,9}", size):
+        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch_size=1, not {text!r}")
+    return name, int(size)
+
+
+def _file_safe(name: str) -> str:
+    """A node's name may be anything, even a path. Its end tells the most."""
+    return re.sub("[^a-z0-9]+", "_", name.lower())[-_NAME_LENGTH:].strip("_")
+
+
+def _write(pieces: list[Piece], path: Path) -> None:
+    import safetensors.numpy
+    from xdsl.printer import Printer
+
+    from shapewise.files import write_atomically
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ShapewiseError(f"cannot make the folder {path.parent}: {error.strerror}") from None
+    first, text = pieces[0], io.StringIO()
+    others = f", and {len(pieces) - 1} more with the same shapes" if len(pieces) > 1 else ""
+    text.write(f"// From the ONNX node {json.dumps(first.node.name[-200:])}{others}.\n")
+    if first.weights:
+        weights = path.with_suffix(".safetensors")
+        write_atomically(
+            weights, safetensors.numpy.save({name: a.copy("C") for name, a in first.weights.items()})
+        )
+        text.write(f"// With its weights: shapewise run {path.name} --inputs {weights.name}\n")
+    (function,) = first.module.ops
+    Printer(text).print_op(function)
+    write_atomically(path, text.getvalue() + "\n")
+    print(f"{path}  ({len(pieces)} in the model)")
+
+
+def _list_left_out(extraction: Extraction) -> None:
+    counts = extraction.left_out.most_common()
+    for (op, reason), count in counts:
+        if reason:
+            print(f"left out {count} {op}: {reason}")
+    if others := [f"{count} {op}" for (op, reason), count in counts if not reason]:
+        print(f"left out, as no sw op is taken from them: {', '.join(others)}")

@@ -1,0 +1,273 @@
+"""The ONNX backend against ONNX's reference evaluator and ONNX Runtime.
+
+Translation is checked on the float64 backend, which compiles nothing, and again natively in the slow tests.
+"""
+
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+onnx = pytest.importorskip("onnx")
+
+from onnx.reference import ReferenceEvaluator  # noqa: E402
+from onnx_models import floats, model, nbits, node, rng  # noqa: E402
+
+import shapewise as sw  # noqa: E402
+from shapewise.onnx import Backend  # noqa: E402
+
+
+@pytest.fixture(params=["reference", pytest.param("native", marks=pytest.mark.slow)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The text of each module that the backend compiles."""
+    modules, compile_module = [], sw.compile
+    monkeypatch.setattr(
+        sw, "compile", lambda m, **options: modules.append(str(m)) or compile_module(m, **options)
+    )
+    return modules
+
+
+def assert_agrees(proto, *feeds, backend="reference", oracle=ReferenceEvaluator, tolerance=1e-5):
+    prepared, expected = Backend.prepare(proto, backend=backend), oracle(proto)
+    for feed in feeds:
+        for actual, wanted in zip(prepared.run(feed), expected.run(None, feed), strict=True):
+            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * largest)
+
+
+def onnx_runtime(proto):
+    return pytest.importorskip("onnxruntime").InferenceSession(proto.SerializeToString())
+
+
+def test_a_graph_of_glue_and_products_is_one_native_program(compiled):
+    nodes = [
+        node("MatMul", "x w", "projected"),
+        node("Add", "bias projected", "shifted"),
+        node("Reshape", "shifted split", "heads"),
+        node("Transpose", "heads", "q", perm=[0, 2, 1, 3]),
+        node("Transpose", "heads", "kt", perm=[0, 2, 3, 1]),
+        node("MatMul", "q kt", "dots"),
+        node("Constant", "", "root", value_float=8.0),
+        node("Div", "dots root", "scores"),
+        node("Softmax", "scores", "p"),
+        node("MatMul", "p q", "y"),
+    ]
+    constants = {"w": floats(6, 8), "bias": floats(8), "split": [0, 0, 2, -1]}
+    proto = model(nodes, {"x": ["batch", "length", 6]}, constants)
+    assert_agrees(proto, {"x": floats(2, 5, 6)}, {"x": floats(1, 7, 6)}, backend="native")
+    assert len(compiled) == 1
+    assert "tensor<?x2x?x4xf32>" in compiled[0]
+
+
+GLUE = {
+    "sub broadcasts": (node("Sub", "x c"), {"c": floats(3, 1)}),
+    "number on the left": (node("Div", "c x"), {"c": np.float32(2)}),
+    "infinite number": (node("Add", "x c"), {"c": np.float32(-np.inf)}),
+    "same operand twice": (node("Mul", "x x"), {}),
+    "reversed axes": (node("Transpose", "x"), {}),
+    "reshape with a rest": (node("Reshape", "x c"), {"c": [-1, 4]}),
+    "reshape with a copy and a rest": (node("Reshape", "x c"), {"c": [0, -1]}),
+    "reshape of everything": (node("Reshape", "x c"), {"c": [-1]}),
+    "slice from the end": (node("Slice", "x a b c"), {"a": [-2, 1], "b": [2**62, -1], "c": [1, -1]}),
+    "empty slice": (node("Slice", "x a b"), {"a": [9], "b": [1]}),
+    "pad": (node("Pad", "x c"), {"c": [0, 1, 2, 1, 0, 3]}),
+    "pad along given axes": (node("Pad", "x c - a"), {"c": [1, 2], "a": [-1]}),
+    "softmax over the first axis": (node("Softmax", "x", axis=0), {}),
+    "constant vector": (node("MatMul", "x c"), {"c": floats(4)}),
+    "constant on the left": (node("MatMul", "c x"), {"c": floats(5, 3)}),
+}
+
+
+@pytest.mark.parametrize("case", GLUE)
+@pytest.mark.parametrize("shape", [[2, 3, 4], ["a", "b", 4]], ids=["static", "dynamic"])
+def test_glue(case, shape, backend):
+    glue, constants = GLUE[case]
+    feeds = [{"x": floats(batch, 3, 4)} for batch in ((2, 5) if "a" in shape else (2,))]
+    assert_agrees(model([glue], {"x": shape}, constants), *feeds, backend=backend)
+
+
+def test_old_softmax_normalises_all_later_axes_as_one(backend):
+    x = floats(2, 3, 4)
+    (y,) = Backend.run_node(node("Softmax", "x"), [x], opset_version=11, backend=backend)
+    np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum((1, 2), keepdims=True), rtol=1e-5)
+
+
+def test_a_shape_given_as_an_input_is_followed():
+    feeds = [{"x": floats(2, 6), "shape": np.array(shape)} for shape in ([3, 4], [4, 3])]
+    assert_agrees(model([node("Reshape", "x shape")], feeds[0]), *feeds)
+
+
+def test_an_input_overrides_its_initializer():
+    proto = model([node("MatMul", "x w")], {"x": [2, 3], "w": [3, 4]}, {"w": floats(3, 4)})
+    assert_agrees(proto, {"x": floats(2, 3)}, {"x": floats(2, 3), "w": floats(3, 4)}, {"x": floats(2, 3)})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factors", "attributes"),
+    [
+        (np.int8, (), {}),
+        (np.uint8, (6,), {}),
+        (np.int8, (20,), {"axis": 0}),
+        (ml_dtypes.int4, (3, 6), {"axis": 0, "block_size": 8}),
+        (ml_dtypes.uint4, (20, 2), {"axis": -1, "block_size": 4}),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_dequantize_feeding_matmul(dtype, factors, attributes, transposed, backend, compiled):
+    low, high = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max + 1
+    w, zero = (np.array(rng.integers(low, high, shape)).astype(dtype) for shape in ((20, 6), factors))
+    nodes = [node("DequantizeLinear", "w scale zero", "d", **attributes)]
+    nodes += [node("Transpose", "d", "t"), node("MatMul", "x t")] if transposed else [node("MatMul", "x d")]
+    feed = {"x": floats(2, 3, 6 if transposed else 20)}
+    constants = {"w": w, "scale": np.array(rng.random(factors), np.float32), "zero": zero}
+    assert_agrees(model(nodes, feed, constants), feed, backend=backend)
+    assert "sw.qmatmul" in compiled[0]
+
+
+@pytest.mark.parametrize(
+    ("bits", "depth", "block", "options", "tolerance"),
+    [
+        (4, 256, 32, {}, 1e-5),
+        (4, 96, 32, {"zero_points": "packed", "bias": True}, 1e-5),
+        (4, 48, 32, {"zero_points": "float"}, 1e-5),
+        (4, 40, 128, {"zero_points": "packed"}, 1e-5),
+        (8, 80, 16, {"zero_points": "packed"}, 1e-5),
+        (8, 64, 32, {"bias": True}, 1e-5),
+        (2, 96, 32, {"zero_points": "packed"}, 1e-5),
+        (4, 64, 32, {"dtype": np.float16}, 3e-3),
+        (4, 256, 64, {"accuracy_level": 4}, 2e-2),
+    ],
+)
+def test_matmul_nbits_agrees_with_onnx_runtime(bits, depth, block, options, tolerance, backend):
+    product, constants = nbits(19, depth, block, bits, **options)
+    feed = {"x": floats(2, 3, depth, dtype=options.get("dtype", np.float32))}
+    assert_agrees(
+        model([product], feed, constants), feed, backend=backend, oracle=onnx_runtime, tolerance=tolerance
+    )
+
+
+def test_quantized_weights_given_as_inputs_are_followed():
+    (product, first), (_, second) = (nbits(5, 32, 16, 4) for _ in range(2))
+    feeds = [{"x": floats(3, 32), **weights} for weights in (first, second)]
+    assert_agrees(model([product], feeds[0]), *feeds, oracle=onnx_runtime)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"is_causal": 1, "softcap": 1.5, "qk_matmul_output_mode": 2},
+        {"left_window_size": 1, "right_window_size": 1, "qk_matmul_output_mode": 3},
+        {"is_causal": 1, "left_window_size": 2, "scale": 0.3},
+    ],
+)
+@pytest.mark.parametrize("cache", ["none", "past", "uneven past", "lengths"])
+def test_attention_aligns_its_queries(attributes, cache, backend):
+    keys = {"past": 3, "uneven past": 2}.get(cache, 6)
+    feed = {
+        "q": floats(2, 4, 3, 5),
+        "k": floats(2, 2, keys, 5),
+        "v": floats(2, 2, keys, 7),
+        "mask": floats(3, 5),
+    }
+    inputs = "q k v mask"
+    if "past" in cache:
+        feed |= {"past_k": floats(2, 2, 4, 5), "past_v": floats(2, 2, 4, 7)}
+        inputs += " past_k past_v"
+    elif cache == "lengths":
+        feed["lengths"] = np.array([2, 5])
+        inputs += " - - lengths"
+    outputs = "y keys values scores"
+    proto = model([node("Attention", inputs, outputs, **attributes)], feed, outputs=outputs, opset=25)
+    assert_agrees(proto, feed, backend=backend)
+
+
+def test_decoding_compiles_nothing_after_the_first_step(compiled):
+    nodes = [
+        node("MatMul", "x w", "q"),
+        node("Attention", "q q q - past past", "mixed", q_num_heads=2, kv_num_heads=2, is_causal=1),
+        node("Add", "mixed q"),
+    ]
+    proto = model(nodes, {"x": ["batch", 1, 8], "past": ["batch", 2, "length", 4]}, {"w": floats(8, 8)})
+    assert_agrees(proto, *({"x": floats(n, 1, 8), "past": floats(n, 2, n, 4)} for n in range(1, 5)))
+    assert len(compiled) == 3
+
+
+def test_outputs_go_by_name_and_share_no_memory_with_inputs():
+    x = floats(1, 1, 2, 4)
+    outputs = Backend.run_node(
+        node("Attention", "x x x", "y /present:0 values"), [x] * 3, backend="reference"
+    )
+    np.testing.assert_array_equal(outputs["/present:0"], x)
+    assert not np.shares_memory(outputs["/present:0"], x)
+
+
+def test_other_ops_are_refused_by_name():
+    proto = model([node("Relu", "x", "r"), node("Erf", "r", "e"), node("Softmax", "e")], {"x": [2]})
+    assert not Backend.is_compatible(proto)
+    with pytest.raises(sw.ShapewiseError, match="unsupported ONNX ops: Erf, Relu"):
+        Backend.prepare(proto)
+
+
+@pytest.mark.parametrize(
+    ("bad", "constants", "message"),
+    [
+        (node("MatMul", "x c", name="first"), {"c": floats(4, 2)}, "MatMul node 'first'.*inner sizes differ"),
+        (node("MatMul", "x"), {}, "not valid ONNX"),
+        (node("MatMul", "x nowhere"), {}, "reads 'nowhere'"),
+        (node("Softmax", "x", axis=2), {}, "axis 2 is out of range"),
+        (node("Softmax", "x", axes=1), {}, "not valid ONNX.*axes"),
+        (node("Add", "x c"), {"c": np.float64(1)}, "float64"),
+        (node("Reshape", "x c"), {"c": [4, -1]}, r"cannot take the shape \[4, -1\]"),
+        (node("Slice", "x c c c s"), {"c": [0], "s": [2]}, "steps other than 1"),
+        (node("Pad", "x c", mode="edge"), {"c": [1] * 4}, "only padding with zeros"),
+        (
+            node("DequantizeLinear", "w s"),
+            {"w": np.int8([1]), "s": np.float32(1)},
+            "DequantizeLinear may only feed",
+        ),
+        (node("Attention", "x x x"), {}, r"Q has shape \[2, 3\]"),
+        (
+            node("MatMulNBits", "x w s", N=2, K=3, block_size=16),
+            {"w": np.uint8([1]), "s": floats(2)},
+            "B has 1 el",
+        ),
+        (node("MatMulNBits", "x x x", N=2, block_size=16), {}, "attribute K"),
+    ],
+)
+def test_a_bad_node_is_named(bad, constants, message):
+    with pytest.raises(sw.ShapewiseError, match=message):
+        Backend.run_model(model([bad], {"x": [2, 3]}, constants), [floats(2, 3)])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([], {}, "takes the inputs"),
+        ({}, {}, "'logits' is missing"),
+        ({"logit": floats(2, 3)}, {}, "did you mean 'logits'"),
+        ([floats(2, 4)], {}, r"has shape \[2, 4\]"),
+        ([np.zeros((2, 3))], {}, "holds float64"),
+        ([floats(2, 3)], {"thread": 1}, "did you mean 'threads'"),
+        ([floats(2, 3)], {"device": "CUDA"}, "only 'CPU'"),
+    ],
+)
+def test_a_bad_call_is_refused(inputs, options, message):
+    with pytest.raises(sw.ShapewiseError, match=message):
+        Backend.run_model(model([node("Softmax", "logits")], {"logits": ["rows", 3]}), inputs, **options)
+
+
+@pytest.mark.parametrize("extra", ["onnx", "torch"])
+def test_a_missing_extra_is_named(extra):
+    code = f"import sys; sys.modules['{extra}'] = None; import shapewise.{extra}"
+    assert (
+        f"shapewise[{extra}]"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
