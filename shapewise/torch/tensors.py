@@ -1,0 +1,47 @@
+"""Passing tensors to shapewise and back without copies, and refusing gradients."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from shapewise.dialects.elements import BF16, Array
+from shapewise.dialects.errors import ShapewiseError
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    if not tensor.is_cpu:
+        raise ShapewiseError(f"shapewise runs on the CPU, but a tensor is on {tensor.device}")
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype is torch.bfloat16:
+        # NumPy has no bfloat16 that PyTorch knows of, so the bits cross as integers.
+        return tensor.view(torch.int16).numpy().view(BF16.dtype)
+    return tensor.numpy()
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == BF16.dtype:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], torch.Tensor], *sources: torch.Tensor | None) -> torch.Tensor:
+        # Detached, because autograd forbids in-place updates of a view that a Function returns.
+        return compute().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise ShapewiseError(
+            "an accelerated model is for inference only; call backward on the original model"
+        )
+
+
+def forward_only(compute: Callable[[], torch.Tensor], *sources: torch.Tensor | None) -> torch.Tensor:
+    """Tie the result to its sources, so that `backward` fails instead of leaving their gradients out."""
+    return _ForwardOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
