@@ -40,6 +40,7 @@ class _Parser(AttributeParser):
         self._file = StringAttr(source.name)
         self._line_starts = [0, *(match.end() for match in re.finditer("\n", source.content))]
         self._record_names = record_names
+        self._op_start = 0
         self._argument_names: dict[SSAValue, str] = {}
 
     def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
@@ -53,12 +54,12 @@ class _Parser(AttributeParser):
             raise
         except Exception as error:
             # xDSL's constructors meet a bad value with whatever exception comes to hand.
-            self.raise_error(f"invalid value before this point: {error or type(error).__name__}")
+            self.raise_error(f"invalid value: {str(error) or type(error).__name__}", self._op_start)
         self._stamp(module, 0)
         return module
 
     def parse_operation(self) -> Operation:
-        start = self.pos
+        start = self._op_start = self.pos
         op = super().parse_operation()
         self._stamp(op, start)
         if self._record_names and isinstance(op, FuncOp) and op.body.blocks:
