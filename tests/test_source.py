@@ -48,8 +48,9 @@ def test_examples_round_trip(path, generic):
         TEXT.encode("utf-32"),
         TEXT.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         TEXT.encode() + b"\x1a",
+        TEXT.replace("%q", "\x1b[95m%q\x1b[0m").encode(),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_any_way_of_saving_reads_the_same(tmp_path, data):
     path = tmp_path / "mon modèle {1}.mlir"

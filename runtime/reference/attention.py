@@ -91,9 +91,9 @@ def masked_softmax(
         first = length - queries if op.causal == "lower_right" else 0
         scoring = _Scoring(op, bool(op.causal), first, length, mask, shape, row)
         for where in tiles((heads, queries), length):
-            index = (row, *where, slice(length))
-            weights = scoring.weights(scores[index].astype(np.float64) * op.scale_for(1), where)
-            yield Block(index, weights, weights)
+            index = (*where, slice(length))
+            weights = scoring.weights(scores[row][index].astype(np.float64) * op.scale_for(1), where)
+            yield Block((row, *index), weights, weights)
 
 
 class _Scoring:

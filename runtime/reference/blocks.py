@@ -45,7 +45,9 @@ def positions(span: slice) -> Array:
 def take(array: Array, index: Index) -> Array:
     """The block of an array that broadcasts, by NumPy's rule, to the shape being indexed."""
     own = index[len(index) - array.ndim :]
-    return array[(*(slice(None) if size == 1 else span for size, span in zip(array.shape, own)), ...)]
+    return np.asarray(
+        array[tuple(slice(None) if size == 1 else span for size, span in zip(array.shape, own))]
+    )
 
 
 def loader(array: Array) -> Load:

@@ -62,7 +62,7 @@ def trace(
         raise error_at(function, "the reference runs tensor ops, but this IR is already loops")
     arrays = [np.asarray(array) for array in arrays]
     shapes = infer_shapes(function, [array.shape for array in arrays])
-    values = {argument: Value(array) for argument, array in zip(function.args, arrays)}
+    values: dict[SSAValue, Value] = dict(zip(function.args, map(Value, arrays)))
     *body, end = function.body.ops
     for op in body:
         if (constant := constant_array(op.results[0])) is not None:

@@ -39,7 +39,7 @@ def moved(op: SwOp, shape: Shape, source: Array) -> Array:
     if isinstance(op, TransposeOp):
         return source.transpose(op.permutation)
     if isinstance(op, SliceOp):
-        return source[(*_window(op.corner, shape), ...)]
+        return np.asarray(source[_window(op.corner, shape)])
     if isinstance(op, PadOp):
         result = np.zeros(shape, source.dtype)
         result[_window(op.corner, source.shape)] = source

@@ -67,7 +67,8 @@ class Assignments(argparse.Action):
     """A repeatable `--flag NAME=VALUE`, gathered in a dict."""
 
     def __init__(self, *arguments: Any, convert: Callable[[str], Any] = str, **options: Any) -> None:
-        super().__init__(*arguments, **options, default={})
+        super().__init__(*arguments, **options)
+        self.default = {}
         self.convert = convert
 
     def __call__(

@@ -105,7 +105,7 @@ def _read_inputs(args: argparse.Namespace, arguments: Mapping[str, Argument]) ->
 
 def _read_input(text: str, argument: Argument) -> Array:
     if argument.shape or os.path.exists(text):
-        return array_files.load_array(text, argument.name)
+        return array_files.load_array(os.path.expanduser(text), argument.name)
     try:
         with np.errstate(over="raise"):
             return np.array(float(text) if argument.element.is_float else int(text), argument.element.dtype)

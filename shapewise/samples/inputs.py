@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import Array
@@ -16,6 +17,8 @@ from shapewise.dialects.sizes import UNKNOWN, Shape
 from shapewise.runtime.memory import require_memory
 from shapewise.samples.shapes import solve_shapes
 from shapewise.samples.values import Draw, drawer
+
+Shapes = dict[SSAValue, Shape]
 
 # A large array repeats this many values. It is a prime, so the rows still differ, and an index that
 # wraps around at a power of two lands on another value.
@@ -60,14 +63,14 @@ def with_own_caches(arguments: Sequence[Argument], inputs: Mapping[str, Array]) 
     return arrays
 
 
-def _solve(module: ModuleOp, given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> dict:
+def _solve(module: ModuleOp, given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> Shapes:
     function = entry_function(module)
     arguments = dict(zip(function.args, arguments_of(function)))
     names = [argument.name for argument in arguments.values()]
     for name in (*given, *shapes):
         if name not in names:
             raise ShapewiseError(unknown_name("argument", name, names))
-    known = {value: _known_shape(argument, given, shapes) for value, argument in arguments.items()}
+    known: Shapes = {value: _known_shape(argument, given, shapes) for value, argument in arguments.items()}
     if LOOPS in function.attributes:
         return _guess_for_loops(known, [argument.shape for argument in arguments.values()])
     fixed = {value: given.get(argument.name) for value, argument in arguments.items()}
@@ -80,7 +83,7 @@ def _solve(module: ModuleOp, given: Mapping[str, Array], shapes: Mapping[str, tu
     return solve_shapes(function, known, offsets)
 
 
-def _guess_for_loops(known: dict, declared: list[Shape]) -> dict:
+def _guess_for_loops(known: Shapes, declared: list[Shape]) -> Shapes:
     """Loops have no shape rules to ask. A `?` takes the first size given for one on its axis, or else 1."""
     by_axis: dict[int, int] = {}
     for shape, pattern in zip(known.values(), declared):

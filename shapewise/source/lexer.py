@@ -14,7 +14,7 @@ _BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//.*|->|[<>]=|(?P<open>[(\[{<])
 def check_text(source: Input) -> None:
     """Refuse binary files, and nesting that would overflow the stack of the parser or of a pass."""
     if (position := source.content.find("\0")) >= 0:
-        raise ParseError(Span(position, position, source), "this is a binary file, not IR text")
+        raise ParseError(Span(position, position, source), "a NUL byte: this is a binary file, not IR text")
     depth = 0
     for match in _BRACKETS.finditer(source.content):
         depth = max(0, depth + (match.lastgroup == "open") - (match.lastgroup == "close"))

@@ -75,7 +75,7 @@ class _Parser(AttributeParser):
     def _name_arguments(self, function: FuncOp) -> None:
         """xDSL's name hints drop suffixes, so that %w_1 and %w_2 would both be "w"."""
         names = [StringAttr(self._argument_names[value]) for value in function.body.blocks[0].args]
-        given = [entry.data for entry in function.arg_attrs or ()] or [{}] * len(names)
+        given: list[Any] = [entry.data for entry in function.arg_attrs or ()] or [{}] * len(names)
         if names and len(given) == len(names):
             function.arg_attrs = ArrayAttr(DictionaryAttr({NAME: n, **rest}) for n, rest in zip(names, given))
 

@@ -18,6 +18,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # as --syntax-highlight writes
 _ESCAPED_BYTES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 
@@ -69,4 +70,4 @@ def _wide_encoding(data: bytes) -> str | None:
 
 def _normalized(text: str) -> str:
     text = text.translate(_ESCAPED_BYTES_AS_LATIN_1).removeprefix("\ufeff").removesuffix("\x1a")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _COLOUR_CODE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")

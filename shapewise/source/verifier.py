@@ -32,8 +32,10 @@ def verify_ops(module: ModuleOp) -> None:
 
 def verify_program(module: ModuleOp) -> None:
     """Also check that the module is one that shapewise can compile."""
-    for function in signature.tensor_functions(module) if all(map(_is_whole, module.ops)) else ():
-        _check_ops_are_supported(function)
+    with _blaming(module):
+        module.verify_()
+        for function in signature.tensor_functions(module):
+            _check_ops_are_supported(function)
     verify_ops(module)
     if TARGET_ATTRIBUTE in module.attributes:
         target_of(module)
@@ -64,10 +66,6 @@ def _blaming(op: Operation) -> Iterator[None]:
     except Exception as error:
         # On a malformed op, xDSL's verifiers raise assertions and index errors as well as their own.
         raise error_at(op, str(error).strip() or "the op is malformed") from None
-
-
-def _is_whole(op: Operation) -> bool:
-    return not isinstance(op, FuncOp) or len(op.regions) == 1
 
 
 def _check_ops_are_supported(function: FuncOp) -> None:
