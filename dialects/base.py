@@ -50,7 +50,10 @@ def option(name: str, read: Callable[[Attribute], T], default: T) -> T:
 
 
 def finite_number(attribute: Attribute) -> float | None:
-    if isinstance(attribute, builtin.FloatAttr | builtin.IntegerAttr) and abs(attribute.value.data) <= _F32_MAX:
+    if (
+        isinstance(attribute, builtin.FloatAttr | builtin.IntegerAttr)
+        and abs(attribute.value.data) <= _F32_MAX
+    ):
         return float(attribute.value.data)
     raise ValueError("a finite number")
 
@@ -150,7 +153,7 @@ class SwOp(IRDLOperation):
     @classmethod
     def make(cls, result_type: Attribute, *operands: SSAValue, **named: Any) -> Self:
         """Build the op from its operands, then clauses and attributes by name; None and False omit one."""
-        clauses = [[value] if (value := named.pop(name, None)) else [] for name in cls._clauses()]
+        clauses = [[value] if (value := named.pop(name, None)) else [] for name in cls.clauses()]
         given = {name: value for name, value in named.items() if value is not None and value is not False}
         attributes = {name: to_attribute(value) for name, value in given.items()}
         return cls.build(operands=[*operands, *clauses], result_types=[result_type], attributes=attributes)
@@ -185,14 +188,20 @@ class SwOp(IRDLOperation):
     def failure(self, message: str) -> OpError:
         return OpError(f"{self.name}: {message}", location_of(self))
 
-    def expect(self, name: str, elements: Sequence[Element], rank: int | None = None, kind: type = TensorType) -> None:
+    def expect(
+        self, name: str, elements: Sequence[Element], rank: int | None = None, kind: type = TensorType
+    ) -> None:
         """Check the container, element and rank of an operand, if it is present, or of the "result"."""
         if (value := getattr(self, name)) is None:
             return
         if not isinstance(value.type, kind):
-            raise ShapewiseError(f"{name} must be a {'memref' if kind is MemRefType else 'tensor'}, not {value.type}")
+            raise ShapewiseError(
+                f"{name} must be a {'memref' if kind is MemRefType else 'tensor'}, not {value.type}"
+            )
         if element_of(value) not in elements:
-            raise ShapewiseError(f"{name} must hold {' or '.join(map(str, elements))}, not {element_of(value)}")
+            raise ShapewiseError(
+                f"{name} must hold {' or '.join(map(str, elements))}, not {element_of(value)}"
+            )
         if rank not in (None, len(shape_of(value.type))):
             raise ShapewiseError(f"{name} must have rank {rank}, not {len(shape_of(value.type))}")
 
@@ -200,26 +209,35 @@ class SwOp(IRDLOperation):
         wanted = element_of(getattr(self, first))
         for name in others:
             if (value := getattr(self, name)) is not None and element_of(value) is not wanted:
-                raise ShapewiseError(f"types differ: {first} holds {wanted}, {name} holds {element_of(value)}")
+                raise ShapewiseError(
+                    f"types differ: {first} holds {wanted}, {name} holds {element_of(value)}"
+                )
 
     def expect_static(self, name: str, axis: int, what: str) -> None:
         if not isinstance(shape_of(getattr(self, name).type)[axis], int):
-            raise ShapewiseError(f"the {what} of {name} must be static; only batches, rows and lengths may be ?")
+            raise ShapewiseError(
+                f"the {what} of {name} must be static; only batches, rows and lengths may be ?"
+            )
+
+    def check_operands(self) -> None:
+        self._check_attributes()
+        for name, value in (*self.named_operands.items(), ("result", self.output)):
+            check_type(value.type)
+            if panels_of(value.type) and name not in self.PACKABLE:
+                raise ShapewiseError(f"{name} cannot be packed")
+        self.check_types()
 
     def verify_(self) -> None:
         try:
-            self._check_attributes()
-            for name, value in (*self.named_operands.items(), ("result", self.output)):
-                check_type(value.type)
-                if panels_of(value.type) and name not in self.PACKABLE:
-                    raise ShapewiseError(f"{name} cannot be packed")
-            self.check_types()
+            self.check_operands()
         except ShapewiseError as error:
             raise self.failure(error.message) from None
         self.result_shape(Sizes(), lambda value: shape_of(value.type))
 
     def _check_attributes(self) -> None:
-        known = [n for base in type(self).__mro__ for n, member in vars(base).items() if type(member) is _Option]
+        known = [
+            n for base in type(self).__mro__ for n, member in vars(base).items() if type(member) is _Option
+        ]
         known[known.index("pinned")] = "plan"
         for name in self.attributes:
             if name not in known:
@@ -227,19 +245,21 @@ class SwOp(IRDLOperation):
             getattr(self, name)
 
     @classmethod
-    def _clauses(cls) -> list[str]:
+    def clauses(cls) -> list[str]:
         return [name for name, kind in cls.get_irdl_definition().operands if isinstance(kind, OptOperandDef)]
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        start, allowed = parser.pos, cls._clauses()
+        start, allowed = parser.pos, cls.clauses()
         operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
         clauses: dict[str, SSAValue] = {}
         while (position := parser.pos) and (name := parser.parse_optional_identifier()):
             if name not in allowed:
                 parser.raise_error(f"{cls.name}: {unknown_name('clause', name, allowed)}", position)
             if any(later in clauses for later in allowed[allowed.index(name) :]):
-                parser.raise_error(f"{cls.name}: clauses come once, in the order {', '.join(allowed)}", position)
+                parser.raise_error(
+                    f"{cls.name}: clauses come once, in the order {', '.join(allowed)}", position
+                )
             with parser.in_parens():
                 operand = parser.parse_unresolved_operand()
                 parser.parse_punctuation(":")
@@ -249,14 +269,16 @@ class SwOp(IRDLOperation):
         types = parser.parse_function_type()
         wanted = len(cls.get_irdl_definition().operands) - len(allowed)
         if not len(operands) == len(types.inputs) == wanted or len(types.outputs) != 1:
-            parser.raise_error(f"{cls.name} takes {wanted} operand(s), each with a type, and has one result", start)
+            parser.raise_error(
+                f"{cls.name} takes {wanted} operand(s), each with a type, and has one result", start
+            )
         values = map(parser.resolve_operand, operands, types.inputs.data)
         op = cls.make(types.outputs.data[0], *values, **clauses)
         op.attributes.update(attributes)
         return op
 
     def print(self, printer: Printer) -> None:
-        clauses = self._clauses()
+        clauses = self.clauses()
         operands = [value for name, value in self.named_operands.items() if name not in clauses]
         printer.print_string(" ")
         printer.print_list(operands, printer.print_ssa_value)

@@ -41,4 +41,13 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     names = sorted(known)
     if close := difflib.get_close_matches(str(name), names, n=1):
         return f"unknown {kind} {name!r}; did you mean {close[0]!r}?"
-    return f"unknown {kind} {name!r}; " + (f"expected one of: {', '.join(names)}" if names else "none is taken")
+    return f"unknown {kind} {name!r}; " + (
+        f"expected one of: {', '.join(names)}" if names else "none is taken"
+    )
+
+
+def fill_message(message: str, values: Iterable[int]) -> str:
+    """Put values in place of each `{}`. A message may come from a user's IR, so it is no format string."""
+    for value in values:
+        message = message.replace("{}", str(value), 1)
+    return message

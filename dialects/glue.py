@@ -123,7 +123,9 @@ class SliceOp(WindowOp):
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         result = []
-        for axis, (whole, size, offset) in enumerate(zip(shapes["source"], shape_of(self.result.type), self.corner)):
+        for axis, (whole, size, offset) in enumerate(
+            zip(shapes["source"], shape_of(self.result.type), self.corner)
+        ):
             end = offset if size is UNKNOWN else offset + size
             sizes.require(whole >= end, f"the slice reaches {end} on axis {axis}, which has size {{}}", whole)
             result.append(whole - offset if size is UNKNOWN else size)
@@ -139,9 +141,13 @@ class PadOp(WindowOp):
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         result = []
-        for axis, (part, size, offset) in enumerate(zip(shapes["source"], shape_of(self.result.type), self.corner)):
+        for axis, (part, size, offset) in enumerate(
+            zip(shapes["source"], shape_of(self.result.type), self.corner)
+        ):
             end = part + offset
             if size is not UNKNOWN:
-                sizes.require(end <= size, f"the source reaches {{}} on axis {axis}, past the result's {size}", end)
+                sizes.require(
+                    end <= size, f"the source reaches {{}} on axis {axis}, past the result's {size}", end
+                )
             result.append(end if size is UNKNOWN else size)
         return tuple(result)

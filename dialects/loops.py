@@ -11,10 +11,26 @@ from shapewise.dialects.errors import ShapewiseError, error_at
 from shapewise.dialects.signature import arguments_of
 from shapewise.dialects.sizes import UNKNOWN, shape_of
 
-INDEX_OPS = (arith.AddiOp, arith.SubiOp, arith.MuliOp, arith.DivSIOp, arith.RemSIOp, arith.MinSIOp, arith.MaxSIOp)
+INDEX_OPS = (
+    arith.AddiOp,
+    arith.SubiOp,
+    arith.MuliOp,
+    arith.DivSIOp,
+    arith.RemSIOp,
+    arith.MinSIOp,
+    arith.MaxSIOp,
+)
 SCALAR_OPS = (
     *INDEX_OPS,
-    *(arith.ConstantOp, arith.AndIOp, arith.OrIOp, arith.CmpiOp, arith.SelectOp, arith.ExtSIOp, arith.IndexCastOp),
+    *(
+        arith.ConstantOp,
+        arith.AndIOp,
+        arith.OrIOp,
+        arith.CmpiOp,
+        arith.SelectOp,
+        arith.ExtSIOp,
+        arith.IndexCastOp,
+    ),
 )
 LOOP_OPS = (
     *SCALAR_OPS,
@@ -37,7 +53,9 @@ def sizing_ops(function: func.FuncOp) -> list[Operation]:
     known: set[SSAValue] = set(function.args)
     found = []
     for op in function.body.block.ops:
-        if isinstance(op, (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp)) and known.issuperset(op.operands):
+        if isinstance(op, (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp)) and known.issuperset(
+            op.operands
+        ):
             found.append(op)
             known.update(op.results)
     return found
@@ -64,13 +82,17 @@ def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None
             return "counts in i32 or i64, by a positive constant step"
         case scf.ForOp() | scf.IfOp() if not all(map(simd.lanes_of, op.results)):
             return "may yield only vectors"
-        case scf.IfOp() if any(b.args or b.last_op.operand_types != op.result_types for b in _branches(op)) or (  # type: ignore[union-attr]
+        case scf.IfOp() if any(
+            b.args or b.last_op.operand_types != op.result_types for b in _branches(op)
+        ) or (  # type: ignore[union-attr]
             len(_branches(op)) not in ((2,) if op.results else (1, 2))
         ):
             return "each branch must yield the result types"
         case memref.AllocOp() if op not in sizing:
             return "must stand in the function's own block, with sizes that follow from the arguments' shapes"
-        case memref.AllocaOp() if not isinstance(op.parent_op(), simd.ParallelOp) or UNKNOWN in shape_of(types[-1]):
+        case memref.AllocaOp() if not isinstance(op.parent_op(), simd.ParallelOp) or UNKNOWN in shape_of(
+            types[-1]
+        ):
             return "must stand directly in a simd.parallel, with a static shape"
         case simd.ParallelOp() | simd.CheckOp() if in_kernel:
             return "cannot stand inside a simd.parallel"
@@ -78,7 +100,9 @@ def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None
             return "takes an argument, outside any simd.parallel"
         case simd.StoreOp() | simd.ScatterOp() if isinstance(op.operands[0].owner, simd.DataOp):
             return "cannot write to constant data"
-        case func.ReturnOp() if len({v for v in op.operands if isinstance(v.owner, memref.AllocOp)}) < len(types):
+        case func.ReturnOp() if len({v for v in op.operands if isinstance(v.owner, memref.AllocOp)}) < len(
+            types
+        ):
             return "must return distinct results of memref.alloc"
     if isinstance(op, memref.AllocOp | memref.AllocaOp):
         check_type(types[-1])
@@ -93,7 +117,9 @@ def verify_loops(function: func.FuncOp) -> None:
     for value, argument in zip(function.args, arguments_of(function)):
         stored = (argument.stored_element, argument.stored_shape)
         if not isinstance(value.type, MemRefType) or (element_of(value), shape_of(value.type)) != stored:
-            raise error_at(function, f"argument '{argument.name}' must be a memref that stores {argument.type}")
+            raise error_at(
+                function, f"argument '{argument.name}' must be a memref that stores {argument.type}"
+            )
     sizing = set(sizing_ops(function))
     for top in function.body.block.ops:
         kernels = {inner for op in top.walk() if isinstance(op, simd.ParallelOp) for inner in op.body.walk()}

@@ -8,6 +8,7 @@ Scaled weights are cut along K into equal blocks, each within one group and with
 the scale. A group is padded with zeros to whole blocks, and a block to whole words.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
@@ -75,7 +76,8 @@ class Panels:
 
     def pack(self, array: Array, element: Element) -> Array:
         """A new array, aligned to a cache line, that holds `array` in this layout."""
-        packed = _aligned_zeros(self.stored_shape(array.shape[:-2]), self.stored_element(element))
+        shape, stored = self.stored_shape(array.shape[:-2]), self.stored_element(element)
+        packed = aligned_bytes(math.prod(shape) * stored.size).view(stored.dtype).reshape(shape)
         step = round_up(_ROWS_AT_ONCE, self.width)
         for expert in np.ndindex(array.shape[:-2]):
             for start in range(0, self.columns if packed.size else 0, step):
@@ -94,7 +96,7 @@ class Panels:
         rows = matrix[columns]
         if self.padded_depth != self.depth:
             group, within = np.divmod(np.arange(self.depth), self.group)
-            padded = np.zeros((len(rows), self.padded_depth), rows.dtype)
+            padded: Array = np.zeros((len(rows), self.padded_depth), rows.dtype)
             padded[:, group * self.blocks_per_group * self.block + within] = rows
             rows = padded
         if self.per_word == 1:
@@ -106,11 +108,10 @@ class Panels:
         return words.view(np.int32)
 
 
-def _aligned_zeros(shape: tuple[int, ...], element: Element) -> Array:
-    size = int(np.prod(shape)) * element.size
-    raw = np.zeros(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(element.dtype).reshape(shape)
+def aligned_bytes(size: int) -> Array:
+    """Uninitialised memory that starts on a cache line."""
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size]
 
 
 def weight_panels(

@@ -120,7 +120,9 @@ class QuantizedOp(WeightedOp):
             # With K = 0 the one default group may be given or left out.
             fits = (wanted, (columns, 1)) if self.group_size is None else (wanted,)
             if name in ("scales", "zero_points") and (shape := shape_of(value.type)) not in fits:
-                raise ShapewiseError(f"{name} must be [N, ceil(K / group_size)] = {list(wanted)}, not {list(shape)}")
+                raise ShapewiseError(
+                    f"{name} must be [N, ceil(K / group_size)] = {list(wanted)}, not {list(shape)}"
+                )
         self.check_packing()
 
 
@@ -172,7 +174,11 @@ class DequantizeOp(QuantizedOp):
         columns, depth = shape_of(self.w.type)
         layout = panels_of(self.result.type)
         widths = {packed.width for value in self.operands if (packed := panels_of(value.type))}
-        if not layout or layout != weight_panels(layout.width, F32, columns, depth, None) or widths - {layout.width}:
+        if (
+            not layout
+            or layout != weight_panels(layout.width, F32, columns, depth, None)
+            or widths - {layout.width}
+        ):
             raise ShapewiseError("the result must be packed, in panels as wide as those of w")
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:

@@ -9,13 +9,33 @@ from typing import ClassVar, Self
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import IntegerAttr, MemRefType, VectorType
 from xdsl.ir import Attribute, Dialect, SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, region_def, traits_def, var_operand_def, var_result_def
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    region_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, NoTerminator, Pure
 
 from shapewise.dialects.base import OpError, integer_from, integers_from, one_of, option
-from shapewise.dialects.elements import BF16, BOOL, F8, F16, F32, I8, I16, I32, U8, Element, element_of, stored_as
+from shapewise.dialects.elements import (
+    BF16,
+    BOOL,
+    F8,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    U8,
+    Element,
+    element_of,
+    stored_as,
+)
 from shapewise.dialects.errors import ShapewiseError, location_of
 from shapewise.dialects.plan import MAX_THREADS
 from shapewise.dialects.sizes import shape_of
@@ -32,7 +52,9 @@ def lanes_of(value: SSAValue) -> int:
 
 def _is_kind(ir_type: Attribute, kind: str) -> bool:
     if kind == "v":
-        return isinstance(ir_type, VectorType) and len(s := ir_type.get_shape()) == 1 and 1 <= s[0] <= MAX_LANES
+        return (
+            isinstance(ir_type, VectorType) and len(s := ir_type.get_shape()) == 1 and 1 <= s[0] <= MAX_LANES
+        )
     kinds = {"m": isinstance(ir_type, MemRefType), "i": ir_type in INDEX_TYPES, "b": ir_type == builtin.i1}
     return kinds.get(kind, True)
 
@@ -62,7 +84,9 @@ class SimdOp(IRDLOperation):
 
     @classmethod
     def parse_operands(cls, parser: Parser) -> tuple[list[SSAValue], dict[str, Attribute]]:
-        return parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_operand) if cls.TAKES else [], {}
+        return parser.parse_comma_separated_list(
+            parser.Delimiter.NONE, parser.parse_operand
+        ) if cls.TAKES else [], {}
 
     def print_operands(self, printer: Printer) -> None:
         printer.print_list(self.operands, printer.print_ssa_value)
@@ -226,7 +250,12 @@ class CompareOp(PureOp):
 
     def is_valid(self) -> bool:
         (a, b), mask = self.operands, VectorType(builtin.i1, [lanes_of(self.operands[0])])
-        return bool(self.predicate) and element_of(a) is F32 and a.type == b.type and self.results[0].type == mask
+        return (
+            bool(self.predicate)
+            and element_of(a) is F32
+            and a.type == b.type
+            and self.results[0].type == mask
+        )
 
 
 @irdl_op_definition
@@ -250,7 +279,9 @@ class SplatOp(PureOp):
 
     def is_valid(self) -> bool:
         scalar, element = self.operands[0].type, element_of(self.results[0])
-        return element in (F32, I32, I16) if scalar in INDEX_TYPES else scalar == builtin.f32 and element is F32
+        return (
+            element in (F32, I32, I16) if scalar in INDEX_TYPES else scalar == builtin.f32 and element is F32
+        )
 
 
 @irdl_op_definition
@@ -263,7 +294,11 @@ class IotaOp(PureOp):
         return element_of(self.results[0]) is F32
 
 
-CONVERSIONS = {(source, F32) for source in (F16, BF16, F8, I8, U8, I32)} | {(F32, F16), (F32, BF16), (I32, I8)}
+CONVERSIONS = {(source, F32) for source in (F16, BF16, F8, I8, U8, I32)} | {
+    (F32, F16),
+    (F32, BF16),
+    (I32, I8),
+}
 
 
 @irdl_op_definition
@@ -275,7 +310,9 @@ class ConvertOp(PureOp):
 
     def is_valid(self) -> bool:
         source, result = self.operands[0], self.results[0]
-        return (element_of(source), element_of(result)) in CONVERSIONS and lanes_of(source) == lanes_of(result)
+        return (element_of(source), element_of(result)) in CONVERSIONS and lanes_of(source) == lanes_of(
+            result
+        )
 
 
 @irdl_op_definition

@@ -64,7 +64,9 @@ class Sizes:
         """The size that all the named operands must agree on."""
         (first, size), *others = named.items()
         for name, other in others:
-            self.require(self.equal(size, other), f"{what} differ: {first} has {{}}, {name} has {{}}", size, other)
+            self.require(
+                self.equal(size, other), f"{what} differ: {first} has {{}}, {name} has {{}}", size, other
+            )
             size = other if isinstance(other, int) and not isinstance(size, int) else size
         return size
 

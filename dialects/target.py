@@ -46,7 +46,7 @@ class Target:
         return max(1, min(12, (self.registers - vectors - spare) // vectors))
 
 
-_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX2 = ("sse2", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # Best first within an architecture.

@@ -22,14 +22,18 @@ def _dense_view(b: Builder, buffer: SSAValue, element: Element, shape: Sequence[
 def argument_view(b: Builder, buffer: SSAValue, argument: Argument) -> View:
     def extents(kind: type[simd.ExtentOp], declared: Sequence[Size]) -> list[Size]:
         return [
-            b.wrap(b.scopes.numbered(kind, [buffer], i32, axis=integer_attribute(axis))) if size is UNKNOWN else size
+            b.wrap(b.scopes.numbered(kind, [buffer], i32, axis=integer_attribute(axis)))
+            if size is UNKNOWN
+            else size
             for axis, size in enumerate(declared)
         ]
 
     shape = extents(simd.DimOp, argument.stored_shape)
     if argument.strides is None or argument.panels:
         return _dense_view(b, buffer, argument.stored_element, shape)
-    return View(b, buffer, stored_as(argument.element), tuple(shape), tuple(extents(simd.StrideOp, argument.strides)))
+    return View(
+        b, buffer, stored_as(argument.element), tuple(shape), tuple(extents(simd.StrideOp, argument.strides))
+    )
 
 
 def temporary(b: Builder, shape: Sequence[Size], element: Element = F32) -> View:
@@ -52,7 +56,9 @@ def constant_view(b: Builder, array: Array, element: Element) -> View:
     data = array.tobytes()
     is_splat = array.size > 1 and data == data[: element.size] * array.size
     ir_type = MemRefType(element.type, [1 if is_splat else array.size])
-    buffer = b.scopes.numbered(simd.DataOp, (), ir_type, hex=StringAttr(data[: element.size if is_splat else None].hex()))
+    buffer = b.scopes.numbered(
+        simd.DataOp, (), ir_type, hex=StringAttr(data[: element.size if is_splat else None].hex())
+    )
     if is_splat:
         return View(b, buffer, stored_as(element), array.shape, (0,) * array.ndim)
     return _dense_view(b, buffer, element, array.shape)

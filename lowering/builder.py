@@ -75,7 +75,9 @@ class Builder(IndexMath):
         before = [scope.inherited[variable][0] for variable in assigned]
         scope.block.add_op(scf.YieldOp.create(operands=[scope.current[variable] for variable in assigned]))
         regions = [Region(scope.block), Region([Block([scf.YieldOp(*before)])] if assigned else [])]
-        op = scf.IfOp.create(operands=[condition.value], result_types=[v.type for v in before], regions=regions)
+        op = scf.IfOp.create(
+            operands=[condition.value], result_types=[v.type for v in before], regions=regions
+        )
         for variable, result in zip(assigned, self.scopes.append(op).results):
             self.scopes.write(variable, result)
 
@@ -88,6 +90,15 @@ class Builder(IndexMath):
         if (has_rest := (rest := total % step) > 0) is not False:
             with self.when(has_rest):
                 yield whole, rest
+
+    def unrolled(self, count: Size, factor: int) -> Iterator[Size]:
+        """Yields each step below `count`, `factor` of them to a loop iteration."""
+        for start, size in self.tiles(count, factor):
+            if isinstance(size, int):
+                yield from (start + offset for offset in range(size))
+            else:
+                with self.loop(start, start + size) as step:
+                    yield step
 
     @contextmanager
     def parallel(self, kernel: str, grid: Sequence[Size], threads: int, work: Size) -> Iterator[list[Size]]:
@@ -102,7 +113,9 @@ class Builder(IndexMath):
             scope.block.drop_all_references()
             return
         attributes = {"kernel": StringAttr(kernel), "threads": integer_attribute(threads)}
-        self.scopes.append(simd.ParallelOp.create(operands=operands, attributes=attributes, regions=[Region(scope.block)]))
+        self.scopes.append(
+            simd.ParallelOp.create(operands=operands, attributes=attributes, regions=[Region(scope.block)])
+        )
 
     def unravel(self, flat: Size, shape: Sequence[Size]) -> list[Size]:
         """The row-major coordinates of a flat index that lies within the shape."""
@@ -119,4 +132,6 @@ class Builder(IndexMath):
         if condition is not True:
             holds = self.constant(0, i1) if isinstance(condition, bool) else condition.value
             operands = [holds, *map(self.value, sizes)]
-            self.scopes.append(simd.CheckOp.create(operands=operands, attributes={"message": StringAttr(message)}))
+            self.scopes.append(
+                simd.CheckOp.create(operands=operands, attributes={"message": StringAttr(message)})
+            )

@@ -38,7 +38,9 @@ class Index:
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self._with({value: factor * other for value, factor in self.terms.items()}, self.constant * other)
+            return self._with(
+                {value: factor * other for value, factor in self.terms.items()}, self.constant * other
+            )
         product = other * self.constant + (self - self.constant) * other.constant
         for value, factor in self.terms.items():
             for other_value, other_factor in other.terms.items():
@@ -157,7 +159,9 @@ class IndexMath:
 
     def constant(self, number: int, ir_type: IntegerType = i32) -> SSAValue:
         ir_type = ir_type if Range(number, number).fits_i32 else i64
-        return self.scopes.numbered(arith.ConstantOp, (), ir_type, hoist=True, value=integer_attribute(number, ir_type))
+        return self.scopes.numbered(
+            arith.ConstantOp, (), ir_type, hoist=True, value=integer_attribute(number, ir_type)
+        )
 
     def value(self, size: Size) -> SSAValue:
         """The IR value of a size. Terms are summed from the outermost in, so that invariant sums leave loops."""
@@ -174,7 +178,9 @@ class IndexMath:
     def of_one_width(self, *values: SSAValue) -> list[SSAValue]:
         if all(value.type == values[0].type for value in values):
             return list(values)
-        return [v if v.type == i64 else self.scopes.numbered(arith.ExtSIOp, (v,), i64, hoist=True) for v in values]
+        return [
+            v if v.type == i64 else self.scopes.numbered(arith.ExtSIOp, (v,), i64, hoist=True) for v in values
+        ]
 
     def binary(self, kind: type[Operation], a: SSAValue, b: SSAValue) -> SSAValue:
         operands = self.of_one_width(a, b)
@@ -214,4 +220,6 @@ class IndexMath:
         if isinstance(condition, bool) or identical(a, b):
             return b if condition is False else a
         values = self.of_one_width(self.value(a), self.value(b))
-        return self.wrap(self.scopes.numbered(arith.SelectOp, (condition.value, *values), values[0].type, hoist=True))
+        return self.wrap(
+            self.scopes.numbered(arith.SelectOp, (condition.value, *values), values[0].type, hoist=True)
+        )

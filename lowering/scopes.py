@@ -24,7 +24,9 @@ class Scope:
     """For a variable from outside: its value there, and what stands for it on entry."""
 
     def assigned(self) -> list[object]:
-        return [variable for variable, (_, entry) in self.inherited.items() if self.current[variable] is not entry]
+        return [
+            variable for variable, (_, entry) in self.inherited.items() if self.current[variable] is not entry
+        ]
 
 
 class Scopes:

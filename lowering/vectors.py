@@ -30,7 +30,9 @@ def splat(math: IndexMath, number: float | Index, element: Element, lanes: int) 
     if isinstance(number, Index):
         scalar = math.value(number)
     elif element is F32:
-        scalar = math.scopes.numbered(arith.ConstantOp, (), f32, hoist=True, value=FloatAttr(float(number), f32))
+        scalar = math.scopes.numbered(
+            arith.ConstantOp, (), f32, hoist=True, value=FloatAttr(float(number), f32)
+        )
     else:
         scalar = math.constant((int(number) + 2**31) % 2**32 - 2**31)
     value = math.scopes.numbered(simd.SplatOp, (scalar,), vector_type(element, lanes), hoist=True)
@@ -58,7 +60,9 @@ class Vec:
     ) -> Vec:
         operands = [self.value, *(self.like(other).value for other in others)]
         element, lanes = element or self.element, lanes or self.lanes
-        value = self.math.scopes.numbered(kind, operands, vector_type(element, lanes), hoist=False, **attributes)
+        value = self.math.scopes.numbered(
+            kind, operands, vector_type(element, lanes), hoist=False, **attributes
+        )
         return Vec(self.math, value, element, lanes)
 
     def __add__(self, other: Operand) -> Vec:
@@ -105,7 +109,9 @@ class Vec:
 
     def where(self, if_true: Operand, if_false: Operand) -> Vec:
         """Select f32 lanes by this mask."""
-        sides = (s if isinstance(s, Vec) else splat(self.math, s, F32, self.lanes) for s in (if_true, if_false))
+        sides = (
+            s if isinstance(s, Vec) else splat(self.math, s, F32, self.lanes) for s in (if_true, if_false)
+        )
         return self._op(simd.SelectOp, *sides, element=F32)
 
     def fma(self, factor: Operand, addend: Operand) -> Vec:

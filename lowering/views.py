@@ -36,7 +36,14 @@ class View:
         """Fix the leading axes."""
         indices = where if isinstance(where, Sequence) else (where,)
         offset = sum((index * stride for index, stride in zip(indices, self.strides)), self.offset)
-        return View(self.b, self.buffer, self.element, self.shape[len(indices) :], self.strides[len(indices) :], offset)
+        return View(
+            self.b,
+            self.buffer,
+            self.element,
+            self.shape[len(indices) :],
+            self.strides[len(indices) :],
+            offset,
+        )
 
     def window(self, corner: Sequence[Size], shape: Sequence[Size]) -> View:
         return replace(self, shape=tuple(shape), offset=self[corner].offset)
@@ -46,7 +53,9 @@ class View:
         return self.window([start], [self.shape[0] - start, *self.shape[1:]])
 
     def permuted(self, *axes: int) -> View:
-        return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+        return replace(
+            self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes)
+        )
 
     @property
     def transposed(self) -> View:
@@ -55,7 +64,9 @@ class View:
 
     def with_unit_axis(self, axis: int) -> View:
         shape, strides = self.shape, self.strides
-        return replace(self, shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
+        return replace(
+            self, shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:])
+        )
 
     def broadcast(self, shape: Sequence[Size]) -> View:
         added = len(shape) - len(self.shape)
@@ -96,22 +107,32 @@ class View:
         attributes: dict[str, Attribute] = {"offset": integer_attribute(displacement)} if displacement else {}
         return [self.buffer, self.b.value(index - displacement)], attributes
 
-    def _access(self, kind: type[Operation], at: Size, *more: SSAValue, result: Attribute | None = None) -> Operation:
+    def _access(
+        self, kind: type[Operation], at: Size, *more: SSAValue, result: Attribute | None = None
+    ) -> Operation:
         operands, attributes = self._address(at)
         results = [result] if result else []
-        return self.b.scopes.append(kind.create(operands=[*operands, *more], result_types=results, attributes=attributes))
+        return self.b.scopes.append(
+            kind.create(operands=[*operands, *more], result_types=results, attributes=attributes)
+        )
 
     def _extent(self, count: Size | None, lanes: int) -> list[SSAValue]:
         """The count and stride operands of an access, or none if it takes whole adjacent lanes."""
         count = lanes if count is None else self.b.min(count, lanes)
         stride = 1 if self.is_unit_stride else self.strides[0]
-        return [] if identical(count, lanes) and identical(stride, 1) else [self.b.value(count), self.b.value(stride)]
+        return (
+            []
+            if identical(count, lanes) and identical(stride, 1)
+            else [self.b.value(count), self.b.value(stride)]
+        )
 
     def raw(self, at: Size, count: Size | None = None, lanes: int | None = None) -> Vec:
         """From a view of rank 1: `count` elements as they are stored, then zeros. Nothing past them is read."""
         lanes = lanes or self.b.lanes
         extent = self._extent(count, lanes)
-        op = self._access(simd.GatherOp if extent else simd.LoadOp, at, *extent, result=vector_type(self.element, lanes))
+        op = self._access(
+            simd.GatherOp if extent else simd.LoadOp, at, *extent, result=vector_type(self.element, lanes)
+        )
         return Vec(self.b, op.results[0], self.element, lanes)
 
     def raw_splat(self, at: Size) -> Vec:

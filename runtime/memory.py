@@ -33,4 +33,6 @@ def _readable(size: int) -> str:
 
 def require_memory(size_in_bytes: int, what: str) -> None:
     if size_in_bytes > _ALWAYS_FITS and size_in_bytes > (available := max(0, min(_limits()))):
-        raise ShapewiseError(f"{what} needs {_readable(size_in_bytes)} of memory, but {_readable(available)} is available")
+        raise ShapewiseError(
+            f"{what} needs {_readable(size_in_bytes)} of memory, but {_readable(available)} is available"
+        )

@@ -1,1 +1,52 @@
-"""shapewise"""
+"""shapewise: a small compiler for attention and quantized matmul on CPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shapewise.dialects.errors import ShapewiseError
+    from shapewise.dialects.target import Target
+    from shapewise.functions import attention, cached_attention, grouped_matmul, matmul, qmatmul
+    from shapewise.packing import PackedWeights, pack_weights
+    from shapewise.passes.planning.candidates import Candidate
+    from shapewise.passes.planning.problem import Problem
+    from shapewise.program import Program, compile, set_num_threads
+
+__all__ = [
+    "Candidate",
+    "PackedWeights",
+    "Problem",
+    "Program",
+    "ShapewiseError",
+    "Target",
+    "attention",
+    "cached_attention",
+    "compile",
+    "grouped_matmul",
+    "matmul",
+    "pack_weights",
+    "qmatmul",
+    "set_num_threads",
+]
+_HOMES = (
+    "dialects.errors",
+    "dialects.target",
+    "passes.planning.candidates",
+    "program",
+    "functions",
+    "packing",
+)
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use: every run of the stock xdsl-opt imports this package, to list its passes."""
+    if name in ("torch", "onnx"):
+        return import_module(f"{__name__}.{name}")
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := import_module(f"{__name__}.{home}"), name):
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,54 @@
+"""Padding is free: the pads and slices around attention fold into its partial loads and stores."""
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.attention import AttentionOp
+from shapewise.dialects.base import to_attribute
+from shapewise.dialects.glue import PadOp, SliceOp, WindowOp
+from shapewise.dialects.sizes import shape_of
+
+
+def _changes_only_the_head(op: WindowOp) -> bool:
+    source, result = shape_of(op.source.type), shape_of(op.result.type)
+    is_static = isinstance(source[-1], int) and isinstance(result[-1], int)
+    return is_static and min(source[-1], result[-1]) > 0 and not any(op.corner) and source[:-1] == result[:-1]
+
+
+def _unpadded(value: SSAValue) -> SSAValue:
+    pad = value.owner
+    return pad.source if isinstance(pad, PadOp) and _changes_only_the_head(pad) else value
+
+
+def _head_size(value: SSAValue) -> int:
+    return int(shape_of(value.type)[-1])
+
+
+def fold_padding(function: FuncOp) -> None:
+    for op in list(function.body.block.ops):
+        if not isinstance(op, AttentionOp):
+            continue
+        q, k, v = map(_unpadded, (op.q, op.k, op.v))
+        if q is not op.q and _head_size(q) == _head_size(k):
+            op.attributes["scale"] = to_attribute(op.scale_for(_head_size(op.q)))
+            op.operands[0], op.operands[1] = q, k
+        cut = op.result.get_user_of_unique_use()
+        if (
+            isinstance(cut, SliceOp)
+            and _changes_only_the_head(cut)
+            and _head_size(cut.result) == _head_size(v)
+        ):
+            folded = AttentionOp.create(
+                operands=[op.q, op.k, v, *op.operands[3:]],
+                result_types=[cut.result.type],
+                properties=op.properties,
+                attributes=op.attributes,
+                location=op.location,
+            )
+            function.body.block.insert_op_before(folded, op)
+            cut.result.replace_all_uses_with(folded.result)
+            function.body.block.erase_op(cut)
+            function.body.block.erase_op(op)
+    for op in reversed(list(function.body.block.ops)):
+        if isinstance(op, PadOp) and not op.result.uses:
+            function.body.block.erase_op(op)

@@ -1,0 +1,156 @@
+"""sw-plan: ask the policy about each op or fusable group, and record its plan and reason on the ops.
+
+This is the only pass that decides anything. Fusion, padding, tiles and threads interact, so they are
+chosen together.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.errors import ShapewiseError, error_at, location_of
+from shapewise.dialects.glue import LayoutOp
+from shapewise.dialects.plan import ATTENTION_KERNELS, KERNELS, MAX_THREADS, PRODUCT_KERNELS, Plan, PlanAttr
+from shapewise.dialects.products import PackOp
+from shapewise.dialects.signature import entry_function, infer_shapes, tensor_functions
+from shapewise.dialects.sizes import Shape
+from shapewise.dialects.target import TARGET_ATTRIBUTE, Target, available_cores, find_target, target_of
+from shapewise.passes.patterns import find_groups
+from shapewise.passes.planning.candidates import Candidate, legal_plans, priced
+from shapewise.passes.planning.describe import describe, planning_shapes
+from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
+from shapewise.passes.planning.problem import Problem
+
+
+@dataclass(frozen=True)
+class Decision:
+    op: SwOp
+    """The op, or the first of the group."""
+    problem: Problem
+    chosen: Candidate
+    candidates: list[Candidate]
+    notes: list[str]
+
+
+def checked_threads(threads: object) -> int:
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
+        raise ShapewiseError(f"threads must be an integer in 1..{MAX_THREADS}, not {threads!r}")
+    return int(threads)
+
+
+def _kernel_ops(function: FuncOp) -> list[SwOp]:
+    return [
+        op for op in function.body.block.ops if isinstance(op, SwOp) and not isinstance(op, LayoutOp | PackOp)
+    ]
+
+
+def _kernels_for(problem: Problem, fused: bool) -> Sequence[str]:
+    if problem.op == "cached_attention" or (problem.is_attention and fused):
+        return ATTENTION_KERNELS
+    return PRODUCT_KERNELS if problem.is_attention or problem.is_product else KERNELS
+
+
+def _decide(
+    ops: Sequence[SwOp], problem: Problem, policy: Policy, target: Target, threads: int | None
+) -> tuple[Candidate, list[Candidate]]:
+    """An attribute on any of the ops overrides the policy."""
+    plans = legal_plans(problem, target, threads or target.cores)
+    pinned = next((op for op in ops if op.pinned), None)
+    if pinned and (plan := pinned.plan):
+        if plan.kernel not in _kernels_for(problem, plan.fused):
+            raise error_at(
+                pinned, f"its plan's kernel must be one of {', '.join(_kernels_for(problem, plan.fused))}"
+            )
+        chosen = priced(problem, target, [plan])[0].because(pinned.reason or "its plan attribute says so")
+        return chosen, priced(problem, target, [*plans, plan])
+    if pinned and pinned.pinned:
+        fields = dict(pinned.pinned.data)
+        plans = [
+            p
+            for p in plans
+            if all(getattr(p, name) == fields.get(name, getattr(p, name)) for name in ("fused", "kernel"))
+        ]
+        if not (plans := [replace(plan, **fields) for plan in plans]):  # type: ignore[arg-type]
+            raise error_at(pinned, f"no legal plan matches {pinned.pinned}")
+    if name := next((op.policy for op in ops if op.policy), None):
+        policy = load_policy(name, threads)
+    candidates = priced(problem, target, plans)
+    try:
+        chosen = policy.choose(problem, target, candidates)
+    except ShapewiseError as error:
+        raise ShapewiseError(error.message, error.location or location_of(ops[0])) from error.__cause__
+    if pinned or name:
+        chosen = chosen.because(f"{chosen.reason}; set by its {'plan' if pinned else 'policy'} attribute")
+    return chosen, candidates
+
+
+def _record(ops: Sequence[Operation], plan: Plan, reason: str) -> None:
+    for op in ops:
+        op.attributes |= {"plan": PlanAttr.of(plan), "reason": StringAttr(reason)}
+
+
+def plan_module(
+    module: ModuleOp,
+    policy: PolicySpec = "default",
+    threads: int | None = None,
+    target: Target | str | None = None,
+    shapes: Sequence[Shape] | None = None,
+) -> list[Decision]:
+    """`shapes` are those of the entry's arguments at a call; without them, each `?` is assumed."""
+    threads = None if threads is None else checked_threads(threads)
+    if not isinstance(target, Target):
+        target = find_target(target) if target else target_of(module)
+    target = replace(target, cores=min(threads or MAX_THREADS, available_cores()))
+    policy, decisions = load_policy(policy, threads), []
+    for function in tensor_functions(module):
+        module.attributes[TARGET_ATTRIBUTE] = StringAttr(target.name)
+        real = (
+            infer_shapes(function, shapes)
+            if shapes is not None and function is entry_function(module)
+            else None
+        )
+        sizes = planning_shapes(function, real)
+        groups, near_misses = find_groups(function, real)
+        group_of = {op: group for group in groups for op in group.ops}
+        for op in _kernel_ops(function):
+            ops = group_of[op].ops if op in group_of else (op,)
+            if op is ops[0]:
+                problem = describe(group_of.get(op, op), sizes)
+                chosen, candidates = _decide(ops, problem, policy, target, threads)
+                _record(ops, chosen.plan, chosen.reason)
+                decisions.append(
+                    Decision(
+                        op, problem, chosen, candidates, [near_misses[o] for o in ops if o in near_misses]
+                    )
+                )
+    return decisions
+
+
+def plan_leftovers(function: FuncOp, target: Target) -> None:
+    """When passes were skipped: the cheapest plan for each op, as it stands, that has none it can use."""
+    sizes = planning_shapes(function, None)
+    for op in _kernel_ops(function):
+        problem = describe(op, sizes)
+        kernels = _kernels_for(problem, fused=True)
+        if not op.plan or op.plan.kernel not in kernels:
+            plans = legal_plans(problem, target, op.plan.threads if op.plan else target.cores)
+            _record([op], priced(problem, target, [p for p in plans if p.kernel in kernels])[0].plan, "")
+
+
+@dataclass(frozen=True)
+class PlanPass(ModulePass):
+    name = "sw-plan"
+
+    policy: str = "default"
+    threads: int | None = None
+    target: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        plan_module(op, self.policy, self.threads, self.target)
