@@ -13,7 +13,7 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import IntegerAttr, IntegerType, i1, i32, i64
 from xdsl.ir import Operation, SSAValue
 
-from shapewise.dialects.loops import SIGNED_PREDICATES
+from shapewise.dialects.loops import SIGNED_PREDICATES, constant_value
 from shapewise.lowering.ranges import Range
 from shapewise.lowering.scopes import Scopes
 
@@ -178,9 +178,12 @@ class IndexMath:
     def of_one_width(self, *values: SSAValue) -> list[SSAValue]:
         if all(value.type == values[0].type for value in values):
             return list(values)
-        return [
-            v if v.type == i64 else self.scopes.numbered(arith.ExtSIOp, (v,), i64, hoist=True) for v in values
-        ]
+        return [value if value.type == i64 else self._extended(value) for value in values]
+
+    def _extended(self, value: SSAValue) -> SSAValue:
+        if (number := constant_value(value)) is not None:
+            return self.constant(int(number), i64)
+        return self.scopes.numbered(arith.ExtSIOp, (value,), i64, hoist=True)
 
     def binary(self, kind: type[Operation], a: SSAValue, b: SSAValue) -> SSAValue:
         operands = self.of_one_width(a, b)
