@@ -132,6 +132,8 @@ def products():
     yield pytest.param(
         [node("DequantizeLinear", "w scale zero", "d"), node("MatMul", "x d")], factors, 1e-5, id="dq"
     )
+    renamed = [node("Identity", "stored", "w"), node("Gemm", "x w")]
+    yield pytest.param(renamed, {"stored": floats(32, 5)}, 1e-5, id="renamed")
     yield pytest.param([*integer_chain, add], factors | {"bias": bias}, 0.02, id="integer")
 
 

@@ -61,13 +61,20 @@ class Graph:
             raise ShapewiseError("sparse initializers are not supported")
         opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
         self.constants = {tensor.name: _array(tensor) for tensor in graph.initializer}
+        self.inputs = [value.name for value in graph.input]
         self.nodes: list[Node] = []
         for node in (_node(proto, opsets) for proto in graph.node):
             if (value := _constant(node)) is not None:
                 self.constants[node.outputs[0]] = value
+            elif (
+                node.op == "Identity"
+                and node.inputs[0] in self.constants
+                and node.inputs[0] not in self.inputs
+            ):
+                # Exporters store equal weights once, and name them again this way.
+                self.constants[node.outputs[0]] = self.constants[node.inputs[0]]
             else:
                 self.nodes.append(node)
-        self.inputs = [value.name for value in graph.input]
         self.outputs = [value.name for value in graph.output]
         described = (*graph.value_info, *graph.output, *graph.input)
         self.declared = {value.name: known for value in described if (known := declared_type(value.type))}
