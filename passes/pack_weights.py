@@ -20,12 +20,10 @@ from shapewise.dialects.elements import element_of
 from shapewise.dialects.glue import TransposeOp
 from shapewise.dialects.panels import Panels, panels_of, weight_panels
 from shapewise.dialects.products import MatmulOp, PackOp, WeightedOp
-from shapewise.dialects.signature import annotate_argument, argument_for, tensor_functions
+from shapewise.dialects.signature import TRANSPOSED, annotate_argument, argument_for, tensor_functions
 from shapewise.dialects.sizes import UNKNOWN, shape_of
 from shapewise.dialects.target import target_of
 from shapewise.passes.rewriting import Rewrite, tensor
-
-TRANSPOSED = "sw.transposed"
 
 
 @dataclass(frozen=True)

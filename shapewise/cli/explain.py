@@ -1,0 +1,66 @@
+"""`shapewise explain`"""
+
+import argparse
+import json
+import shutil
+import sys
+import textwrap
+
+from shapewise.cli import options
+from shapewise.dialects.signature import entry_function
+from shapewise.dialects.target import find_target
+from shapewise.lab.explanation import Explanation, explain, widening_text
+from shapewise.passes.plan import plan_module
+from shapewise.samples import solve_inputs
+from shapewise.source import new_context, verify_program
+from shapewise.source.parser import parse_module
+from shapewise.source.text import load_text, path_or_stdin
+
+_INDENT = 14
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an IR file, or - for standard input")
+    options.add_policy(parser)
+    options.add_threads(parser)
+    options.add_target(parser)
+    options.add_shapes(parser)
+    parser.add_argument("--all", action="store_true", help="list every candidate and every widened index")
+    parser.add_argument("--json", action="store_true", help="print a list with one object for each decision")
+
+
+def _block(explanation: Explanation, everything: bool) -> str:
+    width = max(60, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 110
+    lines = [f"{explanation.location}: sw.{explanation.decision.problem.op}"]
+    for label, text in explanation.lines(everything):
+        head = f"  {label}".ljust(_INDENT)
+        if label == "source":
+            # A comment may hold anything, such as the codes that steer a terminal.
+            text = "".join(letter if letter.isprintable() else " " for letter in text)
+            lines.append(
+                head + (text if len(text) <= width - _INDENT else f"{text[: width - _INDENT - 3]}...")
+            )
+        else:
+            lines += textwrap.wrap(text, width, initial_indent=head, subsequent_indent=" " * _INDENT)
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace) -> int:
+    text, name = load_text(path_or_stdin(args.file))
+    verify_program(module := parse_module(new_context(), text, name))
+    shapes = None
+    if args.shapes:
+        solved = solve_inputs(module, {}, args.shapes)
+        shapes = [solved[value] for value in entry_function(module).args]
+    target = None if args.target == "host" else find_target(args.target)
+    decisions = plan_module(module, args.policy, args.threads, target, shapes)
+    explanations, other_widenings = explain(module, decisions, text)
+    if args.json:
+        print(json.dumps([explanation.as_json() for explanation in explanations], indent=2))
+    elif explanations:
+        print("\n\n".join(_block(explanation, args.all) for explanation in explanations))
+    else:
+        print(f"{name}: no op here needs a plan")
+        for line in dict.fromkeys(f"{w.location}: {widening_text(w)}" for w in other_widenings):
+            print(line)
+    return 0

@@ -1,0 +1,134 @@
+"""A sweep's results as a table for people, or as CSV or JSON for programs."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import IO
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from shapewise.dialects.plan import Plan
+from shapewise.dialects.target import Target, host_cpu_name
+from shapewise.lab.results import Result, regrets
+from shapewise.lab.units import duration
+
+_NOTICEABLE, _BAD = 1.05, 1.25
+
+
+def brief(plan: Plan) -> str:
+    """The choices that matter most, such as `fused x2` on two threads."""
+    kind = f"align {plan.align_rows}" if plan.align_rows > 1 else "fused" if plan.fused else "unfused"
+    return f"{kind} x{plan.threads}"
+
+
+def plain_console(stream: IO[str] | None = None) -> Console:
+    """Names are printed as they are, never as markup, and lines wrap only on a terminal."""
+    console = Console(file=stream, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    return console
+
+
+def _table(*headers: str, left: Sequence[int] = (0,), title: str | None = None) -> Table:
+    columns = (
+        Column(header, justify="left" if number in left else "right", overflow="fold")
+        for number, header in enumerate(headers)
+    )
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, title=title, title_justify="left"
+    )
+
+
+def _ratio(ratio: float) -> Text:
+    return Text(f"{ratio:.2f}", "red" if ratio > _BAD else "yellow" if ratio > _NOTICEABLE else "")
+
+
+def print_tables(results: Sequence[Result], console: Console, every_plan: bool = False) -> None:
+    for result in results if every_plan else ():
+        plans = _table(result.name, "time", "over best", "estimate", "chosen by", left=(0, 4))
+        for candidate in result.timed:
+            plan = candidate.plan
+            times = (
+                duration(result.seconds[plan]),
+                _ratio(result.slowdown(plan)),
+                duration(candidate.estimate),
+            )
+            plans.add_row(
+                str(plan), *times, ", ".join(name for name, pick in result.picks.items() if pick == plan)
+            )
+        console.print(plans, "")
+
+    summary = regrets(results)
+    problems = _table("problem", "best plan", "time", "fusing", *summary, left=(0, 1))
+    for result in results:
+        gain = f"{result.fusion_gain:.2f}" if result.fusion_gain else "-"
+        best = brief(result.best), duration(result.seconds[result.best])
+        problems.add_row(result.name, *best, gain, *(_ratio(result.regret(policy)) for policy in summary))
+    console.print(problems)
+    legend = "x2: on two threads. fusing: the best unfused time over the best fused one.\n"
+    console.print(f"\n{legend}Under each policy, its regret: its time over the best plan's.\n", style="dim")
+
+    policies = _table("regret of", "geometric mean", "worst", "at", left=(0, 3))
+    for policy, regret in summary.items():
+        policies.add_row(policy, _ratio(regret.geometric_mean), _ratio(regret.worst), regret.worst_at)
+    console.print(policies)
+
+
+def as_table(results: Sequence[Result], every_plan: bool) -> str:
+    text = io.StringIO()
+    print_tables(results, plain_console(text), every_plan)
+    return text.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from taking a name for a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(tuple("\t\r\n")) else cell
+
+
+def as_csv(results: Sequence[Result]) -> str:
+    """One row for each plan that was timed."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    plan_fields = [field.name for field in fields(Plan)]
+    writer.writerow(
+        ["name", "op", "flops", "bytes", *plan_fields, "estimate", "seconds", "over_best", "chosen_by"]
+    )
+    for result in results:
+        problem = [_as_text(result.name), result.problem.op, result.problem.flops, result.problem.bytes]
+        for candidate in result.timed:
+            plan = candidate.plan
+            times = (f"{x:.6g}" for x in (candidate.estimate, result.seconds[plan], result.slowdown(plan)))
+            chosen_by = _as_text(";".join(name for name, pick in result.picks.items() if pick == plan))
+            writer.writerow([*problem, *plan.as_dict().values(), *times, chosen_by])
+    return text.getvalue()
+
+
+def as_json(results: Sequence[Result], target: Target) -> str:
+    problems = [
+        {
+            "name": result.name,
+            "problem": {
+                **asdict(result.problem),
+                "flops": result.problem.flops,
+                "bytes": result.problem.bytes,
+            },
+            "legal_candidates": len(result.candidates),
+            "candidates": [
+                {"plan": c.plan.as_dict(), "estimate": c.estimate, "seconds": result.seconds[c.plan]}
+                for c in result.timed
+            ],
+            "policies": {
+                policy: {"plan": plan.as_dict(), "regret": result.regret(policy)}
+                for policy, plan in result.picks.items()
+            },
+        }
+        for result in results
+    ]
+    summary = {policy: asdict(regret) for policy, regret in regrets(results).items()}
+    machine = {"cpu": host_cpu_name(), "target": target.name, "cores": target.cores}
+    return json.dumps({**machine, "regret": summary, "results": problems}, indent=1) + "\n"

@@ -1,0 +1,80 @@
+"""Running one program with one of its problems forced to a plan, and checking what comes out."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+import shapewise as sw
+from shapewise.checking import check, named_outputs
+from shapewise.dialects.elements import Array
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.plan import Plan
+from shapewise.dialects.signature import arguments_of, entry_function
+from shapewise.dialects.target import Target
+from shapewise.lab.cases import Case
+from shapewise.lab.timing import Call
+from shapewise.passes.planning.candidates import Candidate
+from shapewise.passes.planning.policies import load_policy
+from shapewise.passes.planning.problem import Problem
+from shapewise.samples import with_own_caches
+
+
+class TrialFailed(ShapewiseError):
+    """One program could not be measured, which need not stop the others."""
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except ShapewiseError as error:
+        raise TrialFailed(error.message, error.location) from None
+
+
+def digest(arrays: Iterable[Array]) -> str:
+    state = hashlib.sha256()
+    for array in arrays:
+        state.update(str(array.shape).encode())
+        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()
+
+
+class Trial:
+    @_as_failure()
+    def __init__(self, case: Case, threads: int | None) -> None:
+        self.case, self.threads = case, threads
+        self.arguments = arguments_of(entry_function(case.module))
+        self.inputs = case.inputs()
+        self.constants = {a.name: self.inputs[a.name] for a in self.arguments if a.constant}
+        self._right_answers: set[str] = set()
+
+    @_as_failure()
+    def prepare(self, problem: Problem, plan: Plan) -> Call:
+        """A call that is compiled and checked. The program's other problems get the default's plan."""
+        default, forced = load_policy("default"), []
+
+        def choose(asked: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
+            if asked.key != problem.key:
+                return default.choose(asked, target, candidates)
+            forced.extend(candidate for candidate in candidates if candidate.plan == plan)
+            return forced[0] if forced else candidates[0]
+
+        program = sw.compile(self.case.module, policy=choose, threads=self.threads, constants=self.constants)
+        arrays = with_own_caches(program.arguments, self.inputs)
+        call = partial(program, *arrays.values())
+        outputs = named_outputs(program.arguments, arrays, call())
+        if not forced:
+            raise ShapewiseError(f"the compiler did not offer the plan '{plan}' for these inputs")
+        self._check(outputs, plan)
+        return call
+
+    def _check(self, outputs: dict[str, Array], plan: Plan) -> None:
+        # Many plans agree to the last bit, and the reference is slow.
+        if (answer := digest(outputs.values())) not in self._right_answers:
+            for comparison in check(self.case.module, self.inputs, outputs):
+                if not comparison.passed:
+                    raise ShapewiseError(f"the plan '{plan}' gives a wrong answer: {comparison}")
+            self._right_answers.add(answer)
