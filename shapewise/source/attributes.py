@@ -2,12 +2,16 @@
 
 import math
 import re
+from collections import Counter
 from typing import Any, NoReturn
 
 from xdsl.dialects.builtin import AnyFloat, BytesAttr, DenseIntOrFPElementsAttr, TensorType
 from xdsl.ir import TypeAttribute
 from xdsl.parser import Parser
 from xdsl.utils.mlir_lexer import MLIRTokenKind
+
+from shapewise.dialects.base import MAX_RANK
+from shapewise.source.lexer import MAX_NESTING, TOO_DEEP, nesting
 
 MAX_CONSTANT_BYTES = 256 << 20
 MAX_ALIAS_LENGTH = 1 << 20
@@ -18,7 +22,8 @@ class AttributeParser(Parser):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._constant_bytes = 0
-        self._alias_lengths: dict[str, int] = {}
+        self._alias_lengths: Counter[str] = Counter()
+        self._alias_depths: Counter[str] = Counter()
 
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
         start = self.pos
@@ -70,12 +75,23 @@ class AttributeParser(Parser):
             self.raise_error(f"an integer type is over the limit of {MAX_INTEGER_BITS} bits")
         return super()._parse_optional_integer_or_float_type()
 
+    def _parse_optional_shape_delimiter(self) -> str | None:
+        # xDSL lexes the rest of a shape again after each size, so this cannot wait for the verifier.
+        if self._current_token.text.count("x") > 4 * MAX_RANK:
+            self.raise_error(f"the rank is over the limit of {MAX_RANK}")
+        return super()._parse_optional_shape_delimiter()
+
     def _parse_alias_def(self) -> None:
-        """Aliases of aliases can double in size with every line."""
+        """Aliases of aliases can double in length, and grow deeper, with every line."""
         name, start = self._current_token.text, self.pos
         super()._parse_alias_def()
         text = self.lexer.input.content[start : self.pos]
-        inherited = sum(self._alias_lengths.get(used, 0) for used in re.findall(r"[#!][\w$.-]+", text))
+        used = re.findall(r"[#!][\w$.-]+", text)
+        inherited = sum(self._alias_lengths[other] for other in used)
         if inherited > MAX_ALIAS_LENGTH:
             self.raise_error(f"{name} expands to over the limit of {MAX_ALIAS_LENGTH:,} characters", start)
-        self._alias_lengths[name] = len(text) + inherited
+        own_depth = max((depth for _, depth in nesting(text)), default=0)
+        self._alias_lengths[name] = inherited + len(text)
+        self._alias_depths[name] = own_depth + max(self._alias_depths[other] for other in used)
+        if self._alias_depths[name] > MAX_NESTING:
+            self.raise_error(TOO_DEEP, start)

@@ -1,12 +1,14 @@
 """xDSL's lexer, made safe for any text."""
 
 import re
+from collections.abc import Iterator
 
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input, Span
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
 MAX_NESTING = 64
+TOO_DEEP = f"nesting is over the limit of {MAX_NESTING} levels"
 
 _BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//.*|->|[<>]=|(?P<open>[(\[{<])|(?P<close>[)\]}>])')
 
@@ -15,13 +17,19 @@ def check_text(source: Input) -> None:
     """Refuse binary files, and nesting that would overflow the stack of the parser or of a pass."""
     if (position := source.content.find("\0")) >= 0:
         raise ParseError(Span(position, position, source), "a NUL byte: this is a binary file, not IR text")
-    depth = 0
-    for match in _BRACKETS.finditer(source.content):
-        depth = max(0, depth + (match.lastgroup == "open") - (match.lastgroup == "close"))
+    for position, depth in nesting(source.content):
         if depth > MAX_NESTING:
-            raise ParseError(
-                Span(*match.span(), source), f"nesting is over the limit of {MAX_NESTING} levels"
-            )
+            raise ParseError(Span(position, position, source), TOO_DEEP)
+
+
+def nesting(text: str) -> Iterator[tuple[int, int]]:
+    """The position of each opening bracket, and its depth."""
+    depth = 0
+    for match in _BRACKETS.finditer(text):
+        if match.lastgroup == "open":
+            yield match.start(), (depth := depth + 1)
+        elif match.lastgroup == "close":
+            depth = max(0, depth - 1)
 
 
 class Lexer(MLIRLexer):

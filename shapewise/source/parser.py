@@ -52,6 +52,8 @@ class _Parser(AttributeParser):
             if error.msg == "Could not parse entire input!":
                 error.msg = f"expected an operation, not {error.span.text[:20]!r}"
             raise
+        except OverflowError:
+            self.raise_error("a number is too large for its type", self._op_start)
         except Exception as error:
             # xDSL's constructors meet a bad value with whatever exception comes to hand.
             self.raise_error(f"invalid value: {str(error) or type(error).__name__}", self._op_start)

@@ -15,7 +15,7 @@ from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unk
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.target import TARGET_ATTRIBUTE, target_of
 
-_ARGUMENT_ATTRIBUTES = (signature.NAME, signature.CONSTANT, signature.STRIDES, signature.DECLARED)
+_ARGUMENT_ATTRIBUTES = (signature.NAME, signature.CONSTANT, signature.STRIDES, signature.TRANSPOSED)
 
 
 def verify_ops(module: ModuleOp) -> None:
@@ -103,9 +103,9 @@ def _check_tensor_function(function: FuncOp) -> None:
     _check_attribute_names(function.attributes, (signature.LOOPS,))
     for value, argument in zip(function.args, signature.arguments_of(function)):
         _check_attribute_names(signature.argument_attributes(function, value.index), _ARGUMENT_ATTRIBUTES)
-        if argument.type != value.type:
+        if argument.transposed and not (argument.panels and len(argument.shape) == 2):
             raise ShapewiseError(
-                f"argument {argument.name!r}: {signature.DECLARED} belongs to lowered functions"
+                f"argument {argument.name!r}: only a packed matrix can be {signature.TRANSPOSED}"
             )
         if isinstance(value.type, MemRefType) and not isinstance(value.type.layout, NoneAttr):
             raise ShapewiseError(f"argument {argument.name!r} takes no layout; any strides are accepted")
