@@ -78,7 +78,8 @@ def _compare_with_reference(
     function = entry_function(module)
     arguments = arguments_of(function)
     arrays = with_own_caches(arguments, inputs)
-    results, afterwards = trace(function, list(arrays.values()), round_intermediates)
+    as_typed = [arrays[a.name].T if a.transposed else arrays[a.name] for a in arguments]
+    results, afterwards = trace(function, as_typed, round_intermediates)
     expected = named_outputs(arguments, dict(zip(arrays, afterwards)), results)
     if unknown := outputs.keys() - expected.keys():
         raise ShapewiseError(f"the program has no output named {min(unknown)!r}")

@@ -113,7 +113,7 @@ def _read_input(text: str, argument: Argument) -> Array:
         raise ShapewiseError(f"{text!r} is neither a file nor a value of {argument.element}") from None
 
 
-def _compile(module: ModuleOp, args: argparse.Namespace, backend: str) -> "sw.Program":
+def _compile(module: ModuleOp, args: argparse.Namespace, backend: str) -> sw.Program:
     return sw.compile(module, backend=backend, policy=args.policy, threads=args.threads, target=args.target)
 
 
@@ -124,7 +124,7 @@ def _widened(module: ModuleOp) -> ModuleOp:
     return copy
 
 
-def _call(program: "sw.Program", inputs: Mapping[str, Array]) -> dict[str, Array]:
+def _call(program: sw.Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
     arrays = with_own_caches(program.arguments, inputs)
     return checking.named_outputs(program.arguments, arrays, program(*arrays.values()))
 
@@ -135,7 +135,7 @@ def _describe(name: str, array: Array) -> str:
     return f"{name}: {'x'.join(map(str, array.shape))}x{element_for(array, name)}"
 
 
-def _print_profile(program: "sw.Program", inputs: Mapping[str, Array]) -> None:
+def _print_profile(program: sw.Program, inputs: Mapping[str, Array]) -> None:
     arrays = with_own_caches(program.arguments, inputs).values()
     program.profile(*arrays)  # this one pays for compiling, and for cold caches
     times = program.profile(*arrays)

@@ -35,7 +35,7 @@ def make_inputs(
     """An array for every argument, in order: the given one, or a made-up one, of `shapes` if it is there."""
     given, function = given or {}, entry_function(module)
     arguments = dict(zip(function.args, arguments_of(function)))
-    solved = _solve(module, given, shapes or {})
+    solved = solve_inputs(module, given, shapes or {})
     missing = {value: argument for value, argument in arguments.items() if argument.name not in given}
     needed = sum(math.prod(solved[value]) * argument.element.size for value, argument in missing.items())
     try:
@@ -47,7 +47,7 @@ def make_inputs(
     for value, argument in arguments.items():
         if value in missing:
             draw = drawer(value, argument.element, solved, np.random.default_rng([seed, value.index]))
-            array = _filled(solved[value], argument, draw)
+            array = _filled(_as_passed(solved[value], argument), argument, draw)
         else:
             array = given[argument.name]
         inputs[argument.name] = _with_declared_strides(array, argument)
@@ -63,7 +63,10 @@ def with_own_caches(arguments: Sequence[Argument], inputs: Mapping[str, Array]) 
     return arrays
 
 
-def _solve(module: ModuleOp, given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> Shapes:
+def solve_inputs(
+    module: ModuleOp, given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]
+) -> Shapes:
+    """The shape of each argument in the IR and, unless the function is loops, of each other value."""
     function = entry_function(module)
     arguments = dict(zip(function.args, arguments_of(function)))
     names = [argument.name for argument in arguments.values()]
@@ -99,10 +102,10 @@ def _guess_for_loops(known: Shapes, declared: list[Shape]) -> Shapes:
 def _known_shape(
     argument: Argument, given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]
 ) -> Shape:
-    name, declared = argument.name, argument.shape
+    name, declared = argument.name, _as_passed(argument.shape, argument)
     shape = given[name].shape if name in given else shapes.get(name)
     if shape is None:
-        return declared
+        return argument.shape
     if tuple(shapes.get(name, shape)) != tuple(shape):
         raise ShapewiseError(
             f"argument '{name}' has shape {list(shape)}, but --shape says {list(shapes[name])}"
@@ -113,7 +116,11 @@ def _known_shape(
         raise ShapewiseError(f"argument '{name}' has shape {list(shape)}, but its type is {argument.type}")
     if math.prod(size or 1 for size in shape) > sys.maxsize // 8:
         raise ShapewiseError(f"argument '{name}' has shape {list(shape)}, which no array can have")
-    return tuple(shape)
+    return _as_passed(tuple(shape), argument)
+
+
+def _as_passed(shape: Shape, argument: Argument) -> Shape:
+    return shape[::-1] if argument.transposed else shape
 
 
 def _filled(shape: Shape, argument: Argument, draw: Draw) -> Array:
