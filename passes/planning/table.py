@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, get_type_hints
 
+from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.plan import Plan, PlanAttr
 from shapewise.dialects.target import Target, host_cpu_name
@@ -123,6 +124,8 @@ def _read_plans(table: Any) -> dict[str, Plan]:
                 raise ShapewiseError(unknown_name("op", entry["op"], _OPS))
             _check_fields(entry["sizes"], dict.fromkeys(_SIZES, int), ())
             _check_fields(entry["types"], dict.fromkeys(entry["types"], str), ())
+            if unknown := set(entry["types"].values()) - ELEMENTS.keys():
+                raise ShapewiseError(unknown_name("type", min(unknown), ELEMENTS))
             _check_fields(entry["plan"], plan_fields, ("fused", "threads", "kernel"))
             PlanAttr.check(entry["plan"])
             plan = Plan(**entry["plan"])

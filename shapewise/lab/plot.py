@@ -16,6 +16,7 @@ from shapewise.lab.results import Result, regrets
 _SUFFIXES = (".png", ".svg", ".pdf")
 _CELL_WIDTH, _CELL_HEIGHT = 0.95, 0.42  # inches
 _MAX_PIXELS = 30_000
+_LEGEND = "gain: best unfused time / best fused time.  regret: chosen / best time.  x2: on two threads"
 
 Cells = dict[tuple[str, str], Result]
 
@@ -80,9 +81,8 @@ def draw(results: Sequence[Result], path: Path) -> None:
         ("Gain from fusing, and the best plan\nblue: fused wins; red: unfused wins", _gain_cell, "RdBu", 0.5)
     ]
     for policy, regret in regrets(results).items():
-        title = (
-            f"Regret of {policy}, and its choice\nmean {regret.geometric_mean:.2f}, worst {regret.worst:.2f}"
-        )
+        summary = f"geometric mean {regret.geometric_mean:.2f}, worst {regret.worst:.2f}"
+        title = f"Regret of {policy}, and its choice\n{summary}"
         panels.append((title, _regret_cell(policy), "Oranges", 1.0))  # type: ignore[arg-type]
     rows, columns = (set(labels) for labels in zip(*cells))
     # Side by side while that stays readable, and else two to a line.
@@ -100,6 +100,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
             axes.set_title(title, fontsize=10)
             axes.set_xlabel(across)
             axes.tick_params(labelleft=number % per_line == 0)
+        figure.supxlabel(_LEGEND, fontsize=8, color="dimgray")
         picture = io.BytesIO()
         figure.savefig(
             picture, format=path.suffix[1:].lower(), dpi=min(110, _MAX_PIXELS / max(width, height))

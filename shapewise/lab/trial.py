@@ -54,7 +54,8 @@ class Trial:
     @_as_failure()
     def prepare(self, problem: Problem, plan: Plan) -> Call:
         """A call that is compiled and checked. The program's other problems get the default's plan."""
-        default, forced = load_policy("default"), []
+        default = load_policy("default")
+        forced: list[Candidate] = []
 
         def choose(asked: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
             if asked.key != problem.key:
