@@ -75,9 +75,9 @@ def test_the_rows_of_a_large_matrix_all_differ():
 
 def test_declared_strides_are_honoured_for_given_arrays_too():
     module = read_module(example("huge_stride"))
-    given = np.arange(3000).astype(np.float16).reshape(3, 1000)
+    given = np.arange(50_000).astype(np.float16).reshape(50, 1000)
     matrix = make_inputs(module, {"matrix": given})["matrix"]
-    assert matrix.strides == make_inputs(module)["matrix"].strides == (2**31, 2)
+    assert matrix.strides == make_inputs(module)["matrix"].strides == (10**8, 2)
     assert np.array_equal(matrix, given)
 
 

@@ -119,7 +119,7 @@ SOFTMAX = "sw.softmax {} : (tensor<2xf32>) -> tensor<2xf32>"
         (in_function("%c = arith.constant dense<" + "[" * 9999), "2:89", "nesting is over the limit"),
         ("#a0 = [1]\n" + "".join(f"#a{i + 1} = [#a{i}]\n" for i in range(999)), "65:1", "nesting is over"),
         (in_function(arguments=f"%x: tensor<{'1x' * 10**6}f32>"), "1:29", "rank is over the limit of 16"),
-        (in_function("%c = arith.constant -1.0e9 : f16"), "2:1", "too large for its type"),
+        (in_function("%c = arith.constant dense<-1.0e9> : tensor<2xf16>"), "2:1", "too large for its type"),
         (ALIAS_BOMB, "17:1", "expands to over the limit"),
         (
             in_function("%c = arith.constant dense<1.0> : tensor<99999x99999xf32>"),
