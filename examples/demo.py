@@ -7,12 +7,12 @@ from pathlib import Path
 
 import shapewise as sw
 from shapewise.checking import check, named_outputs
-from shapewise.passes.pipeline import PipelinePass
+from shapewise.lab.explanation import explain
 from shapewise.passes.plan import plan_module
-from shapewise.passes.widen_indices import WidenIndicesPass, widen
 from shapewise.samples import make_inputs, with_own_caches
-from shapewise.source import new_context, read_module
+from shapewise.source import read_module
 
+HERE = Path(__file__).parent
 STORIES = {
     "Fault 1: masked attention crashed when the head size was no multiple of 16": (
         "unaligned_head",
@@ -26,50 +26,65 @@ STORIES = {
 }
 
 
-def show_decisions(path: Path, shapes: list[tuple[int, ...]]) -> None:
-    for decision in plan_module(read_module(path), shapes=shapes):
-        print(f"    {decision.problem.op}: {decision.chosen.plan}")
-        print(f"      because {decision.chosen.reason}")
+def aligned_to_128(problem, target, candidates):
+    return next(candidate for candidate in candidates if candidate.align_rows == 128)
+
+
+# Where the fault was one of speed, the rule behind it is timed too.
+RIVALS = {
+    "tiny_mha": ("always fused and threaded", HERE / "policies" / "always_fuse.py"),
+    "skewed_experts": ("each expert padded to 128 rows", aligned_to_128),
+    "masked_experts": ("each expert padded to 128 rows", aligned_to_128),
+}
+
+
+def show_decisions(path, shapes):
     module = read_module(path)
-    for stage in PipelinePass().stages():
-        if not isinstance(stage, WidenIndicesPass):
-            stage.apply(new_context(), module)
-    widened = widen(module)
-    if widened:
-        widest = max(widened, key=lambda widening: widening.high)
-        print(f"    indices: {len(widened)} widened to 64 bits; {widest.what} may reach {widest.high:,}")
+    decisions = plan_module(module, shapes=shapes)
+    for decision in decisions:
+        print(f"    {decision.problem.op}: {decision.chosen.plan}\n      {decision.chosen.reason}")
+    explanations, _ = explain(module, decisions, path.read_text())
+    reach = max((index.high for explanation in explanations for index in explanation.widened), default=0)
+    if not reach:
+        print("    indices: proved to fit in 32 bits")
     else:
-        print("    indices: all proved to fit in 32 bits")
+        why = "a dynamic size has no bound" if reach >= 2**62 else f"they reach {reach:,}"
+        print(f"    indices: widened to 64 bits, since {why}")
 
 
-def seconds_per_call(program: sw.Program, arrays: list) -> float:
-    times: list[float] = []
+def milliseconds(program, arrays):
+    program(*arrays)  # compiles
+    times = []
     while len(times) < 5 or sum(times) < 0.1:
         start = time.perf_counter()
         program(*arrays)
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times) * 1e3
 
 
-def show_example(path: Path) -> bool:
+def show_example(name):
+    path = HERE / f"{name}.mlir"
     print(f"  {os.path.relpath(path)}")
     program = sw.compile(path)
     inputs = make_inputs(program.module)
     show_decisions(path, [array.shape for array in inputs.values()])
     arrays = with_own_caches(program.arguments, inputs)
-    outputs = named_outputs(program.arguments, arrays, program(**arrays))
-    comparisons = check(program.module, inputs, outputs)
+    comparisons = check(program.module, inputs, named_outputs(program.arguments, arrays, program(**arrays)))
     for comparison in comparisons:
         print(f"    {comparison}")
-    print(f"    time: {seconds_per_call(program, list(arrays.values())) * 1e3:.3f} ms a call")
+    timing = f"{milliseconds(program, arrays.values()):.3f} ms a call"
+    if name in RIVALS:
+        rule, policy = RIVALS[name]
+        timing += f"; {rule}: {milliseconds(sw.compile(path, policy=policy), arrays.values()):.3f} ms"
+    print(f"    time: {timing}")
     return all(comparison.passed for comparison in comparisons)
 
 
-def main() -> int:
+def main():
     passed = []
     for story, names in STORIES.items():
         print(f"\n{story}")
-        passed += [show_example(Path(__file__).with_name(f"{name}.mlir")) for name in names]
+        passed += map(show_example, names)
     print(f"\n{sum(passed)} of {len(passed)} examples match the float64 reference.")
     return int(not all(passed))
 

@@ -1,7 +1,7 @@
-// huge_gemv in miniature: its rows lie 2^30 elements apart, so the last starts at 2^31, one past what
-// 32 bits hold. The gaps between the rows are only address space, and take no memory.
-func.func @main(%matrix: tensor<3x1000xf16> {sw.strides = array<i64: 1073741824, 1>},
-                %vector: tensor<1000xf16>) -> tensor<3xf16> {
-  %out = sw.matmul %matrix, %vector : (tensor<3x1000xf16>, tensor<1000xf16>) -> tensor<3xf16>
-  func.return %out : tensor<3xf16>
+// huge_gemv in miniature: 50 rows span the same 2.5e9 elements, so from row 43 on, row * stride no
+// longer fits in 32 bits. The gaps between the rows are only address space, and take no memory.
+func.func @main(%matrix: tensor<50x1000xf16> {sw.strides = array<i64: 50000000, 1>},
+                %vector: tensor<1000xf16>) -> tensor<50xf16> {
+  %out = sw.matmul %matrix, %vector : (tensor<50x1000xf16>, tensor<1000xf16>) -> tensor<50xf16>
+  func.return %out : tensor<50xf16>
 }
