@@ -59,6 +59,15 @@ def _is_kind(ir_type: Attribute, kind: str) -> bool:
     return kinds.get(kind, True)
 
 
+def _parse_value(parser: Parser) -> SSAValue:
+    """An operand without its type, so it must be defined already."""
+    operand = parser.parse_unresolved_operand()
+    values = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(values):
+        parser.raise_error(f"{operand.span.text} is used before it is defined", operand.span)
+    return values[operand.index]
+
+
 class SimdOp(IRDLOperation):
     """`simd.op %a, %b {attributes} : result type`"""
 
@@ -125,12 +134,12 @@ class AccessOp(SimdOp):
 
     @classmethod
     def parse_operands(cls, parser: Parser) -> tuple[list[SSAValue], dict[str, Attribute]]:
-        operands = [parser.parse_operand()]
+        operands = [_parse_value(parser)]
         with parser.in_square_brackets():
-            operands.append(parser.parse_operand())
+            operands.append(_parse_value(parser))
             offset = parser.parse_integer() if parser.parse_optional_punctuation("+") else 0
         while parser.parse_optional_punctuation(","):
-            operands.append(parser.parse_operand())
+            operands.append(_parse_value(parser))
         return operands, {"offset": IntegerAttr(offset, 64)} if offset else {}
 
     def print_operands(self, printer: Printer) -> None:
@@ -432,9 +441,9 @@ class ParallelOp(SimdOp):
     def parse(cls, parser: Parser) -> Self:
         task = parser.parse_argument(expect_type=False)
         parser.parse_keyword("in")
-        count = parser.parse_operand()
+        count = _parse_value(parser)
         parser.parse_keyword("by")
-        operands, attributes = [count, parser.parse_operand()], parser.parse_optional_attr_dict_with_keyword()
+        operands, attributes = [count, _parse_value(parser)], parser.parse_optional_attr_dict_with_keyword()
         body = parser.parse_region([task.resolve(count.type)])
         return cls.create(operands=operands, attributes=attributes.data if attributes else {}, regions=[body])
 

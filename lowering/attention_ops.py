@@ -107,13 +107,7 @@ def lower_head_matmul(values: Values, op: HeadMatmulOp, plan: Plan) -> None:
 
     extent = (group * left.shape[2], out.shape[3], left.shape[3])
     multiply(
-        b,
-        "scores" if op.transpose_b else "mix",
-        (batch, kv_heads),
-        extent,
-        product_at,
-        float_choices(plan),
-        plan,
+        b, "scores" if op.transpose_b else "mix", (batch, kv_heads), extent, product_at, float_choices(plan)
     )
 
 

@@ -137,6 +137,7 @@ def integer_attribute(number: int, ir_type: IntegerType = i64) -> IntegerAttr:
     return IntegerAttr(number, ir_type)
 
 
+_RADIX = 2**30
 _NO_FLAGS = {"overflowFlags": arith.IntegerOverflowAttr("none")}
 
 
@@ -158,10 +159,13 @@ class IndexMath:
         return Range(low, high)
 
     def constant(self, number: int, ir_type: IntegerType = i32) -> SSAValue:
-        ir_type = ir_type if Range(number, number).fits_i32 else i64
-        return self.scopes.numbered(
-            arith.ConstantOp, (), ir_type, hoist=True, value=integer_attribute(number, ir_type)
-        )
+        """One too large for i32 is spelled as i32 arithmetic, so that widening alone decides on widths."""
+        if ir_type == i32 and not Range(number, number).fits_i32:
+            high, low = divmod(number, _RADIX)
+            product = self.binary(arith.MuliOp, self.constant(_RADIX), self.constant(high))
+            return self.binary(arith.AddiOp, product, self.constant(low)) if low else product
+        attribute = integer_attribute(number, ir_type)
+        return self.scopes.numbered(arith.ConstantOp, (), ir_type, hoist=True, value=attribute)
 
     def value(self, size: Size) -> SSAValue:
         """The IR value of a size. Terms are summed from the outermost in, so that invariant sums leave loops."""

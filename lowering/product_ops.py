@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shapewise.dialects.elements import F32, element_of
+from shapewise.dialects.elements import F8, element_of
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
@@ -23,9 +23,9 @@ from shapewise.lowering.views import View
 
 def float_choices(plan: Plan) -> list[Choice]:
     if plan.kernel == "direct":
-        return [(None, direct, plan)]
-    few: list[Choice] = [(rows, direct, replace(plan, tile_rows=rows)) for rows in (1, 2, 4)]
-    return [*(few if plan.kernel == "adaptive" else []), (None, Blocked, plan)]
+        return [(direct, plan)]
+    few: list[Choice] = [(direct, replace(plan, tile_rows=rows, block_rows=rows)) for rows in (1, 2, 4)]
+    return [*(few if plan.kernel == "adaptive" and plan.align_rows == 1 else []), (Blocked, plan)]
 
 
 def _packed_weights(values: Values, op: WeightedOp, plan: Plan) -> PackedWeights:
@@ -42,38 +42,38 @@ def _packed_weights(values: Values, op: WeightedOp, plan: Plan) -> PackedWeights
 
 
 def _float_rows(values: Values, x: View, layout: Panels, plan: Plan) -> Rows:
-    """The rows of x as the multiplier needs them: padded like the weights, and in f32 if it reads them in place."""
+    """The rows of x, padded like the weights."""
     count, rows = rows_of(x)
-    if layout.padded_depth != layout.depth or (plan.kernel != "blocked" and x.element is not F32):
-        return widen_rows(values.b, rows, count, layout, plan.threads)
-    return rows
+    return (
+        rows
+        if layout.padded_depth == layout.depth
+        else widen_rows(values.b, rows, count, layout, plan.threads)
+    )
 
 
 def _multiply_rows(
-    values: Values, op: MatmulOp | QMatmulOp, x: Rows, weights: Weights, choices: list[Choice], plan: Plan
+    values: Values, op: MatmulOp | QMatmulOp, x: Rows, weights: Weights, choices: list[Choice]
 ) -> None:
     """Every row of the result, whatever its leading axes, against one matrix."""
     out = values.define(op.result)
     bias = values.optional(op.bias, out.shape)
     rows, results = rows_of(out)
     product = Product(rows, x, weights, results, rows_of(bias)[1] if bias else None)
-    multiply(values.b, "matmul", (), (rows, weights.columns, weights.depth), lambda _: product, choices, plan)
+    multiply(values.b, "matmul", (), (rows, weights.columns, weights.depth), lambda _: product, choices)
 
 
 def lower_matmul(values: Values, op: MatmulOp, plan: Plan) -> None:
     x = values[op.a]
     if panels_of(op.b.type):
         packed = _packed_weights(values, op, plan)
-        _multiply_rows(
-            values, op, _float_rows(values, x, packed.layout, plan), packed, float_choices(plan), plan
-        )
+        _multiply_rows(values, op, _float_rows(values, x, packed.layout, plan), packed, float_choices(plan))
         return
     w = values[op.b]
     is_vector = len(w.shape) == 1
     w = w.with_unit_axis(0) if is_vector else w if op.transpose_b else w.transposed
     if not op.streams_a and not is_vector and all(identical(size, 1) for size in w.shape[:-2]):
         matrix = w[(0,) * (len(w.shape) - 2)]
-        _multiply_rows(values, op, rows_of(x)[1], DenseWeights(matrix), float_choices(plan), plan)
+        _multiply_rows(values, op, rows_of(x)[1], DenseWeights(matrix), float_choices(plan))
         return
 
     def as_matrices(result: View) -> View:
@@ -95,7 +95,7 @@ def lower_matmul(values: Values, op: MatmulOp, plan: Plan) -> None:
         addend = bias[point].__getitem__ if bias else None
         return Product(rows, x[point].__getitem__, DenseWeights(w[point]), out[point].__getitem__, addend)
 
-    multiply(values.b, "matmul", batch, (rows, columns, x.shape[-1]), product_at, float_choices(plan), plan)
+    multiply(values.b, "matmul", batch, (rows, columns, x.shape[-1]), product_at, float_choices(plan))
 
 
 def lower_qmatmul(values: Values, op: QMatmulOp, plan: Plan) -> None:
@@ -103,11 +103,9 @@ def lower_qmatmul(values: Values, op: QMatmulOp, plan: Plan) -> None:
     if op.activations == "int8" and plan.kernel == "direct":
         count, rows = rows_of(x)
         quantized = quantize_rows(values.b, rows, count, weights.layout, plan.threads)
-        _multiply_rows(values, op, quantized, weights, [(None, Integer, plan)], plan)
+        _multiply_rows(values, op, quantized, weights, [(Integer, plan)])
     else:
-        _multiply_rows(
-            values, op, _float_rows(values, x, weights.layout, plan), weights, float_choices(plan), plan
-        )
+        _multiply_rows(values, op, _float_rows(values, x, weights.layout, plan), weights, float_choices(plan))
 
 
 def lower_dequantize(values: Values, op: DequantizeOp, plan: Plan) -> None:
@@ -123,7 +121,7 @@ def lower_grouped_matmul(values: Values, op: GroupedMatmulOp, plan: Plan) -> Non
         groups = groups_by_count(b, values[op.named_operands["row_counts"]], out.shape[1])
     source, layout = values[op.x], weights.layout
     x = rows_of(source)[1]
-    if op.row_scales or source.element is not F32 or layout.padded_depth != layout.depth:
+    if op.row_scales or source.element is F8 or layout.padded_depth != layout.depth:
         scales = (rows_of(values[op.row_scales])[1], op.block_shape[1]) if op.row_scales else None
         x = widen_rows(b, x, count, layout, plan.threads, scales, lambda row: groups.is_padding(row) >= 0)
     zero_padding(b, groups, results, count, weights.columns, plan.threads)
@@ -138,11 +136,5 @@ def lower_grouped_matmul(values: Values, op: GroupedMatmulOp, plan: Plan) -> Non
         )
 
     multiply(
-        b,
-        "experts",
-        (experts,),
-        (None, weights.columns, weights.depth),
-        product_at,
-        float_choices(plan),
-        plan,
+        b, "experts", (experts,), (None, weights.columns, weights.depth), product_at, float_choices(plan)
     )

@@ -52,6 +52,10 @@ class View:
         """The rest of the first axis."""
         return self.window([start], [self.shape[0] - start, *self.shape[1:]])
 
+    def spaced(self, step: Size) -> View:
+        """Every `step`-th element of a view of rank 1."""
+        return replace(self, strides=(self.strides[0] * step,))
+
     def permuted(self, *axes: int) -> View:
         return replace(
             self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes)

@@ -39,14 +39,24 @@ def tuning_cpu(target: Target) -> str:
     return host_cpu_name() if target.name == runnable_targets()[0] else target.cpu
 
 
+def _for_target(text: str, target: Target) -> str:
+    """The text with its machine named in it, so that other LLVM tools compile it the same way."""
+    machine = _machine(target.architecture, target.cpu, target.features)
+    features = ",".join(f"+{feature}" for feature in target.features)
+    attributes = (
+        f'"target-cpu"="{target.cpu}" "target-features"="{features}" "tune-cpu"="{tuning_cpu(target)}"'
+        ' "min-legal-vector-width"="512" "no-builtins" nounwind'
+    )
+    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"'
+    return f"{header}\n\n{text}\nattributes #0 = {{ {attributes} }}\n"
+
+
 def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     machine = _machine(target.architecture, target.cpu, target.features)
     # A context of its own frees the module's types and constants with it.
-    text = text.replace("attributes #0 = {", f'attributes #0 = {{ "tune-cpu"="{tuning_cpu(target)}"')
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(_for_target(text, target), llvm.create_context())
     module.verify()
-    options = llvm.create_pipeline_tuning_options(int(os.environ.get("SW_O", 1)))
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
     # The kernels are vectorised and unrolled already.
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
@@ -61,7 +71,7 @@ def object_code(text: str, target: Target) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def llvm_text(module: ModuleOp, target: Target) -> str:
+def _emitted(module: ModuleOp, target: Target) -> str:
     from shapewise.lowering.llvm.module import emit_module
 
     function = entry_function(module)
@@ -70,9 +80,13 @@ def llvm_text(module: ModuleOp, target: Target) -> str:
     return emit_module(function, target)[0]
 
 
+def llvm_text(module: ModuleOp, target: Target) -> str:
+    return _for_target(_emitted(module, target), target)
+
+
 def assembly_text(module: ModuleOp, target: Target) -> str:
     with LOCK:
-        machine, optimized = _optimized(llvm_text(module, target), target)
+        machine, optimized = _optimized(_emitted(module, target), target)
         return str(machine.emit_assembly(optimized))
 
 

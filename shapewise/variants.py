@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects import signature
 from shapewise.dialects.elements import Array
-from shapewise.dialects.errors import error_at, location_of
+from shapewise.dialects.errors import location_of
 from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN, Shape
 from shapewise.dialects.target import Target
@@ -91,11 +91,5 @@ def build(module: ModuleOp, text: str, backend: str, machine: Target) -> Variant
 def run_reference(function: FuncOp, arrays: Sequence[Array]) -> list[Array]:
     from shapewise.runtime.reference import evaluate
 
-    if signature.LOOPS in function.attributes:
-        raise error_at(function, "the reference backend runs tensor ops, and this function is already loops")
-    arrays = [
-        array.T if given.transposed else array
-        for array, given in zip(arrays, signature.arguments_of(function))
-    ]
-    signature.infer_shapes(function, [array.shape for array in arrays])
-    return evaluate(function, arrays)
+    arguments = signature.arguments_of(function)
+    return evaluate(function, [a.T if argument.transposed else a for a, argument in zip(arrays, arguments)])

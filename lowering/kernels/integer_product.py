@@ -15,8 +15,8 @@ from shapewise.lowering.kernels.activations import block_inputs
 from shapewise.lowering.kernels.contract import SUMS_IN_FLIGHT, Tile, contract, tile_of
 from shapewise.lowering.kernels.elementary import ROUNDER
 from shapewise.lowering.kernels.lanes import across_lanes
-from shapewise.lowering.kernels.multipliers import MAX_DIRECT_ROWS, prefetching
-from shapewise.lowering.kernels.product import TileMultiplier, accumulate
+from shapewise.lowering.kernels.multipliers import MAX_DIRECT_ROWS
+from shapewise.lowering.kernels.product import Block, Multiplier, RowTile, accumulate
 from shapewise.lowering.kernels.staging import Rows
 from shapewise.lowering.kernels.weights import PackedWeights, Weights
 from shapewise.lowering.vectors import Variable, Vec
@@ -54,20 +54,17 @@ def quantize_rows(b: Builder, x: Rows, rows: Size, layout: Panels, threads: int)
     return quantized.__getitem__
 
 
-class Integer:
+class Integer(Multiplier):
     """Multiplies rows from `quantize_rows`. Weights go from their words straight into byte dot products."""
 
     def __init__(self, b: Builder, weights: Weights, plan: Plan) -> None:
         assert isinstance(weights, PackedWeights)
-        self.b, self.weights, self.layout = b, prefetching(weights), weights.layout
-        self.height = min(plan.tile_rows, MAX_DIRECT_ROWS)
-        is_narrow = self.height * weights.width // b.lanes < SUMS_IN_FLIGHT // 2
-        self.width = weights.width * (2 if is_narrow and weights.columns > weights.width else 1)
-        self.lanes = range(0, self.width, b.lanes)
-        is_one_tile = plan.block_rows <= self.height
-        self.depth_step: int | None = (
-            None if is_one_tile else round_up(_INPUTS_PER_CACHE_BLOCK, self.layout.block)
+        self.weights, self.layout, height = weights, weights.layout, min(plan.tile_rows, MAX_DIRECT_ROWS)
+        is_narrow = (
+            height * weights.width // b.lanes < SUMS_IN_FLIGHT // 2 and weights.columns > weights.width
         )
+        step = None if plan.block_rows <= height else round_up(_INPUTS_PER_CACHE_BLOCK, self.layout.block)
+        super().__init__(b, height, weights.width * (2 if is_narrow else 1), step)
 
         bits, byte_dot = weights.element.bits, b.target.byte_dot
         self.has_short_sums = bits == 4 and byte_dot == "pairs"
@@ -81,22 +78,16 @@ class Integer:
     def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
         return x
 
-    def panel(
-        self, column: Size, start: Size, depth: Size, next_column: Size, next_start: Size
-    ) -> TileMultiplier:
-        b, size = self.b, self.layout.block
-
-        def multiply(x: Sequence[View], sums: Sequence[View]) -> None:
-            with b.loop(start // size, (start + depth) // size) as block:
-                tile = self._block_sums(x, column, block * (size // _QUAD))
-                for row, out, parts in zip(x, sums, tile):
-                    factors = row.after(self.layout.padded_depth // _QUAD + 2 * block)
-                    row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
-                    for lane, part in zip(self.lanes, parts):
-                        exact = self._without_zero_point(part.to(F32), row_sum, column + lane, block)
-                        accumulate(out, lane, exact * row_scale, self.weights.scale(column + lane, block))
-
-        return multiply
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        b, size, column = self.b, self.layout.block, block.column
+        with b.loop(block.start // size, (block.start + block.depth) // size) as number:
+            dots = self._block_sums(tile.x, column, number * (size // _QUAD))
+            for row, sums, parts in zip(tile.x, tile.sums, dots):
+                factors = row.after(self.layout.padded_depth // _QUAD + 2 * number)
+                row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
+                for lane, part in zip(self.lanes, parts):
+                    exact = self._without_zero_point(part.to(F32), row_sum, column + lane, number)
+                    accumulate(sums, lane, exact * row_scale, self.weights.scale(column + lane, number))
 
     def _without_zero_point(self, dots: Vec, row_sum: Vec, column: Size, block: Size) -> Vec:
         """Every term is an integer below 2^24, so f32 loses nothing here."""
@@ -126,7 +117,9 @@ class Integer:
 
         def weight(vector: int, quad: Size) -> Vec:
             if (half := b.range(quad % per_word).low) == 0:
-                word = self.weights.word(column + self.lanes[vector], (first + quad) // per_word)
+                word = self.weights.word(
+                    column + self.lanes[vector], (first + quad) // per_word, is_streamed=True
+                )
                 words[vector] = word ^ self.flip if self.flip else word
             word = words[vector] if per_word == 1 else words[vector].shift_right(4 * half) & 0x0F0F0F0F
             return word.bits_as(self.bytes)
@@ -134,4 +127,7 @@ class Integer:
         def activation(row: int, quad: Size) -> Vec:
             return x[row].raw_splat(first + quad).bits_as(I8)
 
-        return contract(b, initial, quads, activation, weight, 8, lambda x, w, total: total.plus_dot(w, x))
+        unroll = 8 if len(x) == 1 else 2  # a taller tile has no registers to spare for overlapping its steps
+        return contract(
+            b, initial, quads, activation, weight, unroll, lambda x, w, total: total.plus_dot(w, x)
+        )

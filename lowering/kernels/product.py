@@ -5,18 +5,21 @@ rounded once, when they are stored.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.buffers import scratch
 from shapewise.lowering.builder import Builder
 from shapewise.lowering.indices import Size
+from shapewise.lowering.kernels.contract import Tile, tile_of
 from shapewise.lowering.kernels.staging import Rows, vectors
 from shapewise.lowering.kernels.weights import Weights
 from shapewise.lowering.vectors import Vec
 from shapewise.lowering.views import CACHE_LINE, View
+
+_WIDEST_PANEL = 32
 
 
 @dataclass(frozen=True)
@@ -30,35 +33,62 @@ class Product:
     bias: Rows | None = None
 
 
-TileMultiplier: TypeAlias = Callable[[Sequence[View], Sequence[View]], None]
-"""Takes some rows of x and as many rows of sums, and adds the products to the sums."""
+class Block(NamedTuple):
+    """The weights of one tile's columns over one cache block's inputs, and where the next ones start."""
+
+    column: Size
+    start: Size
+    depth: Size
+    panel: Size
+    """Its number among the `panels` of the task."""
+    panels: Size
+    next_column: Size
+    next_start: Size
 
 
-class Multiplier(Protocol):
-    height: int
-    """The rows of a register tile."""
-    width: int
-    """Its output columns."""
-    depth_step: int | None
-    """The inputs of a cache block; None for all."""
+class RowTile(NamedTuple):
+    """Some rows of x and of the sums, from the block's first input and column on."""
 
-    def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
-        """Prepare x for a cache block. A tile may ask for rows past `count`."""
-
-    def panel(
-        self, column: Size, start: Size, depth: Size, next_column: Size, next_start: Size
-    ) -> TileMultiplier:
-        """Prepare the weights of one tile's columns for a cache block, knowing which come next."""
-
-
-MultiplierFactory: TypeAlias = Callable[[Builder, Weights, Plan], Multiplier]
-Choice: TypeAlias = tuple[int | None, MultiplierFactory, Plan]
-"""A multiplier, and the most rows that it serves; None for any number."""
+    x: Sequence[View]
+    sums: Sequence[View]
+    number: Size
+    """Its number among the `count` that share the block."""
+    count: Size
 
 
 def accumulate(sums: View, at: Size, part: Vec, scale: Vec | None = None) -> None:
     before = sums.raw(at, lanes=part.lanes)
     sums.store(at, part.fma(scale, before) if scale else part + before)
+
+
+class Multiplier:
+    """A register tile is `height` by `width`. A cache block has `depth_step` inputs; all of them, if None."""
+
+    def __init__(self, b: Builder, height: int, width: int, depth_step: int | None) -> None:
+        self.b, self.height, self.width, self.depth_step = b, height, width, depth_step
+        self.lanes = range(0, width, b.lanes)
+
+    def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
+        """Prepare x for a cache block. A tile may ask for rows past `count`."""
+        return lambda row: x(row).after(start)
+
+    def prepare(self, block: Block) -> None:
+        """Do what all the row tiles of a block share."""
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        raise NotImplementedError
+
+    def zeros(self, tile: RowTile) -> Tile:
+        return tile_of(len(tile.x), len(self.lanes), self.b.splat(0))
+
+    def add(self, tile: RowTile, parts: Tile, scales: Sequence[Vec | None] = ()) -> None:
+        for sums, row in zip(tile.sums, parts):
+            for lane, part, scale in zip(self.lanes, row, scales or [None] * len(row)):
+                accumulate(sums, lane, part, scale)
+
+
+Choice: TypeAlias = tuple[Callable[[Builder, Weights, Plan], Multiplier], Plan]
+"""A multiplier, for blocks of up to its plan's `block_rows` that no earlier choice takes."""
 
 
 def multiply(
@@ -68,80 +98,98 @@ def multiply(
     extent: tuple[Size | None, Size, Size],
     product_at: Callable[[Sequence[Size]], Product],
     choices: Sequence[Choice],
-    plan: Plan,
 ) -> None:
     """One product for each point of `batch`. `extent` bounds their rows (None if unknown), columns and depth."""
-    most_rows, most_columns, most_depth = extent
-    block_columns = min(plan.block_columns, max(1, b.range(most_columns).high))
-    if block_columns < b.range(most_columns).high:
-        block_columns = round_up(block_columns, 32)  # a whole number of any panel
+    (most_rows, most_columns, most_depth), plan = extent, choices[-1][1]
     block_rows = round_up(plan.block_rows, plan.align_rows)
+    block_columns = min(round_up(plan.block_columns, _WIDEST_PANEL), max(1, b.range(most_columns).high))
+    column_blocks = ceil_div(most_columns, block_columns)
     row_blocks = 1 if most_rows is None else ceil_div(most_rows, block_rows)
-    grid = (*batch, row_blocks, ceil_div(most_columns, block_columns))
     work = (
         most_depth
         * block_columns
-        * b.max(4, b.min(block_rows, block_rows if most_rows is None else most_rows))
+        * b.max(4, block_rows if most_rows is None else b.min(block_rows, most_rows))
     )
+    # Experts take turns, so that those bound by memory run beside those bound by arithmetic.
+    grid = (column_blocks, *batch) if most_rows is None else (*batch, row_blocks, column_blocks)
 
-    with b.parallel(kernel, grid, plan.threads, work) as (*point, row_block, column_block):
-        product = product_at(point)
-        column = column_block * block_columns
+    with b.parallel(kernel, grid, plan.threads, work) as point:
+        if most_rows is None:
+            product, column = product_at(point[1:]), point[0] * block_columns
+            first_row, end_row = 0, product.rows
+        else:
+            product, column = product_at(point[:-2]), point[-1] * block_columns
+            end_row = (first_row := point[-2] * block_rows) + 1  # type: ignore[assignment]
         columns = b.min(block_columns, product.weights.columns - column)
-        first_row = row_block * block_rows
-        last_row = product.rows if most_rows is None else b.min(product.rows, first_row + 1)
-        with b.loop(first_row, last_row, block_rows) as row:
+        with (
+            b.when(isinstance(most_columns, int) or columns > 0),
+            b.loop(first_row, end_row, block_rows) as row,
+        ):
             rows, served = b.min(block_rows, product.rows - row), 0
-            for most, factory, its_plan in choices:
-                is_served = (rows > served if served else True) & (True if most is None else rows <= most)
-                with b.when(is_served & (True if isinstance(most_columns, int) else columns > 0)):
-                    multiplier = factory(b, product.weights, its_plan)
-                    limits = min(most or block_rows, block_rows), block_columns
-                    _multiply_block(
-                        b, product, multiplier, (row, column), (rows, columns), limits, plan.align_rows
+            for factory, choice in choices:
+                most = block_rows if choice is plan else choice.block_rows
+                with b.when((served == 0 or rows > served) & (rows <= most)):
+                    multiplier = factory(b, product.weights, replace(choice, block_rows=most))
+                    sums = _sums(
+                        b, round_up(most, multiplier.height), round_up(block_columns, multiplier.width)
                     )
-                served = most or 0
+                    _accumulate_block(
+                        b, product, multiplier, sums, (row, column), (rows, columns), plan.align_rows
+                    )
+                    _store_block(b, product, sums, (row, column), (rows, columns))
+                served = most
 
 
-def _multiply_block(
+def _sums(b: Builder, rows: int, columns: int) -> View:
+    # A spare line keeps the rows of a tile out of each other's cache sets.
+    padded = round_up(columns, b.lanes)
+    return scratch(b, "sums", rows, padded + CACHE_LINE // 4).window((), (rows, padded))
+
+
+def _accumulate_block(
     b: Builder,
     product: Product,
     multiplier: Multiplier,
+    sums: View,
     corner: tuple[Size, Size],
     size: tuple[Size, Size],
-    limits: tuple[int, int],
     align_rows: int,
 ) -> None:
     (first_row, first_column), (rows, columns) = corner, size
-    height, width, whole_depth = multiplier.height, multiplier.width, product.weights.depth
-    computed_rows = round_up(rows, align_rows)
-    # A spare line keeps the rows of a tile out of each other's cache sets.
-    row_size = round_up(round_up(limits[1], width), b.lanes) + CACHE_LINE // 4
-    sums = scratch(b, "sums", round_up(round_up(limits[0], align_rows), height), row_size)
+    height, width, step = multiplier.height, multiplier.width, multiplier.depth_step
+    computed_rows, panels, whole_depth = (
+        round_up(rows, align_rows),
+        ceil_div(columns, width),
+        product.weights.depth,
+    )
     with b.loop(0, round_up(computed_rows, height)) as row:
-        for at, _ in vectors(b, row_size - CACHE_LINE // 4):
+        for at, _ in vectors(b, sums.shape[1]):
             sums[row].store(at, b.splat(0))
 
-    def x(row: Size) -> View:
-        return product.x(first_row + b.min(row, rows - 1))
-
-    step = multiplier.depth_step
     with b.loop(0, whole_depth, step) if step else b.loop(0, 1) as start:
         depth = b.min(step, whole_depth - start) if step else whole_depth
-        block = multiplier.rows(x, computed_rows, start, depth)
-        with b.loop(0, columns, width) as column:
-            is_last = column + width >= columns
+        x = multiplier.rows(
+            lambda row: product.x(first_row + b.min(row, rows - 1)), computed_rows, start, depth
+        )
+        with b.loop(0, panels) as panel:
+            is_last, column = panel + 1 >= panels, first_column + panel * width
             following = (
-                first_column + b.select(is_last, 0, column + width),
+                first_column + b.select(is_last, 0, panel + 1) * width,
                 start + b.select(is_last, depth, 0),
             )
-            multiply_tile = multiplier.panel(first_column + column, start, depth, *following)
+            multiplier.prepare(block := Block(column, start, depth, panel, panels, *following))
             for top, count in _row_tiles(b, computed_rows, height):
-                multiply_tile(
-                    [block(top + i) for i in range(count)],
-                    [sums[top + i].after(column) for i in range(count)],
+                operands = (
+                    [x(top + i) for i in range(count)],
+                    [sums[top + i].after(panel * width) for i in range(count)],
                 )
+                multiplier.multiply(block, RowTile(*operands, top // height, ceil_div(computed_rows, height)))
 
+
+def _store_block(
+    b: Builder, product: Product, sums: View, corner: tuple[Size, Size], size: tuple[Size, Size]
+) -> None:
+    (first_row, first_column), (rows, columns) = corner, size
     with b.loop(0, rows) as row:
         out = product.out(first_row + row).after(first_column)
         bias = product.bias(first_row + row).after(first_column) if product.bias else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from shapewise.dialects.elements import F32, Element
+from shapewise.dialects.elements import F32, I8, I32, Element
 from shapewise.dialects.panels import Panels
 from shapewise.lowering.builder import Builder
 from shapewise.lowering.indices import Size, identical
@@ -12,13 +12,14 @@ from shapewise.lowering.kernels.staging import columns_of
 from shapewise.lowering.vectors import Vec
 from shapewise.lowering.views import View
 
-_ROWS_AHEAD = 16
+_BYTES_AHEAD = 2048
 
 
 @dataclass(frozen=True)
 class DenseWeights:
     matrix: View
     """[N, K], with any strides."""
+    gain = 1
 
     @property
     def columns(self) -> Size:
@@ -43,10 +44,14 @@ class DenseWeights:
 
     def load(self, column: Size, k: Size) -> Vec:
         """The weights of adjacent outputs for input k."""
-        by_input = self.matrix.transposed
-        if by_input[k].starts_line(column):
-            by_input[k + _ROWS_AHEAD].prefetch(column)
-        return by_input[k].load(column, self.columns - column)
+        return self.matrix.transposed[k].load(column, self.columns - column)
+
+    def prefetch(self, column: Size, k: Size, step: Size, offset: int) -> None:
+        """Fetch part of the panel at `column`, near input k. All steps of a block, with their offsets, cover it."""
+        if self.runs_along_depth:
+            self.matrix[column + step % self.width + offset].prefetch(k, level=2)
+        else:
+            self.matrix.transposed[k + offset].prefetch(column + self.width - 1, level=2)
 
     def stage(self, b: Builder, column: Size, start: Size, depth: Size, panel: View) -> None:
         """Write the f32 panel [depth, width] that starts at (column, start)."""
@@ -70,8 +75,6 @@ class PackedWeights:
     scales: View | None = None
     """[panel, block, lane]"""
     zero_points: View | None = None
-    ahead: Size = 0
-    """How many stored elements ahead to prefetch."""
 
     def expert(self, index: Size) -> PackedWeights:
         return replace(self, values=self.values[index], scales=self.scales and self.scales[index])
@@ -92,33 +95,49 @@ class PackedWeights:
     def is_plain_f32(self) -> bool:
         return self.element is F32 and not self.layout.group
 
+    @property
+    def gain(self) -> int:
+        """The power of two that `decode` leaves in its values."""
+        return 2 ** (32 - self.element.bits) if self.element.kind == "signed" else 1
+
     def _line(self, stored: View, column: Size, step: Size) -> tuple[View, Size]:
         """A panel past the last repeats the last."""
         return stored[stored.b.min(column // self.width, self.layout.count - 1), step], column % self.width
 
-    def word(self, column: Size, index: Size) -> Vec:
+    def word(self, column: Size, index: Size, *, is_streamed: bool = False) -> Vec:
         """What is stored for adjacent outputs, at one step of the stream."""
         line, lane = self._line(self.values, column, index)
-        if line.starts_line(index * self.width + lane):
-            line.prefetch(lane + self.ahead)
+        if is_streamed and line.starts_line(index * self.width + lane):
+            line.prefetch(lane + _BYTES_AHEAD // line.element.size)
         return line.raw(lane)
 
+    def prefetch(self, column: Size, k: Size, step: Size, offset: int) -> None:
+        per_word, panel = self.layout.per_word, column // self.width
+        for lane in range(0, self.width, self.values.b.lanes) if offset % per_word == 0 else ():
+            if self.values.starts_line(at := offset // per_word * self.width + lane):
+                self.values[panel, 0].prefetch(k * (self.width // per_word) + at, level=2)
+
     def decode(self, word: Vec, position: int) -> Vec:
-        """One of the values that share a word, as f32."""
+        """One of the values that share a word, as f32, times `gain`.
+
+        A signed value moves to the top of its lane. That takes one shuffle, and sign extension two shifts.
+        """
         if self.layout.per_word == 1:
             return word.to(F32)
-        bits = self.element.bits
-        low_bit = 8 * (position % 4) + 4 * (position // 4)
-        if self.element.kind == "signed":
-            return (word << 32 - bits - low_bit).shift_right(32 - bits, signed=True).to(F32)
-        value = word.shift_right(low_bit)
-        return (value if low_bit + bits == 32 else value & 2**bits - 1).to(F32)
+        is_signed, is_high = self.element.kind == "signed", position >= 4
+        if self.element.bits == 4 and is_signed:
+            word = (word if is_high else word << 4) & 0xF0F0F0F0
+        elif self.element.bits == 4:
+            word = word.shift_right(4 * is_high) & 0x0F0F0F0F
+        source, place, size = position % 4, 3 * is_signed, 4 * word.lanes
+        picks = [byte - place + source if byte % 4 == place else size for byte in range(size)]
+        return word.bits_as(I8).shuffle(picks, word.like(0).bits_as(I8)).bits_as(I32).to(F32)
 
     def scale(self, column: Size, block: Size) -> Vec | None:
         return self.scales and self._factor(self.scales, column, block)
 
-    def zero_point(self, column: Size, block: Size) -> Vec | None:
-        return self.zero_points and self._factor(self.zero_points, column, block)
+    def zero_point(self, column: Size, block: Size, gain: int = 1) -> Vec | None:
+        return self.zero_points and self._factor(self.zero_points, column, block) * gain
 
     def _factor(self, factors: View, column: Size, block: Size) -> Vec:
         line, lane = self._line(factors, column, block)
@@ -130,18 +149,16 @@ class PackedWeights:
         block = self.layout.block if self.layout.group else depth
         with b.loop(0, depth, block) if self.layout.group else b.loop(0, 1) as first:
             number = (start + first) // block if self.layout.group else 0
-            factors = [
-                (self.scale(column + lane, number), self.zero_point(column + lane, number)) for lane in lanes
-            ]
+            scales = [(self.scale(column + lane, number) or b.splat(1)) * (1 / self.gain) for lane in lanes]
+            zero_points = [self.zero_point(column + lane, number, self.gain) for lane in lanes]
             for index in b.unrolled(block // per_word, 2 if per_word == 1 else 1):
-                for lane, (scale, zero_point) in zip(lanes, factors):
+                for lane, scale, zero_point in zip(lanes, scales, zero_points):
                     word = self.word(column + lane, (start + first) // per_word + index)
                     for position in range(per_word):
                         value = self.decode(word, position)
                         value = value - zero_point if zero_point else value
-                        panel[first + index * per_word + position].store(
-                            lane, value * scale if scale else value
-                        )
+                        value = value * scale if self.layout.group else value
+                        panel[first + index * per_word + position].store(lane, value)
 
 
 Weights = DenseWeights | PackedWeights

@@ -20,10 +20,9 @@ from shapewise.lowering.llvm.manifest import ALIGNMENT, SCRATCH, THREAD_LIMIT, T
 from shapewise.lowering.llvm.writer import Value, constant, type_of
 from shapewise.lowering.ranges import unproved
 
-_ATTRIBUTES = 'attributes #0 = { nounwind "no-builtins" "min-legal-vector-width"="512" }'
-
 
 def emit_module(function: FuncOp, target: Target) -> tuple[str, Manifest]:
+    """The functions refer to the attributes #0, which are left for whoever compiles them to define."""
     for op, (low, high) in unproved(function):
         raise error_at(
             op, f"this i32 index may be anywhere in {low}..{high}; run sw-widen-indices before native code"
@@ -44,7 +43,6 @@ def emit_module(function: FuncOp, target: Target) -> tuple[str, Manifest]:
         ),
         f"define i64 @measure(ptr %frame, ptr %report) #0 {{\n{measure.body()}\n  ret i64 0\n}}",
         f"define i64 @run(ptr %frame, ptr %pointers, ptr %parallel) #0 {{\n{run.body()}\n  ret i64 0\n}}",
-        _ATTRIBUTES,
     ]
     return "\n\n".join(parts) + "\n", module.manifest
 
