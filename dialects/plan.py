@@ -10,6 +10,8 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.records import RecordAttr
 
 MAX_THREADS = 1024
+WORK_PER_CLAIM = 1 << 16
+"""Threads claim tasks in batches of about this many multiply-adds, which outweigh a contended atomic."""
 ATTENTION_KERNELS = ("queries", "head")
 PRODUCT_KERNELS = ("blocked", "direct", "adaptive")
 KERNELS = (*ATTENTION_KERNELS, *PRODUCT_KERNELS, "rowwise")

@@ -11,6 +11,8 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 
 TARGET_ATTRIBUTE = "sw.target"
+SUMS_IN_FLIGHT = 8
+"""Multiply-adds take four cycles and start two a cycle, so fewer sums than this leave a CPU idle."""
 
 
 @dataclass(frozen=True)

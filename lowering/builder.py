@@ -11,14 +11,12 @@ from xdsl.ir import Block, Region
 from shapewise.dialects import simd
 from shapewise.dialects.elements import F32, Element
 from shapewise.dialects.panels import ceil_div
+from shapewise.dialects.plan import WORK_PER_CLAIM
 from shapewise.dialects.target import Target
 from shapewise.lowering.indices import Index, IndexMath, Size, Truth, integer_attribute
 from shapewise.lowering.ranges import Range
 from shapewise.lowering.scopes import Scopes
 from shapewise.lowering.vectors import Vec, splat, vector_type
-
-# Threads claim tasks in batches of about this many multiply-adds, which outweigh a contended atomic.
-_WORK_PER_CLAIM = 1 << 16
 
 
 class Builder(IndexMath):
@@ -104,7 +102,7 @@ class Builder(IndexMath):
     def parallel(self, kernel: str, grid: Sequence[Size], threads: int, work: Size) -> Iterator[list[Size]]:
         """One kernel, with a task for each point of the grid. `work` is a task's multiply-adds, roughly."""
         count: Size = math.prod(grid)  # type: ignore[assignment]
-        grain = 1 if threads == 1 else _WORK_PER_CLAIM // self.clamp(work, 1, _WORK_PER_CLAIM)
+        grain = 1 if threads == 1 else WORK_PER_CLAIM // self.clamp(work, 1, WORK_PER_CLAIM)
         operands = [self.value(count), self.value(grain)]
         with self.scopes.nested("kernel", operands[0].type) as scope:
             self.scopes.ranges.count(scope.block.args[0], Range(0, 0), self.range(count))

@@ -39,17 +39,15 @@ def _call(kind: type[SwOp], operands: tuple[Any, ...], options: tuple[Any, ...],
     given = [operand for operand in operands if operand is not None]
     if packed:
         given += packed._arrays
-    if launch and kind is not CachedAttentionOp:
+    if launch:
         return launch(tuple(given))[0]
 
     required, operand_names, option_names = _NAMES[kind]
     pairs = enumerate(zip(operand_names, operands))
     arrays = {name: as_array(value, name) for i, (name, value) in pairs if i < required or value is not None}
-    program = launch or program_for(kind, arrays, dict(zip(option_names, options)), packed)
+    program = program_for(kind, arrays, dict(zip(option_names, options)), packed)
     launch, ready = program._launch_for(given)
-    if key and kind is CachedAttentionOp:
-        remember(_launches, key, program)  # the caches are checked at every call
-    elif key and program._known_launch(given):
+    if key and program._known_launch(given):
         remember(_launches, key, launch)
     return launch(ready)[0]
 

@@ -21,7 +21,7 @@ from shapewise.dialects.target import available_cores, find_target
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.planning.problem import bucket
-from shapewise.runtime.arguments import admit, check_no_overlap, conform, strides_to_compile
+from shapewise.runtime.arguments import PanelArray, admit, check_no_overlap, conform, strides_to_compile
 from shapewise.runtime.memory import require_memory
 from shapewise.source import read_module, verify_program
 from shapewise.variants import BACKENDS, Launch, Variant
@@ -68,10 +68,7 @@ class Program:
         self._all = arguments_of(self._function)
         self._constants = self._bind(constants or {})
         self.arguments = [argument for i, argument in enumerate(self._all) if i not in self._constants]
-        # What these hold, not only their layout, decides whether a call is valid.
-        self._always_checked = [
-            i for i, a in enumerate(self.arguments) if a.is_updated or a.element.bits == 4
-        ]
+        self._indices = {i for i, a in enumerate(self.arguments) if not a.shape and not a.element.is_float}
         self._launches: dict[Any, Launch] = {}
         self._by_bucket: dict[Any, Variant] = {}
         self._by_text: dict[str, Variant] = {}
@@ -95,9 +92,14 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """One array, or a tuple of them if the function does not have exactly one result."""
-        launch = None if kwargs or self._always_checked else self._known_launch(args)
-        if launch is None:
-            launch, args = self._launch_for(self._in_order(args, kwargs))
+        if kwargs or len(args) != len(self.arguments):
+            args = self._in_order(args, kwargs)
+        if self._indices:
+            args = tuple(
+                [np.asarray(v) if type(v) is int and i in self._indices else v for i, v in enumerate(args)]
+            )
+        if (launch := self._known_launch(args)) is None:
+            launch, args = self._launch_for(args)
         results = launch(args)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -119,7 +121,7 @@ class Program:
         except (AttributeError, TypeError):  # not arrays
             return None
 
-    def _in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+    def _in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         names = [argument.name for argument in self.arguments]
         if len(args) > len(names):
             raise ShapewiseError(
@@ -137,7 +139,7 @@ class Program:
                 raise ShapewiseError(f"argument '{name}' is given twice")
         if missing := [name for name in names[len(args) :] if name not in kwargs]:
             raise ShapewiseError(f"argument '{missing[0]}' is missing")
-        return [*args, *(kwargs[name] for name in names[len(args) :])]
+        return (*args, *[kwargs[name] for name in names[len(args) :]])
 
     def _admitted(self, values: Sequence[Any]) -> tuple[Array, ...]:
         arrays = tuple(map(admit, self.arguments, values))
@@ -158,6 +160,7 @@ class Program:
             return lambda given: self._run_on_copies(bound, ready, given), arrays
         constants = {i: ready[i] for i in self._constants}
         launch = _with_bound(bound, constants) if constants else bound
+        launch = _rechecking(launch, self.arguments)
         remember(self._launches, self._key(arrays), launch)
         return launch, arrays
 
@@ -210,6 +213,22 @@ def _merged(arrays: Sequence[Array], constants: Mapping[int, Array]) -> tuple[Ar
     for index in sorted(constants):
         merged.insert(index, constants[index])
     return tuple(merged)
+
+
+def _rechecking(launch: Launch, arguments: Sequence[Argument]) -> Launch:
+    """Adds the checks that arrays of one layout may pass at one call and fail at the next."""
+    updated = [i for i, argument in enumerate(arguments) if argument.is_updated]
+    nibbles = [i for i, argument in enumerate(arguments) if argument.element.bits == 4]
+
+    def checked(arrays: tuple[Array, ...]) -> list[Array]:
+        if len({id(arrays[i]) for i in updated if arrays[i].flags.writeable}) < len(updated):
+            check_no_overlap(arguments, tuple(map(admit, arguments, arrays)))
+        for i in nibbles:
+            if type(arrays[i]) is not PanelArray:
+                admit(arguments[i], arrays[i])
+        return launch(arrays)
+
+    return checked if updated or nibbles else launch
 
 
 def _with_bound(launch: Launch, constants: Mapping[int, Array]) -> Launch:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from shapewise.dialects.target import SUMS_IN_FLIGHT
 from shapewise.lowering.builder import Builder
 from shapewise.lowering.indices import Size
 from shapewise.lowering.kernels.lanes import sum_each
@@ -12,9 +13,6 @@ from shapewise.lowering.views import View
 Tile: TypeAlias = list[list[Vec]]
 Loader: TypeAlias = Callable[[int, Size], Vec]
 """Gives the operand of one row, or one column, of the tile at one step."""
-
-# Multiply-adds take four cycles and start two a cycle, so fewer sums than this leave the CPU idle.
-SUMS_IN_FLIGHT = 8
 
 
 def multiply_add(left: Vec, right: Vec, total: Vec) -> Vec:

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from shapewise.dialects.elements import F32, I8, I16, I32, U8
 from shapewise.dialects.panels import Panels, round_up
 from shapewise.dialects.plan import Plan
+from shapewise.dialects.target import SUMS_IN_FLIGHT
 from shapewise.lowering.buffers import temporary
 from shapewise.lowering.builder import Builder
 from shapewise.lowering.indices import Size
 from shapewise.lowering.kernels.activations import block_inputs
-from shapewise.lowering.kernels.contract import SUMS_IN_FLIGHT, Tile, contract, tile_of
+from shapewise.lowering.kernels.contract import Tile, contract, tile_of
 from shapewise.lowering.kernels.elementary import ROUNDER
 from shapewise.lowering.kernels.lanes import across_lanes
 from shapewise.lowering.kernels.multipliers import MAX_DIRECT_ROWS

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.dialects.plan import Plan
+from shapewise.dialects.target import SUMS_IN_FLIGHT
 from shapewise.lowering.buffers import scratch
 from shapewise.lowering.builder import Builder
 from shapewise.lowering.indices import Size, constant_part
 from shapewise.lowering.kernels.contract import (
-    SUMS_IN_FLIGHT,
     Tile,
     contract,
     dot_columns,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
+from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.target import Target
@@ -14,6 +15,9 @@ FIXED_ROW_TILE = 128
 """What kernel libraries align each expert's rows to. It is a candidate so that its cost can be measured."""
 _FEW_ROWS = 32  # beyond this, kernels that re-read their operands for each row tile never win
 _KEY_BLOCK = 96
+_STREAMED_KEY_BYTES = (
+    4096  # decoding alternates between keys and values this often, so that both streams keep flowing
+)
 
 
 @dataclass(frozen=True)
@@ -73,46 +77,44 @@ def _attention_plans(problem: Problem, target: Target, threads: int) -> Iterator
                 yield Plan(True, 1, "queries", tile, tile * tiles, _KEY_BLOCK)
     if rows <= _FEW_ROWS:
         tile = _even_tile(rows, target.registers // 4)
+        key_bytes = sizes["head_size"] * ELEMENTS[problem.types["k"]].size
+        block = min(64, round_up(ceil_div(_STREAMED_KEY_BYTES, key_bytes), target.lanes))
         for splits in {1, threads}:
             yield Plan(
-                True, 1, "head", tile, min(round_up(rows, tile), 4 * tile), 32, splits, pad=target.lanes
+                True, 1, "head", tile, min(round_up(rows, tile), 4 * tile), block, splits, pad=target.lanes
             )
     if problem.op == "attention":
-        yield from _tilings(False, rows, max(sizes["keys"], sizes["value_size"]), target, few_shapes=True)
+        yield from _tilings(False, rows, target, [256], [256])
 
 
-def _tilings(
-    fused: bool, rows: int, columns: int, target: Target, few_shapes: bool = False
-) -> Iterator[Plan]:
+def _tilings(fused: bool, rows: int, target: Target, blocked: list[int], direct: list[int]) -> Iterator[Plan]:
+    """The plans of a product, given the column blocks to try with each kernel."""
     height = target.tile_height(2)
-    all_rows = (
-        [8 * height]
-        if rows <= 8 * height
-        else [16 * height, 44 * height]
-        if rows > 16 * height
-        else [16 * height]
-    )
-    for block_rows in all_rows[:1] if few_shapes else all_rows:
-        for block_columns in (256,) if few_shapes or columns <= 64 else (64, 256):
-            yield Plan(fused, 1, "blocked", height, block_rows, block_columns)
+    for tiles in [8] if rows <= 8 * height else [8, 24]:
+        yield from (Plan(fused, 1, "blocked", height, tiles * height, columns) for columns in blocked)
     if rows <= _FEW_ROWS:
         tile = _even_tile(rows, target.registers // 4)
-        for block_columns in (256,) if few_shapes or columns <= 64 else (64, 512):
-            yield Plan(fused, 1, "direct", tile, tile if rows == tile else _FEW_ROWS, block_columns)
+        yield from (
+            Plan(fused, 1, "direct", tile, tile if rows == tile else _FEW_ROWS, columns) for columns in direct
+        )
 
 
 def _product_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     rows, columns = max(1, problem.sizes["m"]), problem.sizes["n"]
+    blocked = [block for block in (64, 256) if block == 64 or columns > 64]
     if problem.op == "grouped_matmul":
         height = target.tile_height(2)
-        for block_columns in (64, 256):
-            yield Plan(True, 1, "adaptive", height, 24 * height, block_columns)
-            yield Plan(True, 1, "blocked", height, FIXED_ROW_TILE, block_columns, align_rows=FIXED_ROW_TILE)
+        for block in blocked:
+            yield Plan(True, 1, "adaptive", height, 24 * height, block)
+            yield Plan(True, 1, "blocked", height, FIXED_ROW_TILE, block, align_rows=FIXED_ROW_TILE)
         return
+    direct = list(blocked)
+    if problem.options["weights"] == "along_n" and columns > 256:
+        # Weights that lie along N are read best in the longest runs that still give each core a share.
+        direct.append(min(4096, round_up(ceil_div(columns, target.cores), 64)))
     can_fuse = problem.op == "qmatmul" or problem.options.get("separate_bias", False)
-    yield from _tilings(can_fuse, rows, columns, target)
+    yield from _tilings(can_fuse, rows, target, blocked, direct)
     if can_fuse:
-        yield from _tilings(False, rows, columns, target, few_shapes=True)
+        yield from _tilings(False, rows, target, blocked[-1:], direct[-1:])
     if problem.options.get("activations") == "int8" and rows > _FEW_ROWS:
-        for block_columns in (64, 256):
-            yield Plan(True, 1, "direct", target.registers // 4, 64, block_columns)
+        yield from (Plan(True, 1, "direct", target.registers // 4, 64, block) for block in blocked)
