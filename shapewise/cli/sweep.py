@@ -64,14 +64,17 @@ def run(args: argparse.Namespace) -> int:
         plot.check_plottable(args.plot)
     results, complete = measuring.measure(args, _by_name(["default", *(args.policy or BUILT_IN_POLICIES)]))
 
-    if args.format and not args.output:
-        sys.stdout.write(_text(results, args.format, args.plans))
-    else:
-        report.print_tables(results, report.plain_console(), args.plans)
-    if args.output:
-        write_atomically(
-            args.output, _text(results, args.format or args.output.suffix[1:].lower(), args.plans)
-        )
-    if args.plot:
-        plot.draw(results, args.plot)
+    # Neither a closed pipe nor a full disk may lose what took minutes to measure.
+    try:
+        if args.output:
+            write_atomically(
+                args.output, _text(results, args.format or args.output.suffix[1:].lower(), args.plans)
+            )
+        if args.plot:
+            plot.draw(results, args.plot)
+    finally:
+        if args.format and not args.output:
+            sys.stdout.write(_text(results, args.format, args.plans))
+        else:
+            report.print_tables(results, report.plain_console(), args.plans)
     return 0 if complete else 1

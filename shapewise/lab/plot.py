@@ -86,7 +86,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
         panels.append((title, _regret_cell(policy), "Oranges", 1.0))  # type: ignore[arg-type]
     rows, columns = (set(labels) for labels in zip(*cells))
     # Side by side while that stays readable, and else two to a line.
-    per_line = len(panels) if len(columns) == 1 else 2
+    per_line = len(panels) if len(columns) == 1 or len(panels) * len(columns) <= 12 else 2
     lines = -(-len(panels) // per_line)
     width = per_line * max(3.2, _CELL_WIDTH * len(columns)) + 0.08 * max(map(len, rows)) + 0.4
     height = lines * (_CELL_HEIGHT * len(rows) + 1.1)

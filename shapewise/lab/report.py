@@ -34,14 +34,13 @@ def plain_console(stream: IO[str] | None = None) -> Console:
     return console
 
 
-def _table(*headers: str, left: Sequence[int] = (0,), title: str | None = None) -> Table:
+def _table(*headers: str, words: Sequence[int]) -> Table:
+    """On a narrow terminal, only the columns of `words` wrap. The others hold numbers."""
     columns = (
-        Column(header, justify="left" if number in left else "right", overflow="fold")
+        Column(header, overflow="fold") if number in words else Column(header, justify="right", no_wrap=True)
         for number, header in enumerate(headers)
     )
-    return Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, title=title, title_justify="left"
-    )
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
 
 
 def _ratio(ratio: float) -> Text:
@@ -50,7 +49,7 @@ def _ratio(ratio: float) -> Text:
 
 def print_tables(results: Sequence[Result], console: Console, every_plan: bool = False) -> None:
     for result in results if every_plan else ():
-        plans = _table(result.name, "time", "over best", "estimate", "chosen by", left=(0, 4))
+        plans = _table(result.name, "time", "over best", "estimate", "chosen by", words=(0, 4))
         for candidate in result.timed:
             plan = candidate.plan
             times = (
@@ -64,7 +63,7 @@ def print_tables(results: Sequence[Result], console: Console, every_plan: bool =
         console.print(plans, "")
 
     summary = regrets(results)
-    problems = _table("problem", "best plan", "time", "fusing", *summary, left=(0, 1))
+    problems = _table("problem", "best plan", "time", "fusing", *summary, words=(0, 1))
     for result in results:
         gain = f"{result.fusion_gain:.2f}" if result.fusion_gain else "-"
         best = brief(result.best), duration(result.seconds[result.best])
@@ -73,7 +72,7 @@ def print_tables(results: Sequence[Result], console: Console, every_plan: bool =
     legend = "x2: on two threads. fusing: the best unfused time over the best fused one.\n"
     console.print(f"\n{legend}Under each policy, its regret: its time over the best plan's.\n", style="dim")
 
-    policies = _table("regret of", "geometric mean", "worst", "at", left=(0, 3))
+    policies = _table("regret of", "geometric mean", "worst", "at", words=(0, 3))
     for policy, regret in summary.items():
         policies.add_row(policy, _ratio(regret.geometric_mean), _ratio(regret.worst), regret.worst_at)
     console.print(policies)
