@@ -1,5 +1,6 @@
 """Writing a file whole or not at all."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ def open_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A stream whose contents replace the file once the block ends well."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):
-            # A device or a pipe, such as /dev/stdout, must be written to, not replaced.
-            with open(path, "wb") as stream:
-                yield stream
+            # A device or a pipe, such as /dev/stdout, can be neither replaced nor rewound.
+            with open(path, "wb") as device:
+                yield (buffer := io.BytesIO())
+                device.write(buffer.getbuffer())
         else:
             with _replacing(Path(os.path.realpath(path))) as stream:
                 yield stream

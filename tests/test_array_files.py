@@ -1,5 +1,6 @@
 """Array files as users have them, and files that are written whole or not at all."""
 
+import io
 import json
 import os
 import pickle
@@ -128,6 +129,14 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
         stream.write(b"half of the n")
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_a_device_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        save_arrays(pipe, {"x": VALUES})
+        assert np.array_equal(np.load(io.BytesIO(reader.read()))["x"], VALUES)
+    assert pipe.is_fifo()
 
 
 def test_writing_keeps_links_and_permissions(tmp_path):

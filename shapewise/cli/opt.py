@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
 
@@ -35,6 +35,8 @@ _CODE_FORMATS = ("llvm", "asm")
 class _StockTool(xDSLOptMain):
     """What xdsl-opt has registered, without its reading of the command line."""
 
+    version_format = f"shapewise {version('shapewise')}, on xdsl {{xdsl_version}}"
+
     def __init__(self) -> None:
         self.available_frontends, self.available_passes, self.available_targets = {}, {}, {}
         self.ctx = Context()
@@ -44,15 +46,13 @@ class _StockTool(xDSLOptMain):
         self.register_all_targets()
 
 
-_registry = cache(_StockTool)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _registry().register_all_arguments(parser)
+    _StockTool().register_all_arguments(parser)
     parser.add_argument(
         "-p",
         "--passes",
-        default="",
+        action="append",
+        default=[],
         help=f"passes, separated by commas: {', '.join(PASSES)}, or any of xdsl-opt's",
     )
     parser.add_argument(
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     tool = _StockTool()
     tool.args, tool.ctx.allow_unregistered = args, args.allow_unregistered_dialect
     _sort_targets(tool)
-    passes = parse_passes(args.passes, tool.available_passes)
+    passes = parse_passes(",".join(filter(None, args.passes)), tool.available_passes)
     if args.input_file in (None, "-") and sys.stdin.isatty():
         print("reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
     text, name = load_text(path_or_stdin(args.input_file or "-"))
@@ -170,9 +170,8 @@ def _failing_as(what: str, location: str) -> Iterator[None]:
     except (ShapewiseError, ShrinkException):
         raise
     except Exception as error:
-        raise ShapewiseError(
-            f"{what} failed: {str(error).strip() or type(error).__name__}", location
-        ) from None
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ShapewiseError(f"{what} failed: {reason}", location) from None
 
 
 def _render(tool: _StockTool, module: ModuleOp) -> str:

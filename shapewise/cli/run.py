@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -37,7 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_shapes(parser)
     options.add_seed(parser)
-    parser.add_argument("--backend", choices=("native", "numpy", "reference"), default="native")
+    parser.add_argument(
+        "--backend",
+        choices=("native", "numpy", "reference"),
+        default="native",
+        help="machine code; the same loops with every access checked; or the tensor ops in float64",
+    )
     options.add_policy(parser)
     options.add_threads(parser)
     options.add_target(parser)
@@ -49,7 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.output and args.output.endswith((".npy", ".safetensors", ".mlir")):
         raise argparse.ArgumentError(None, f"-o writes a .npz file, so {args.output!r} would be misnamed")
+    if args.profile and args.backend != "native":
+        raise argparse.ArgumentError(None, f"--profile times native kernels, not the {args.backend} backend")
     module = read_module(path_or_stdin(args.file))
+    is_loops = LOOPS in entry_function(module).attributes
+    if is_loops and args.policy != "default":
+        warnings.warn("this IR is already loops, so --policy has nothing left to decide", stacklevel=1)
+    if args.check and args.backend == "reference":
+        warnings.warn("--check compares the reference with itself; use another backend", stacklevel=1)
     arguments = {argument.name: argument for argument in arguments_of(entry_function(module))}
     given = _read_inputs(args, arguments)
     inputs = make_inputs(module, given, args.shapes, args.seed)
@@ -57,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"made up from seed {args.seed}: {', '.join(made_up)}")
 
     # Loops are code: let the backend that checks each access meet them before the native one does.
-    check_loops = args.check and LOOPS in entry_function(module).attributes
+    check_loops = args.check and is_loops
     expected = (
         _call(_compile(module, args, "numpy"), inputs) if check_loops and args.backend == "native" else None
     )
