@@ -16,11 +16,11 @@ from shapewise.dialects.elements import BOOL, I64, element_of
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.buffers import temporary
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size
+from shapewise.lowering.indices import Size, static
 from shapewise.lowering.kernels.attention_by_head import attention_by_head
 from shapewise.lowering.kernels.attention_by_queries import attention_by_queries
 from shapewise.lowering.kernels.elementwise import copy
-from shapewise.lowering.kernels.heads import Attention, static
+from shapewise.lowering.kernels.heads import Attention
 from shapewise.lowering.kernels.product import Product, multiply
 from shapewise.lowering.kernels.scoring import Scoring
 from shapewise.lowering.kernels.softmax import softmax

@@ -128,6 +128,11 @@ def identical(a: Size, b: Size) -> bool:
     return isinstance(difference := a - b, int) and difference == 0
 
 
+def static(size: Size) -> int:
+    assert isinstance(size, int), "the verifier lets only batches, rows and lengths be dynamic"
+    return size
+
+
 def constant_part(size: Size) -> int:
     return size if isinstance(size, int) else size.constant
 

@@ -7,10 +7,9 @@ from shapewise.dialects.elements import F8, element_of
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
-from shapewise.lowering.indices import Size, identical
+from shapewise.lowering.indices import Size, identical, static
 from shapewise.lowering.kernels.activations import widen_rows
 from shapewise.lowering.kernels.experts import groups_by_count, groups_by_id, zero_padding
-from shapewise.lowering.kernels.heads import static
 from shapewise.lowering.kernels.integer_product import Integer, quantize_rows
 from shapewise.lowering.kernels.multipliers import Blocked, direct
 from shapewise.lowering.kernels.pack import dequantize

@@ -18,6 +18,7 @@ from shapewise.lowering.vectors import Variable, Vec
 from shapewise.lowering.views import View
 
 _MAX_TILE_ROWS = 8
+_LEAST_KEYS_PER_SPLIT = 64
 
 
 class _State:
@@ -33,9 +34,13 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
     height = min(plan.tile_rows, _MAX_TILE_ROWS)
     block_rows = round_up(plan.block_rows, height)
     state_size = round_up(attention.value_size, b.lanes) + 2 * b.lanes
-    blocks, splits = ceil_div(attention.rows, block_rows), plan.splits
-    work = attention.k.shape[2] * block_rows * (attention.head_size + attention.value_size) // splits
-    partial = temporary(b, (*attention.grid, blocks * block_rows, splits, state_size)) if splits > 1 else None
+    blocks, keys = ceil_div(attention.rows, block_rows), attention.k.shape[2]
+    splits = b.clamp(keys // _LEAST_KEYS_PER_SPLIT, 1, plan.splits)
+    work = keys // splits * block_rows * (attention.head_size + attention.value_size)
+    partial = None
+    if b.range(splits).high > 1:
+        partial = temporary(b, (*attention.grid, blocks * block_rows, plan.splits, state_size))
+        partial = partial.window((), (*partial.shape[:3], splits, state_size))
 
     grid = (*attention.grid, blocks, splits)
     with b.parallel("attention", grid, plan.threads, work) as (batch, kv_head, block, split):
@@ -46,7 +51,7 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
         task = _Task(b, head, first_row, states, height, plan.block_columns)
 
         first, end = head.first_key(first_row), head.end_key(first_row + block_rows - 1)
-        if splits > 1:
+        if partial:
             share = ceil_div(b.max(end - first, 0), splits)
             first, end = first + split * share, b.min(end, first + (split + 1) * share)
         with b.loop(0, round_up(rows, height)) as row:

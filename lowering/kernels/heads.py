@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size
+from shapewise.lowering.indices import Size, static
 from shapewise.lowering.kernels.scoring import Scoring
 from shapewise.lowering.views import View
 
@@ -42,11 +42,6 @@ class Attention:
     @property
     def value_size(self) -> int:
         return static(self.v.shape[3])
-
-
-def static(size: Size) -> int:
-    assert isinstance(size, int), "the verifier lets only batches, rows and lengths be dynamic"
-    return size
 
 
 class Head:

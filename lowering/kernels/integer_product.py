@@ -6,7 +6,7 @@ A quantized row is i32 words: the bytes of every block, then each block's scale 
 from collections.abc import Sequence
 
 from shapewise.dialects.elements import F32, I8, I16, I32, U8
-from shapewise.dialects.panels import Panels, round_up
+from shapewise.dialects.panels import Panels
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.target import SUMS_IN_FLIGHT
 from shapewise.lowering.buffers import temporary
@@ -16,7 +16,7 @@ from shapewise.lowering.kernels.activations import block_inputs
 from shapewise.lowering.kernels.contract import Tile, contract, tile_of
 from shapewise.lowering.kernels.elementary import ROUNDER
 from shapewise.lowering.kernels.lanes import across_lanes
-from shapewise.lowering.kernels.multipliers import MAX_DIRECT_ROWS
+from shapewise.lowering.kernels.multipliers import LONG_STEP, MAX_DIRECT_ROWS, even_step
 from shapewise.lowering.kernels.product import Block, Multiplier, RowTile, accumulate
 from shapewise.lowering.kernels.staging import Rows
 from shapewise.lowering.kernels.weights import PackedWeights, Weights
@@ -64,7 +64,7 @@ class Integer(Multiplier):
         is_narrow = (
             height * weights.width // b.lanes < SUMS_IN_FLIGHT // 2 and weights.columns > weights.width
         )
-        step = None if plan.block_rows <= height else round_up(_INPUTS_PER_CACHE_BLOCK, self.layout.block)
+        step = even_step(b, weights, LONG_STEP if plan.block_rows <= height else _INPUTS_PER_CACHE_BLOCK)
         super().__init__(b, height, weights.width * (2 if is_narrow else 1), step)
 
         bits, byte_dot = weights.element.bits, b.target.byte_dot

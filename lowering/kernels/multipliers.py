@@ -24,10 +24,11 @@ from shapewise.lowering.views import CACHE_LINE, View
 MAX_DIRECT_ROWS = 8
 _UNROLL = 4
 _ROWS_IN_PLACE = 8  # as many streams as hardware prefetchers follow well
-_TERMS_PER_SUM = 8192  # long rows are summed in two levels, to bound the rounding error
+LONG_STEP = 8192
+"""The cache block of a multiplier that reads its weights once: as long as rounding and the size of x allow."""
 
 
-def _even_step(b: Builder, weights: Weights, most: int) -> int:
+def even_step(b: Builder, weights: Weights, most: int) -> int:
     """The depth of a cache block: whole blocks of the weights, and about as long as the last."""
     unit = weights.layout.block if isinstance(weights, PackedWeights) and weights.layout.group else b.lanes
     depth = max(1, b.range(weights.depth).high)
@@ -58,7 +59,7 @@ class Blocked(_Staging):
 
     def __init__(self, b: Builder, weights: Weights, plan: Plan) -> None:
         height = min(plan.tile_rows, b.target.tile_height(weights.width // b.lanes))
-        step = _even_step(b, weights, min(MAX_BLOCK, b.target.l1_bytes // 2 // (4 * weights.width)))
+        step = even_step(b, weights, min(MAX_BLOCK, b.target.l1_bytes // 2 // (4 * weights.width)))
         super().__init__(b, plan, height, weights.width, step)
         self.weights, self.staged = weights, scratch(b, "panel", round_up(step, b.lanes), self.width)
         self.in_place = weights if isinstance(weights, PackedWeights) and weights.is_plain_f32 else None
@@ -98,9 +99,7 @@ class Streamed(_Staging):
         panels = max(1, min(2, SUMS_IN_FLIGHT // (height * weights.width // b.lanes)))
         panels = min(panels, ceil_div(max(1, b.range(weights.columns).high), weights.width))
         # Weights in place are read a few rows at a time, each from left to right.
-        step = _even_step(
-            b, weights, _TERMS_PER_SUM if isinstance(weights, PackedWeights) else _ROWS_IN_PLACE
-        )
+        step = even_step(b, weights, LONG_STEP if isinstance(weights, PackedWeights) else _ROWS_IN_PLACE)
         super().__init__(b, plan, height, weights.width * panels, step, 1 / weights.gain)
 
     def multiply(self, block: Block, tile: RowTile) -> None:
@@ -145,7 +144,7 @@ class Dotted(Multiplier):
 
     def __init__(self, b: Builder, weights: DenseWeights, plan: Plan) -> None:
         height, self.weights = min(plan.tile_rows, MAX_DIRECT_ROWS), weights
-        super().__init__(b, height, dot_columns(b, height), None)
+        super().__init__(b, height, dot_columns(b, height), even_step(b, weights, LONG_STEP))
 
     def multiply(self, block: Block, tile: RowTile) -> None:
         # A tile's outputs lie far apart, so that each of its rows of weights runs on into the next tile's.
@@ -153,10 +152,9 @@ class Dotted(Multiplier):
         back = block.panel * (self.width - 1)
         first_column = block.column - back
         rows = [self.weights.row(first_column + i * spacing) for i in range(self.width)]
-        for first, size in b.tiles(block.depth, _TERMS_PER_SUM):
-            x, weights = ([row.after(first) for row in side] for side in (tile.x, rows))
-            for sums, part in zip(tile.sums, dot_products(b, x, weights, size)):
-                accumulate(sums.after(-back).spaced(spacing), 0, part)
+        weights = [row.after(block.start) for row in rows]
+        for sums, part in zip(tile.sums, dot_products(b, tile.x, weights, block.depth)):
+            accumulate(sums.after(-back).spaced(spacing), 0, part)
 
 
 def direct(b: Builder, weights: Weights, plan: Plan) -> Multiplier:

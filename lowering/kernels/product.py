@@ -12,7 +12,7 @@ from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.buffers import scratch
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size
+from shapewise.lowering.indices import Size, static
 from shapewise.lowering.kernels.contract import Tile, tile_of
 from shapewise.lowering.kernels.staging import Rows, vectors
 from shapewise.lowering.kernels.weights import Weights
@@ -20,6 +20,8 @@ from shapewise.lowering.vectors import Vec
 from shapewise.lowering.views import CACHE_LINE, View
 
 _WIDEST_PANEL = 32
+_BLOCKS_PER_SUM = 128
+_TERMS_PER_SUM = 16384
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,9 @@ def accumulate(sums: View, at: Size, part: Vec, scale: Vec | None = None) -> Non
 
 
 class Multiplier:
-    """A register tile is `height` by `width`. A cache block has `depth_step` inputs; all of them, if None."""
+    """A register tile is `height` by `width`. A cache block has `depth_step` inputs."""
 
-    def __init__(self, b: Builder, height: int, width: int, depth_step: int | None) -> None:
+    def __init__(self, b: Builder, height: int, width: int, depth_step: int) -> None:
         self.b, self.height, self.width, self.depth_step = b, height, width, depth_step
         self.lanes = range(0, width, b.lanes)
 
@@ -162,12 +164,21 @@ def _accumulate_block(
         ceil_div(columns, width),
         product.weights.depth,
     )
-    with b.loop(0, round_up(computed_rows, height)) as row:
-        for at, _ in vectors(b, sums.shape[1]):
-            sums[row].store(at, b.splat(0))
+    _update(b, sums, round_up(computed_rows, height), lambda row, at: b.splat(0))
+    # Long sums go in two levels: now and then the recent part is set aside, which bounds the rounding error.
+    span = step * max(1, min(_BLOCKS_PER_SUM, _TERMS_PER_SUM // step))
+    earlier = _sums(b, *map(static, sums.shape))
+    with b.when(whole_depth > span):
+        _update(b, earlier, rows, lambda row, at: b.splat(0))
 
-    with b.loop(0, whole_depth, step) if step else b.loop(0, 1) as start:
-        depth = b.min(step, whole_depth - start) if step else whole_depth
+    def total(row: Size, at: Size) -> Vec:
+        return earlier[row].load(at) + sums[row].load(at)
+
+    with b.loop(0, whole_depth, step) as start:
+        with b.when((whole_depth > span) & (start > 0) & b.equal(start % span, 0)):
+            _update(b, earlier, rows, total)
+            _update(b, sums, rows, lambda row, at: b.splat(0))
+        depth = b.min(step, whole_depth - start)
         x = multiplier.rows(
             lambda row: product.x(first_row + b.min(row, rows - 1)), computed_rows, start, depth
         )
@@ -184,6 +195,14 @@ def _accumulate_block(
                     [sums[top + i].after(panel * width) for i in range(count)],
                 )
                 multiplier.multiply(block, RowTile(*operands, top // height, ceil_div(computed_rows, height)))
+    with b.when(whole_depth > span):
+        _update(b, sums, rows, total)
+
+
+def _update(b: Builder, sums: View, rows: Size, value: Callable[[Size, Size], Vec]) -> None:
+    with b.loop(0, rows) as row:
+        for at, _ in vectors(b, sums.shape[1]):
+            sums[row].store(at, value(row, at))
 
 
 def _store_block(

@@ -76,7 +76,8 @@ def _mangled(lanes: int, scalar: str) -> str:
 def gather(w: Writer, scalar: str, lanes: int, pointer: Value, count: Value, stride: Value) -> Value:
     result = zeros = constant(vector(lanes, scalar), 0)
     if count.number is not None and (stride.number is not None or count.number < 1):
-        if (used := min(count.number, lanes)) > 0 and stride.number == 1:
+        # A vector of one lane would trip an assertion in LLVM.
+        if (used := min(count.number, lanes)) > 1 and stride.number == 1:
             part = load(w, vector(used, scalar), pointer)
             return w.shuffle(part, constant(part.type, 0), [min(lane, used) for lane in range(lanes)])
         for lane in range(used):
@@ -100,7 +101,7 @@ def gather(w: Writer, scalar: str, lanes: int, pointer: Value, count: Value, str
 def scatter(w: Writer, scalar: str, value: Value, pointer: Value, count: Value, stride: Value) -> None:
     lanes = value.lanes
     if count.number is not None and (stride.number is not None or count.number < 1):
-        if (used := min(count.number, lanes)) > 0 and stride.number == 1:
+        if (used := min(count.number, lanes)) > 1 and stride.number == 1:
             store(w, w.shuffle(value, value, range(used)), pointer)
             return
         for lane in range(used):

@@ -15,6 +15,7 @@ FIXED_ROW_TILE = 128
 """What kernel libraries align each expert's rows to. It is a candidate so that its cost can be measured."""
 _FEW_ROWS = 32  # beyond this, kernels that re-read their operands for each row tile never win
 _KEY_BLOCK = 96
+_BLOCKS_PER_SUM = 512  # more key blocks than this, added in turn, could round worse than --check allows
 _STREAMED_KEY_BYTES = (
     4096  # decoding alternates between keys and values this often, so that both streams keep flowing
 )
@@ -54,12 +55,7 @@ def legal_plans(problem: Problem, target: Target, threads: int) -> list[Plan]:
     else:
         plans = [Plan(False, 1, "rowwise")]
     counts = {1, threads, *(4**power for power in range(1, 5) if 4**power < threads)}
-    return [
-        replace(plan, threads=count)
-        for count in sorted(counts)
-        for plan in plans
-        if plan.splits in (1, count)
-    ]
+    return [replace(plan, threads=count) for count in sorted(counts) for plan in plans]
 
 
 def _even_tile(rows: int, most: int) -> int:
@@ -70,16 +66,25 @@ def _even_tile(rows: int, most: int) -> int:
 def _attention_plans(problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
     sizes = problem.sizes
     rows = max(1, sizes["heads"] // sizes["kv_heads"] * sizes["queries"])
+    keys = sizes["keys"]
     for vectors in range(1, 4 if target.registers <= 16 else 5):
         tile = vectors * target.lanes
         for tiles in (1, 4):
             if tile * tiles < rows + tile or tile * tiles == target.lanes:
-                yield Plan(True, 1, "queries", tile, tile * tiles, _KEY_BLOCK)
+                yield Plan(
+                    True,
+                    1,
+                    "queries",
+                    tile,
+                    tile * tiles,
+                    _KEY_BLOCK * (1 if keys <= _KEY_BLOCK * _BLOCKS_PER_SUM else 4),
+                )
     if rows <= _FEW_ROWS:
         tile = _even_tile(rows, target.registers // 4)
         key_bytes = sizes["head_size"] * ELEMENTS[problem.types["k"]].size
         block = min(64, round_up(ceil_div(_STREAMED_KEY_BYTES, key_bytes), target.lanes))
-        for splits in {1, threads}:
+        least = next((n for n in (1, 16) if keys <= n * block * _BLOCKS_PER_SUM), 256)
+        for splits in sorted({least, max(least, threads)}):
             yield Plan(
                 True, 1, "head", tile, min(round_up(rows, tile), 4 * tile), block, splits, pad=target.lanes
             )

@@ -88,19 +88,20 @@ def _by_queries(problem: Problem, target: Target, plan: Plan) -> Kernel:
 
 def _by_head(problem: Problem, target: Target, plan: Plan) -> Kernel:
     s, lanes, height = problem.sizes, target.lanes, plan.tile_rows
+    splits = max(1, min(plan.splits, s["keys"] // 64))
     heads, rows = s["batch"] * s["kv_heads"], s["heads"] // s["kv_heads"] * s["queries"]
-    tiles, tasks = heads * ceil_div(rows, height), heads * ceil_div(rows, plan.block_rows) * plan.splits
+    tiles, tasks = heads * ceil_div(rows, height), heads * ceil_div(rows, plan.block_rows) * splits
     vectors = ceil_div(s["head_size"], lanes) + ceil_div(s["value_size"], lanes)
     keys = max(1, problem.visible_keys)
-    blocks = ceil_div(keys / plan.splits, plan.block_columns) * plan.splits
+    blocks = ceil_div(keys / splits, plan.block_columns) * splits
     counts = {
         "multiply": tiles * keys * vectors * height,
         "load": tiles * keys * vectors,
         "lane_sum": tiles * height * round_up(keys, lanes),
         "row_block": tiles * height * blocks,
-        "move": tiles * height * vectors * (blocks / 2 + 2 * plan.splits),
+        "move": tiles * height * vectors * (blocks / 2 + 2 * splits),
         "task": tasks,
-        "kernel": plan.splits > 1,
+        "kernel": splits > 1,
     }
     return _attention(problem, target, plan, tasks, counts, tiles * height * keys * vectors * lanes)
 

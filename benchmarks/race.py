@@ -1,0 +1,107 @@
+"""Timing engines against each other.
+
+Each engine has its own process, suspended while another is timed, so that no spinning thread pool
+slows a rival. Rounds interleave, and a wrong answer disqualifies a variant.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from statistics import median
+from typing import Any
+
+import numpy as np
+from engines import ENGINES
+from workloads import Workload
+
+ROUNDS = 5
+BURST_SECONDS = 0.08
+
+
+def burst(call: Callable[[], Any], seconds: float = BURST_SECONDS) -> float:
+    """The median seconds of a call, after one to warm up."""
+    call()
+    times: list[float] = []
+    stop = time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < stop:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
+def interleaved(calls: Sequence[Callable[[], Any]], rounds: int, seconds: float) -> list[list[float]]:
+    """For each call, its time in each round."""
+    return [list(times) for times in zip(*([burst(call, seconds) for call in calls] for _ in range(rounds)))]
+
+
+def _serve(engine: str, threads: int, pipe: Connection) -> None:
+    calls: dict[str, Callable[[], Any]] = {}
+    while True:
+        message = pipe.recv()
+        if message == "time":
+            pipe.send({name: burst(call) for name, call in calls.items()})
+            continue
+        work, answer = message
+        calls, notes = {}, []
+        try:
+            for name, call in ENGINES[engine](work, threads):
+                result = np.asarray(call(), np.float64).reshape(answer.shape)
+                error = np.linalg.norm(result - answer) / np.linalg.norm(answer)
+                if error <= work.tolerance:
+                    calls[name] = call
+                else:
+                    notes.append(f"{engine}/{name}: relative error {error:.1e}")
+        except Exception as failure:  # one engine's refusal must not end the comparison
+            notes.append(f"{engine}: {type(failure).__name__}: {str(failure)[:120]}")
+        pipe.send(notes)
+
+
+class Worker:
+    def __init__(self, label: str, engine: str, threads: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.label = label
+        self.pipe, far_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(engine, threads, far_end))
+        self.process.start()
+        far_end.close()
+
+    def ask(self, message: Any) -> Any:
+        assert self.process.pid
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.pipe.send(message)
+        reply = self.pipe.recv()
+        os.kill(self.process.pid, signal.SIGSTOP)
+        return reply
+
+
+@contextmanager
+def workers(threads: int) -> Iterator[list[Worker]]:
+    """One for each engine, and "alone": shapewise on one thread."""
+    started = [Worker("alone", "shapewise", 1), *(Worker(engine, engine, threads) for engine in ENGINES)]
+    try:
+        yield started
+    finally:
+        for worker in started:
+            worker.process.kill()
+
+
+def race(work: Workload, entrants: list[Worker]) -> dict[str, float]:
+    """Each worker's seconds per call, with its fastest variant."""
+    answer = work.answer()
+    for worker in entrants:
+        for note in worker.ask((work, answer)):
+            print("  note:", note, file=sys.stderr)
+    samples = defaultdict(list)
+    for _ in range(ROUNDS):
+        for worker in entrants:
+            for variant, seconds in worker.ask("time").items():
+                samples[worker.label, variant].append(seconds)
+    slowest_first = sorted(samples, key=lambda key: -median(samples[key]))
+    return {label: median(samples[label, variant]) for label, variant in slowest_first}
