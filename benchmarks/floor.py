@@ -15,7 +15,7 @@ _TASKS = 16
 
 
 def _loop(steps: int, sums: int, threads: int, step: Callable[[int], str]) -> sw.Program:
-    """Loop-level IR in which each of `sums` vectors goes through `step(i)`, which defines %next{i} from %sum{i}."""
+    """Loop-level IR that carries `sums` vectors; `step(i)` defines %next{i} from %sum{i}."""
     vector, each = f"vector<{find_target().lanes}xf32>", range(sums)
     body = "\n".join(step(i).replace("VECTOR", vector) for i in each)
     stores = "\n".join(f"simd.store %out[%own + {16 * i}], %done#{i}" for i in each)
@@ -34,7 +34,8 @@ def _loop(steps: int, sums: int, threads: int, step: Callable[[int], str]) -> sw
         %base = arith.muli %task, %task_size : i64
         {" ".join(f"%first{i} = simd.load %data[%zero + {i}] : {vector}" for i in each)}
         %done:{sums} = scf.for %i = %zero to %steps step %one
-            iter_args({", ".join(f"%sum{i} = %first{i}" for i in each)}) -> ({", ".join([vector] * sums)}) : i64 {{
+            iter_args({", ".join(f"%sum{i} = %first{i}" for i in each)})
+            -> ({", ".join([vector] * sums)}) : i64 {{
           %along = arith.muli %i, %lanes : i64
           %at = arith.addi %base, %along : i64
           {body}

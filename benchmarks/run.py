@@ -1,4 +1,7 @@
-"""Measure shapewise against its peers, its machine and its promises. Prints Markdown; exits 1 if a target is missed."""
+"""Measure shapewise against its peers, its machine and its promises.
+
+Prints Markdown, and exits with status 1 if a target is missed.
+"""
 
 import argparse
 import sys
@@ -14,7 +17,7 @@ from workloads import NEIGHBOURS, SUITE, Workload
 from shapewise.dialects.target import available_cores
 
 SUITES = {"suite": SUITE, "neighbours": NEIGHBOURS}
-_COLUMNS = "Workload | Ratio | Target | Fastest peer | Ours, ms | Share of floor | Over 1 thread | Peak MB | Compile, s"
+_COLUMNS = "Workload | Ratio | Target | Fastest peer | ms | Of floor | Over 1 thread | Peak MB | Compile, s"
 
 
 def _share_of_floor(work: Workload, seconds: float, threads: int) -> tuple[float, str]:

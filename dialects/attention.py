@@ -14,9 +14,10 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
-from shapewise.dialects.base import Shapes, SwOp, finite_number, flag, integers_from, one_of, option
+from shapewise.dialects.base import Shapes, SwOp
 from shapewise.dialects.elements import BOOL, F32, FLOATS, INTEGERS, element_of
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.options import finite_number, flag, integers_from, one_of, option
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
 MAX_HEAD_SIZE = 2**16

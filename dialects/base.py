@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import MemRefType, TensorType
@@ -14,108 +14,20 @@ from xdsl.utils.exceptions import VerifyException
 
 from shapewise.dialects.elements import Element, element_of
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.dialects.options import Option, one_of, option, plan_attribute, to_attribute
 from shapewise.dialects.panels import panels_of
-from shapewise.dialects.plan import Plan, PlanAttr
+from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
-T = TypeVar("T")
 Shapes = Mapping[str, Shape]
 
 BUILT_IN_POLICIES = ("default", "fused", "unfused")
 MAX_SIZE = 2**48
 MAX_RANK = 16
-_F32_MAX = 3.4028234e38
 
 
 class OpError(VerifyException, ShapewiseError):
     """A failed verification, which both xDSL's tools and our callers catch."""
-
-
-class _Option(property):
-    """Marks a property as one of the op's attributes."""
-
-
-def option(name: str, read: Callable[[Attribute], T], default: T) -> T:
-    """An attribute, read as a Python value. `read` raises ValueError to say what it wants."""
-
-    def get(op: IRDLOperation) -> T:
-        if (attribute := op.attributes.get(name)) is None:
-            return default
-        try:
-            return read(attribute)
-        except ValueError as wanted:
-            raise ShapewiseError(f"{name} must be {wanted}, not {attribute}") from None
-
-    return cast(T, _Option(get))
-
-
-def finite_number(attribute: Attribute) -> float | None:
-    if (
-        isinstance(attribute, builtin.FloatAttr | builtin.IntegerAttr)
-        and abs(attribute.value.data) <= _F32_MAX
-    ):
-        return float(attribute.value.data)
-    raise ValueError("a finite number")
-
-
-def integer_from(least: int) -> Callable[[Attribute], int | None]:
-    def read(attribute: Attribute) -> int:
-        if isinstance(attribute, builtin.IntegerAttr) and attribute.value.data >= least:
-            return attribute.value.data
-        raise ValueError(f"an integer of at least {least}")
-
-    return read
-
-
-def integers_from(least: int, count: int | None = None) -> Callable[[Attribute], tuple[int, ...]]:
-    def read(attribute: Attribute) -> tuple[int, ...]:
-        if isinstance(attribute, builtin.DenseArrayBase) and attribute.elt_type in (builtin.i32, builtin.i64):
-            values = tuple(map(int, attribute.iter_values()))
-            if count in (None, len(values)) and all(value >= least for value in values):
-                return values
-        raise ValueError(f"array<i64: ...> with {count or 'only'} integers of at least {least}")
-
-    return read
-
-
-def one_of(*choices: str) -> Callable[[Attribute], str]:
-    def read(attribute: Attribute) -> str:
-        if not isinstance(attribute, builtin.StringAttr):
-            raise ValueError("a string")
-        if choices and attribute.data not in choices:
-            raise ValueError(" or ".join(f'"{choice}"' for choice in choices))
-        return attribute.data
-
-    return read
-
-
-def flag(attribute: Attribute) -> bool:
-    if isinstance(attribute, builtin.UnitAttr):
-        return True
-    raise ValueError("given without a value")
-
-
-def _plan_attribute(attribute: Attribute) -> PlanAttr | None:
-    if isinstance(attribute, PlanAttr):
-        return attribute
-    raise ValueError("#sw.plan<...>")
-
-
-def to_attribute(value: Any) -> Attribute:
-    match value:
-        case Attribute():
-            return value
-        case Plan():
-            return PlanAttr.of(value)
-        case True:
-            return builtin.UnitAttr()
-        case int():
-            return builtin.IntegerAttr(value, 64)
-        case float():
-            return builtin.FloatAttr(value, 64)
-        case str():
-            return builtin.StringAttr(value)
-    return builtin.DenseArrayBase.from_list(builtin.i64, list(value))
 
 
 def check_type(ir_type: Attribute) -> None:
@@ -139,7 +51,7 @@ class SwOp(IRDLOperation):
     PACKABLE: ClassVar[tuple[str, ...]] = ()
     """The operands that may be stored in panels."""
 
-    pinned = option("plan", _plan_attribute, None)
+    pinned = option("plan", plan_attribute, None)
     reason = option("reason", one_of(), "")
     policy = option("policy", one_of(*BUILT_IN_POLICIES), "")
 
@@ -202,8 +114,8 @@ class SwOp(IRDLOperation):
             raise ShapewiseError(
                 f"{name} must hold {' or '.join(map(str, elements))}, not {element_of(value)}"
             )
-        if rank not in (None, len(shape_of(value.type))):
-            raise ShapewiseError(f"{name} must have rank {rank}, not {len(shape_of(value.type))}")
+        if rank not in (None, given := len(shape_of(cast(Attribute, value.type)))):
+            raise ShapewiseError(f"{name} must have rank {rank}, not {given}")
 
     def expect_same_element(self, first: str, *others: str) -> None:
         wanted = element_of(getattr(self, first))
@@ -236,7 +148,7 @@ class SwOp(IRDLOperation):
 
     def _check_attributes(self) -> None:
         known = [
-            n for base in type(self).__mro__ for n, member in vars(base).items() if type(member) is _Option
+            n for base in type(self).__mro__ for n, member in vars(base).items() if type(member) is Option
         ]
         known[known.index("pinned")] = "plan"
         for name in self.attributes:

@@ -6,9 +6,10 @@ from xdsl.dialects.builtin import ShapedType
 from xdsl.irdl import irdl_op_definition, operand_def, result_def, traits_def
 from xdsl.traits import Pure
 
-from shapewise.dialects.base import Shapes, SwOp, integers_from, one_of, option
+from shapewise.dialects.base import Shapes, SwOp
 from shapewise.dialects.elements import ELEMENTS, FLOATS, element_of
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.options import integers_from, one_of, option
 from shapewise.dialects.sizes import UNKNOWN, Shape, Sizes, shape_of
 
 

@@ -101,7 +101,7 @@ class Panels:
             rows = padded
         if self.per_word == 1:
             return rows
-        words = np.ascontiguousarray(rows).view(np.uint32)
+        words: Array = np.ascontiguousarray(rows).view(np.uint32)
         if self.per_word == 8:
             # Values 0..3 take the low nibbles and 4..7 the high ones: a mask yields four bytes in order.
             words = words[:, 0::2] & 0x0F0F0F0F | (words[:, 1::2] & 0x0F0F0F0F) << 4

@@ -14,9 +14,10 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
-from shapewise.dialects.base import Shapes, SwOp, flag, integer_from, integers_from, one_of, option
+from shapewise.dialects.base import Shapes, SwOp
 from shapewise.dialects.elements import F8, F32, FLOATS, I8, INTEGERS, QUANTIZED, element_of
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.options import flag, integer_from, integers_from, one_of, option
 from shapewise.dialects.panels import Panels, ceil_div, panels_of, weight_panels
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
@@ -61,7 +62,7 @@ class MatmulOp(WeightedOp):
 
     @property
     def streams_a(self) -> bool:
-        """Whether b is only a few vectors, so that a plays the weights and the result is computed transposed."""
+        """Whether b is only a few vectors, so that a plays the weights and the product is transposed."""
         a, b = shape_of(self.a.type), shape_of(self.b.type)
         rows, columns = a[-2] if len(a) > 1 else 1, b[-2 if self.transpose_b else -1] if len(b) > 1 else 1
         is_few = isinstance(columns, int) and columns <= _FEW_VECTORS

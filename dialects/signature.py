@@ -8,10 +8,11 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, MemRefType, ModuleO
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, BlockArgument, SSAValue
 
-from shapewise.dialects.base import SwOp, check_type, integers_from, to_attribute
+from shapewise.dialects.base import SwOp, check_type
 from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import Element, element_of
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.dialects.options import integers_from, to_attribute
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.sizes import UNKNOWN, Shape, Sizes, shape_of
 

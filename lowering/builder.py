@@ -1,6 +1,5 @@
 """The loop builder: loops, branches and kernels as Python constructs that build IR."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,7 +12,7 @@ from shapewise.dialects.elements import F32, Element
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import WORK_PER_CLAIM
 from shapewise.dialects.target import Target
-from shapewise.lowering.indices import Index, IndexMath, Size, Truth, integer_attribute
+from shapewise.lowering.indices import Index, IndexMath, Size, Truth, integer_attribute, product
 from shapewise.lowering.ranges import Range
 from shapewise.lowering.scopes import Scopes
 from shapewise.lowering.vectors import Vec, splat, vector_type
@@ -101,7 +100,7 @@ class Builder(IndexMath):
     @contextmanager
     def parallel(self, kernel: str, grid: Sequence[Size], threads: int, work: Size) -> Iterator[list[Size]]:
         """One kernel, with a task for each point of the grid. `work` is a task's multiply-adds, roughly."""
-        count: Size = math.prod(grid)  # type: ignore[assignment]
+        count = product(grid)
         grain = 1 if threads == 1 else WORK_PER_CLAIM // self.clamp(work, 1, WORK_PER_CLAIM)
         operands = [self.value(count), self.value(grain)]
         with self.scopes.nested("kernel", operands[0].type) as scope:

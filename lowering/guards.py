@@ -1,4 +1,4 @@
-"""Checks on the values of index operands. They all run before the first kernel, so an error writes nothing."""
+"""Checks on the values of index operands. All run before the first kernel, so an error writes nothing."""
 
 from shapewise.dialects.attention import AttentionOp, CachedAttentionOp, HeadMatmulOp, MaskedSoftmaxOp
 from shapewise.dialects.base import SwOp

@@ -5,6 +5,7 @@ Indices are born i32, and sw-widen-indices widens those that need it.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -41,12 +42,12 @@ class Index:
             return self._with(
                 {value: factor * other for value, factor in self.terms.items()}, self.constant * other
             )
-        product = other * self.constant + (self - self.constant) * other.constant
+        total = other * self.constant + (self - self.constant) * other.constant
         for value, factor in self.terms.items():
             for other_value, other_factor in other.terms.items():
                 pair = sorted((value, other_value), key=self.math.scopes.place)
-                product += self.math.wrap(self.math.binary(arith.MuliOp, *pair)) * (factor * other_factor)
-        return product
+                total += self.math.wrap(self.math.binary(arith.MuliOp, *pair)) * (factor * other_factor)
+        return total
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -133,6 +134,13 @@ def static(size: Size) -> int:
     return size
 
 
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
 def constant_part(size: Size) -> int:
     return size if isinstance(size, int) else size.constant
 
@@ -164,16 +172,16 @@ class IndexMath:
         return Range(low, high)
 
     def constant(self, number: int, ir_type: IntegerType = i32) -> SSAValue:
-        """One too large for i32 is spelled as i32 arithmetic, so that widening alone decides on widths."""
+        """One too large for i32 is spelled as i32 arithmetic, so that only widening makes i64."""
         if ir_type == i32 and not Range(number, number).fits_i32:
             high, low = divmod(number, _RADIX)
-            product = self.binary(arith.MuliOp, self.constant(_RADIX), self.constant(high))
-            return self.binary(arith.AddiOp, product, self.constant(low)) if low else product
+            scaled = self.binary(arith.MuliOp, self.constant(_RADIX), self.constant(high))
+            return self.binary(arith.AddiOp, scaled, self.constant(low)) if low else scaled
         attribute = integer_attribute(number, ir_type)
         return self.scopes.numbered(arith.ConstantOp, (), ir_type, hoist=True, value=attribute)
 
     def value(self, size: Size) -> SSAValue:
-        """The IR value of a size. Terms are summed from the outermost in, so that invariant sums leave loops."""
+        """The IR value of a size. Outer terms are summed first, so that invariant sums leave loops."""
         if isinstance(size, int):
             return self.constant(size)
         total = None

@@ -4,8 +4,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.attention import AttentionOp
-from shapewise.dialects.base import to_attribute
 from shapewise.dialects.glue import PadOp, SliceOp, WindowOp
+from shapewise.dialects.options import to_attribute
 from shapewise.dialects.sizes import shape_of
 
 

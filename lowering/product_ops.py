@@ -121,7 +121,7 @@ def lower_grouped_matmul(values: Values, op: GroupedMatmulOp, plan: Plan) -> Non
     source, layout = values[op.x], weights.layout
     x = rows_of(source)[1]
     if op.row_scales or source.element is F8 or layout.padded_depth != layout.depth:
-        scales = (rows_of(values[op.row_scales])[1], op.block_shape[1]) if op.row_scales else None
+        scales = (rows_of(values[op.row_scales])[1], op.block_shape[-1]) if op.row_scales else None
         x = widen_rows(b, x, count, layout, plan.threads, scales, lambda row: groups.is_padding(row) >= 0)
     zero_padding(b, groups, results, count, weights.columns, plan.threads)
 

@@ -1,6 +1,5 @@
 """What each tensor of a function becomes: its sizes, and the view that holds it."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.sizes import Dim, Sizes
 from shapewise.lowering.buffers import constant_view, temporary
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size
+from shapewise.lowering.indices import Size, product
 from shapewise.lowering.kernels.pack import pack
 from shapewise.lowering.kernels.staging import Rows
 from shapewise.lowering.views import View
@@ -114,7 +113,7 @@ class Values:
 def rows_of(view: View) -> tuple[Size, Rows]:
     """All the leading axes as one: how many rows there are, and each by its number."""
     *leading, columns = view.shape
-    count: Size = math.prod(leading)  # type: ignore[assignment]
+    count = product(leading)
     if flat := view.reshaped((count, columns)):
         return count, flat.__getitem__
     return count, lambda row: view[view.b.unravel(row, leading)]

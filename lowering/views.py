@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from shapewise.dialects import simd
 from shapewise.dialects.elements import F32, Element
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size, constant_part, identical, integer_attribute
+from shapewise.lowering.indices import Size, constant_part, identical, integer_attribute, product
 from shapewise.lowering.vectors import Vec, vector_type
 
 CACHE_LINE = 64
@@ -20,7 +19,7 @@ _MAX_DISPLACEMENT = 1 << 20
 
 
 def row_major(shape: Sequence[Size]) -> tuple[Size, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))  # type: ignore[type-var]
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +130,7 @@ class View:
         )
 
     def raw(self, at: Size, count: Size | None = None, lanes: int | None = None) -> Vec:
-        """From a view of rank 1: `count` elements as they are stored, then zeros. Nothing past them is read."""
+        """From a view of rank 1: `count` elements as stored, then zeros. Nothing past them is read."""
         lanes = lanes or self.b.lanes
         extent = self._extent(count, lanes)
         op = self._access(

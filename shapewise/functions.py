@@ -32,7 +32,7 @@ def _call(kind: type[SwOp], operands: tuple[Any, ...], options: tuple[Any, ...],
     """A call like an earlier one goes straight to that one's launch."""
     try:
         layouts = [a is not None and (type(a), a.shape, a.strides, a.dtype) for a in operands]
-        key = (kind, options, Settings.threads, packed and packed._signature, *layouts)
+        key: Any = (kind, options, Settings.threads, packed and packed._signature, *layouts)
         launch = _launches.get(key)
     except (AttributeError, TypeError):  # not arrays
         key = launch = None
@@ -119,5 +119,5 @@ def grouped_matmul(
     row_counts: Array | None = None,
     row_scales: Array | None = None,
 ) -> Array:
-    """Each row of x times its expert's weights: x [M, K] with `group_ids`, or x [G, M, K] with `row_counts`."""
+    """Each row times its expert's weights: x [M, K] with `group_ids`, or [G, M, K] with `row_counts`."""
     return _call(GroupedMatmulOp, (x, group_ids, row_counts, row_scales), (), _checked(packed))

@@ -37,7 +37,7 @@ class Settings:
 
 
 def set_num_threads(n: int) -> None:
-    """Bound the threads of the functions, and of programs compiled without `threads`. A plan may use fewer."""
+    """Bound the threads of the functions, and of programs compiled without `threads`."""
     Settings.threads = checked_threads(n)
 
 

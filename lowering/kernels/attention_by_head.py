@@ -136,14 +136,16 @@ class _Task:
                 self.scores[i].store(first, vector)
 
     def _update_softmax(self, row: Size, i: Size, start: Size, count: Size) -> None:
-        """Turn one row's scores into weights, and leave the factor that brings its earlier sums up to date."""
+        """Turn one row's scores into weights, and leave the factor that updates its earlier sums."""
         b, head, scoring = self.b, self.head, self.scoring
         scores, state, query = self.scores[i], _State(b, self.states[row + i]), self.first_row + row + i
         mask, end = head.mask(query), b.min(count, head.end_key(query) - start)
         before = state.maximum.load(0)
         running = Variable(before)
         with b.loop(0, count, b.lanes) as at:
-            score = scoring.adjust(scores.load(at), mask and mask.load_broadcast(start + at, count - at))
+            score = scoring.adjust(
+                scores.load(at), mask.load_broadcast(start + at, count - at) if mask else None
+            )
             scores.store(at, score := hide_outside(b, score, head.first_key(query) - start - at, end - at))
             running.value = score.max(running.value)
         maximum = across_lanes(running.value, Vec.max)

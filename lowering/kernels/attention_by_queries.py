@@ -201,7 +201,7 @@ class _Task:
 
 
 def _even_tiles(b: Builder, total: int, most: int) -> Iterator[tuple[Size, int]]:
-    """Tiles whose sizes differ by one at most: 13 is 5, 4, 4, because a tile of 1 takes as long as one of 4."""
+    """Tiles of nearly equal sizes: 13 is 5, 4, 4, because a tile of 1 takes as long as one of 4."""
     size, larger = divmod(total, ceil_div(total, most))
     for start, stop, step in ((0, larger * (size + 1), size + 1), (larger * (size + 1), total, size)):
         if start < stop:

@@ -22,7 +22,8 @@ def _merged(views: Sequence[View]) -> list[View]:
             axes[-1] = (axes[-1][0] * size, strides)
         elif not identical(size, 1):
             axes.append((size, strides))
-    axes = [(1, [1] * len(views))] * (2 - len(axes)) + axes  # type: ignore[list-item]
+    while len(axes) < 2:
+        axes.insert(0, (1, [1 for _ in views]))
     shape = tuple(size for size, _ in axes)
     return [replace(view, shape=shape, strides=tuple(s[i] for _, s in axes)) for i, view in enumerate(views)]
 

@@ -1,4 +1,4 @@
-"""Moving values between lanes. Shuffles stay within groups of four lanes where they can, as hardware prefers."""
+"""Moving values between lanes. Shuffles stay within groups of four where they can, as CPUs prefer."""
 
 from collections.abc import Callable, Sequence
 

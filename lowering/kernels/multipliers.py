@@ -25,7 +25,7 @@ MAX_DIRECT_ROWS = 8
 _UNROLL = 4
 _ROWS_IN_PLACE = 8  # as many streams as hardware prefetchers follow well
 LONG_STEP = 8192
-"""The cache block of a multiplier that reads its weights once: as long as rounding and the size of x allow."""
+"""The cache block of a multiplier that reads its weights once: as long as rounding allows."""
 
 
 def even_step(b: Builder, weights: Weights, most: int) -> int:
@@ -55,7 +55,7 @@ class _Staging(Multiplier):
 
 
 class Blocked(_Staging):
-    """For many rows. A block of x and one panel of weights become f32 once, and stay in cache for all tiles."""
+    """For many rows. A block of x and a panel of weights become f32 once, and stay in cache."""
 
     def __init__(self, b: Builder, weights: Weights, plan: Plan) -> None:
         height = min(plan.tile_rows, b.target.tile_height(weights.width // b.lanes))
@@ -85,7 +85,7 @@ class Blocked(_Staging):
         """The first few tiles each fetch a share of the next panel, at a pace that memory can keep."""
         b, weights = self.b, self.weights
         if b.range(weights.columns).high * b.range(weights.depth).high * 4 > b.target.l1_bytes:
-            offset, pace = constant_part(k) % _UNROLL, ceil_div(_UNROLL, b.clamp(tile.count, 1, _UNROLL))
+            offset, pace = constant_part(k) % _UNROLL, ceil_div(_UNROLL, b.clamp(tile.tiles, 1, _UNROLL))
             progress = (b.min(tile.number, _UNROLL - 1) * (block.depth // _UNROLL) + k // _UNROLL) * pace
             weights.prefetch(block.next_column, block.next_start + progress, k - offset, offset)
 

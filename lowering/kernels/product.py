@@ -54,8 +54,8 @@ class RowTile(NamedTuple):
     x: Sequence[View]
     sums: Sequence[View]
     number: Size
-    """Its number among the `count` that share the block."""
-    count: Size
+    """Its number among the `tiles` that share the block."""
+    tiles: Size
 
 
 def accumulate(sums: View, at: Size, part: Vec, scale: Vec | None = None) -> None:
@@ -101,7 +101,7 @@ def multiply(
     product_at: Callable[[Sequence[Size]], Product],
     choices: Sequence[Choice],
 ) -> None:
-    """One product for each point of `batch`. `extent` bounds their rows (None if unknown), columns and depth."""
+    """One product for each point of `batch`. `extent` bounds the rows (None if unknown), columns, depth."""
     (most_rows, most_columns, most_depth), plan = extent, choices[-1][1]
     block_rows = round_up(plan.block_rows, plan.align_rows)
     block_columns = min(round_up(plan.block_columns, _WIDEST_PANEL), max(1, b.range(most_columns).high))
@@ -118,10 +118,11 @@ def multiply(
     with b.parallel(kernel, grid, plan.threads, work) as point:
         if most_rows is None:
             product, column = product_at(point[1:]), point[0] * block_columns
-            first_row, end_row = 0, product.rows
+            first_row: Size = 0
+            end_row = product.rows
         else:
             product, column = product_at(point[:-2]), point[-1] * block_columns
-            end_row = (first_row := point[-2] * block_rows) + 1  # type: ignore[assignment]
+            end_row = (first_row := point[-2] * block_rows) + 1
         columns = b.min(block_columns, product.weights.columns - column)
         with (
             b.when(isinstance(most_columns, int) or columns > 0),

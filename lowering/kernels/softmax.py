@@ -51,7 +51,9 @@ def _softmax_row(
 ) -> None:
     def score(at: Size, count: Size) -> Vec:
         dots = source.load(at, count) * scoring.dot_scale
-        return hide_outside(b, scoring.adjust(dots, mask and mask.load_broadcast(at, count)), 0, count)
+        return hide_outside(
+            b, scoring.adjust(dots, mask.load_broadcast(at, count) if mask else None), 0, count
+        )
 
     running = Variable(b.splat(LOWEST))
     for at, count in b.tiles(size, b.lanes):

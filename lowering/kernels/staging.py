@@ -1,4 +1,4 @@
-"""Copying tiles between arguments, of any type and strides, and the f32 scratch that the microkernel reads."""
+"""Copying tiles between arguments, of any type and strides, and the microkernel's f32 scratch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias

@@ -47,7 +47,7 @@ class DenseWeights:
         return self.matrix.transposed[k].load(column, self.columns - column)
 
     def prefetch(self, column: Size, k: Size, step: Size, offset: int) -> None:
-        """Fetch part of the panel at `column`, near input k. All steps of a block, with their offsets, cover it."""
+        """Fetch part of the panel at `column`, near input k; a block's steps and offsets cover it all."""
         if self.runs_along_depth:
             self.matrix[column + step % self.width + offset].prefetch(k, level=2)
         else:
@@ -60,10 +60,10 @@ class DenseWeights:
                 for lane in range(0, self.width, b.lanes):
                     panel[k].store(lane, self.load(column + lane, start + k))
             return
-        with b.loop(0, self.width, b.lanes) as lane:
-            rows = [self.row(column + lane + i).after(start) for i in range(b.lanes)]
+        with b.loop(0, self.width, b.lanes) as first:
+            rows = [self.row(column + first + i).after(start) for i in range(b.lanes)]
             for k, vector in columns_of(b, rows, depth):
-                panel[k].store(lane, vector)
+                panel[k].store(first, vector)
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,10 @@ class PackedWeights:
         return word.bits_as(I8).shuffle(picks, word.like(0).bits_as(I8)).bits_as(I32).to(F32)
 
     def scale(self, column: Size, block: Size) -> Vec | None:
-        return self.scales and self._factor(self.scales, column, block)
+        return self._factor(self.scales, column, block) if self.scales else None
 
     def zero_point(self, column: Size, block: Size, gain: int = 1) -> Vec | None:
-        return self.zero_points and self._factor(self.zero_points, column, block) * gain
+        return self._factor(self.zero_points, column, block) * gain if self.zero_points else None
 
     def _factor(self, factors: View, column: Size, block: Size) -> Vec:
         line, lane = self._line(factors, column, block)

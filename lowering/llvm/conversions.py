@@ -1,4 +1,7 @@
-"""Conversions between element types. Where a CPU has no instruction LLVM would call a missing library, so bits do it."""
+"""Conversions between element types.
+
+Where a CPU has no instruction for one, LLVM would call a library that is not there, so bit operations do it.
+"""
 
 from shapewise.dialects.elements import BF16, F8, F16, F32, Element
 from shapewise.lowering.llvm.writer import Value, Writer, constant

@@ -40,7 +40,7 @@ RULES: dict[type[Operation], Rule] = {}
 
 
 def emits(*kinds: type[Operation]) -> Callable[[Rule], Rule]:
-    """Register the rule for some ops. It gets the emitter, the op and its operands, and returns the result."""
+    """Register the rule for some ops. It takes the emitter, the op and its operands."""
 
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(kinds, rule))

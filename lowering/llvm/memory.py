@@ -6,7 +6,8 @@ NumPy's arrays may be unaligned, so every access states an alignment of one.
 from shapewise.lowering.llvm.writer import Value, Writer, constant, counting, vector
 
 # The slow way, out of line. It saves the registers that it uses, so its callers spill nothing.
-_COPY = """define internal preserve_allcc void @copy.{t}(ptr %to, i64 %to_step, ptr %from, i64 %from_step, i64 %count) noinline nounwind {{
+_COPY = """define internal preserve_allcc void @copy.{t}(
+    ptr %to, i64 %to_step, ptr %from, i64 %from_step, i64 %count) noinline nounwind {{
 entry:
   br label %test
 test:

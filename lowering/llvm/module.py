@@ -20,6 +20,8 @@ from shapewise.lowering.llvm.manifest import ALIGNMENT, SCRATCH, THREAD_LIMIT, T
 from shapewise.lowering.llvm.writer import Value, constant, type_of
 from shapewise.lowering.ranges import unproved
 
+_KERNEL = "ptr noalias %closure, i64 %first, i64 %last, ptr noalias %scratch"
+
 
 def emit_module(function: FuncOp, target: Target) -> tuple[str, Manifest]:
     """The functions refer to the attributes #0, which are left for whoever compiles them to define."""
@@ -38,7 +40,7 @@ def emit_module(function: FuncOp, target: Target) -> tuple[str, Manifest]:
     parts = [
         *module.declarations,
         *(
-            f"define internal void @{name}(ptr noalias %closure, i64 %first, i64 %last, ptr noalias %scratch) #0 {{\n{body}\n  ret void\n}}"
+            f"define internal void @{name}({_KERNEL}) #0 {{\n{body}\n  ret void\n}}"
             for body, name in module.kernels.items()
         ),
         f"define i64 @measure(ptr %frame, ptr %report) #0 {{\n{measure.body()}\n  ret i64 0\n}}",

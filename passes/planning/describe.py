@@ -40,10 +40,8 @@ def planning_shapes(function: FuncOp, real: Shapes | None) -> Shapes:
 def describe(unit: SwOp | AttentionGroup | BiasGroup, shapes: Shapes) -> Problem:
     match unit:
         case AttentionGroup():
-            types = {name: getattr(unit, name) for name in ("q", "k", "v", "mask")} | {
-                "result": unit.ops[-1].output
-            }
-            return _attention("attention", *unit.sizes(shapes), _names(types), {"spelled_out": True})
+            values = {"q": unit.q, "k": unit.k, "v": unit.v, "mask": unit.mask, "result": unit.ops[-1].output}
+            return _attention("attention", *unit.sizes(shapes), _names(values), {"spelled_out": True})
         case BiasGroup():
             product = describe(unit.product, shapes)
             return Problem(
@@ -149,5 +147,7 @@ def _grouped(op: GroupedMatmulOp, shapes: Shapes, types: dict[str, str]) -> Prob
     rows = math.prod(shapes[op.x][:-1])
     if op.expected_rows is not None:
         rows = min(rows, max(1, op.expected_rows) * experts)
-    options: dict[str, Any] = {"weights": "packed"} | ({"group_size": op.block_shape[1]} if op.scales else {})
+    options: dict[str, Any] = {"weights": "packed"} | (
+        {"group_size": op.block_shape[-1]} if op.scales else {}
+    )
     return Problem("grouped_matmul", _product(1, rows, n, k) | {"experts": experts}, types, options)

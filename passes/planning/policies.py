@@ -56,24 +56,22 @@ def _failure(name: str, error: BaseException, when: str) -> ShapewiseError:
     return ShapewiseError(f"policy {name} raised {type(error).__name__}{when}: {error}", location)
 
 
-def _microseconds(candidate: Candidate) -> str:
-    return f"{candidate.estimate * 1e6:,.1f} us"
+def _summary(candidate: Candidate) -> str:
+    threads = f"{candidate.threads} thread{'s' * (candidate.threads > 1)}"
+    return f"{candidate.estimate * 1e6:,.1f} us {'fused' if candidate.fused else 'unfused'} on {threads}"
 
 
 def _cheapest(problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
-    best = min(candidates, key=lambda candidate: candidate.estimate)
-    rivals = []
-    for rival in sorted(candidates, key=lambda candidate: candidate.estimate):
-        if (rival.fused, rival.threads) not in [(other.fused, other.threads) for other in (best, *rivals)]:
-            rivals.append(rival)
-    against = [
-        f"{_microseconds(rival)} {'fused' if rival.fused else 'unfused'} on {rival.threads} thread{'s' * (rival.threads > 1)}"
-        for rival in rivals
-        if rival.fused == best.fused or rival.threads == best.threads
+    """Its reason names the best plans that differ from it in fusion alone, or in threads alone."""
+    families: dict[tuple[bool, int], Candidate] = {}
+    for candidate in sorted(candidates, key=lambda candidate: candidate.estimate):
+        families.setdefault((candidate.fused, candidate.threads), candidate)
+    best, *others = families.values()
+    rivals = [
+        _summary(rival) for rival in others if rival.fused == best.fused or rival.threads == best.threads
     ]
-    return best.because(
-        ", against ".join(filter(None, [f"lowest estimate: {_microseconds(best)}", " and ".join(against)]))
-    )
+    against = f", against {' and '.join(rivals)}" if rivals else ""
+    return best.because(f"lowest estimate: {best.estimate * 1e6:,.1f} us{against}")
 
 
 def _forced(

@@ -1,0 +1,56 @@
+"""The `simd` dialect: what loops need beyond scf, memref and arith.
+
+Every memref is addressed as flat storage, by an element index from its first element, so that all
+address arithmetic stands in the IR. Indices and counts may be i32 or i64.
+"""
+
+from xdsl.ir import Dialect
+
+from shapewise.dialects.simd.base import INDEX_TYPES, PureOp, lanes_of
+from shapewise.dialects.simd.memory import (
+    AccessOp,
+    GatherOp,
+    LoadOp,
+    LoadSplatOp,
+    PrefetchOp,
+    ScatterOp,
+    StoreOp,
+)
+from shapewise.dialects.simd.program import CheckOp, DataOp, DimOp, ExtentOp, ParallelOp, StrideOp
+from shapewise.dialects.simd.vectors import (
+    CONVERSIONS,
+    DOTS,
+    AddOp,
+    AndOp,
+    BitcastOp,
+    CompareOp,
+    ConvertOp,
+    DivOp,
+    DotOp,
+    FmaOp,
+    IotaOp,
+    MaxOp,
+    MinOp,
+    MulOp,
+    OrOp,
+    SelectOp,
+    ShlOp,
+    ShrSignedOp,
+    ShrUnsignedOp,
+    ShuffleOp,
+    SplatOp,
+    SubOp,
+    XorOp,
+)
+
+SIMD = Dialect(
+    "simd",
+    [
+        *(LoadOp, LoadSplatOp, GatherOp, StoreOp, ScatterOp, PrefetchOp),
+        *(AddOp, SubOp, MulOp, DivOp, FmaOp, MaxOp, MinOp),
+        *(AndOp, OrOp, XorOp, ShlOp, ShrSignedOp, ShrUnsignedOp),
+        *(CompareOp, SelectOp, SplatOp, IotaOp, ConvertOp, BitcastOp, ShuffleOp, DotOp),
+        *(DimOp, StrideOp, DataOp, CheckOp, ParallelOp),
+    ],
+    [],
+)
