@@ -22,15 +22,13 @@ INDEX_OPS = (
 )
 SCALAR_OPS = (
     *INDEX_OPS,
-    *(
-        arith.ConstantOp,
-        arith.AndIOp,
-        arith.OrIOp,
-        arith.CmpiOp,
-        arith.SelectOp,
-        arith.ExtSIOp,
-        arith.IndexCastOp,
-    ),
+    arith.ConstantOp,
+    arith.AndIOp,
+    arith.OrIOp,
+    arith.CmpiOp,
+    arith.SelectOp,
+    arith.ExtSIOp,
+    arith.IndexCastOp,
 )
 LOOP_OPS = (
     *SCALAR_OPS,
@@ -53,9 +51,8 @@ def sizing_ops(function: func.FuncOp) -> list[Operation]:
     known: set[SSAValue] = set(function.args)
     found = []
     for op in function.body.block.ops:
-        if isinstance(op, (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp)) and known.issuperset(
-            op.operands
-        ):
+        can_size = isinstance(op, (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp))
+        if can_size and known.issuperset(op.operands):
             found.append(op)
             known.update(op.results)
     return found
@@ -82,17 +79,11 @@ def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None
             return "counts in i32 or i64, by a positive constant step"
         case scf.ForOp() | scf.IfOp() if not all(map(simd.lanes_of, op.results)):
             return "may yield only vectors"
-        case scf.IfOp() if any(
-            b.args or b.last_op.operand_types != op.result_types for b in _branches(op)
-        ) or (  # type: ignore[union-attr]
-            len(_branches(op)) not in ((2,) if op.results else (1, 2))
-        ):
+        case scf.IfOp() if not _branches_match(op):
             return "each branch must yield the result types"
         case memref.AllocOp() if op not in sizing:
             return "must stand in the function's own block, with sizes that follow from the arguments' shapes"
-        case memref.AllocaOp() if not isinstance(op.parent_op(), simd.ParallelOp) or UNKNOWN in shape_of(
-            types[-1]
-        ):
+        case memref.AllocaOp() if not _is_static_scratch(op):
             return "must stand directly in a simd.parallel, with a static shape"
         case simd.ParallelOp() | simd.CheckOp() if in_kernel:
             return "cannot stand inside a simd.parallel"
@@ -100,17 +91,29 @@ def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None
             return "takes an argument, outside any simd.parallel"
         case simd.StoreOp() | simd.ScatterOp() if isinstance(op.operands[0].owner, simd.DataOp):
             return "cannot write to constant data"
-        case func.ReturnOp() if len({v for v in op.operands if isinstance(v.owner, memref.AllocOp)}) < len(
-            types
-        ):
+        case func.ReturnOp() if not _returns_own_buffers(op):
             return "must return distinct results of memref.alloc"
     if isinstance(op, memref.AllocOp | memref.AllocaOp):
         check_type(types[-1])
     return None
 
 
-def _branches(op: scf.IfOp) -> list:
-    return [block for region in op.regions for block in region.blocks]
+def _branches_match(op: scf.IfOp) -> bool:
+    blocks = [block for region in op.regions for block in region.blocks]
+    return len(blocks) in ((2,) if op.results else (1, 2)) and all(
+        not block.args and block.last_op and block.last_op.operand_types == op.result_types
+        for block in blocks
+    )
+
+
+def _is_static_scratch(op: memref.AllocaOp) -> bool:
+    return isinstance(op.parent_op(), simd.ParallelOp) and UNKNOWN not in shape_of(op.memref.type)
+
+
+def _returns_own_buffers(op: func.ReturnOp) -> bool:
+    return len({value for value in op.operands if isinstance(value.owner, memref.AllocOp)}) == len(
+        op.operands
+    )
 
 
 def verify_loops(function: func.FuncOp) -> None:

@@ -1,19 +1,22 @@
 """Checking what a caller passes, and bringing it into the form that compiled code expects."""
 
-import numbers
+import math
 from collections.abc import Sequence
+from itertools import combinations
+from numbers import Real
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from shapewise.dialects.elements import INTEGERS, Array, Element
+from shapewise.dialects.elements import BOOL, I4, U4, Array, Element
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument
-from shapewise.dialects.sizes import UNKNOWN, Shape, is_one
+from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, is_one
 from shapewise.runtime.memory import require_memory
 
-_NIBBLES = (np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4))
+NIBBLES = {np.dtype(ml_dtypes.int4): I4, np.dtype(ml_dtypes.uint4): U4}
+_MAX_OVERLAP_WORK: Any = 10_000  # deciding overlap exactly can take exponential time
 
 
 class PanelArray(np.ndarray):
@@ -23,8 +26,10 @@ class PanelArray(np.ndarray):
 def as_array(value: Any, name: str) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         raise ShapewiseError(f"argument '{name}' is a masked array, whose mask would be ignored")
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and not isinstance(value, np.matrix):
         return value
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise ShapewiseError(f"argument '{name}' does not fit in 64 bits")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -39,32 +44,34 @@ def admit(argument: Argument, value: Any) -> Array:
     name, element = argument.name, argument.element
     if isinstance(value, PanelArray) and argument.panels:
         return value
-    if argument.is_updated and not (isinstance(value, np.ndarray) and value.flags.writeable):
-        raise ShapewiseError(f"argument '{name}' is updated in place, so it must be a writable NumPy array")
     array = as_array(value, name)
-    if (
-        isinstance(value, numbers.Real)
-        and not isinstance(value, bool)
-        and element.is_float
-        and not argument.shape
-    ):
+    if element.is_float and isinstance(value, Real) and not isinstance(value, bool):
         array = array.astype(element.dtype)
     _check_shape(argument, array)
-    if array.dtype != element.dtype or any(stride % array.itemsize for stride in array.strides):
-        if argument.is_updated:
-            raise ShapewiseError(
-                f"argument '{name}' is updated in place, so it must hold native {element.dtype}, not {array.dtype}"
-            )
+    is_native = array.dtype == element.dtype and not any(stride % array.itemsize for stride in array.strides)
+    if argument.is_updated:
+        _check_updatable(value, is_native, argument)
+    elif not is_native:
         array = _converted(array, element, name)
     if element.bits == 4:
-        check_range(array, element, name)
-    if (
-        argument.is_updated
-        and array.size
-        and any(n > 1 and not s for n, s in zip(array.shape, array.strides))
-    ):
-        raise ShapewiseError(f"argument '{name}' is updated in place, so it cannot be a broadcast view")
+        _check_range(array, element, name)
     return array
+
+
+def _check_updatable(value: Any, is_native: bool, argument: Argument) -> None:
+    if not (isinstance(value, np.ndarray) and value.flags.writeable):
+        problem = "must be a writable NumPy array"
+    elif value.dtype != argument.element.dtype:
+        problem = f"must hold native {argument.element.dtype}, not {value.dtype}"
+    elif not is_native:
+        problem = "needs strides of whole elements"
+    elif (
+        0 in value.strides and value.size and any(n > 1 and not s for n, s in zip(value.shape, value.strides))
+    ):
+        problem = "cannot be a broadcast view"
+    else:
+        return
+    raise ShapewiseError(f"argument '{argument.name}' is updated in place, so it {problem}")
 
 
 def _check_shape(argument: Argument, array: Array) -> None:
@@ -78,19 +85,20 @@ def _check_shape(argument: Argument, array: Array) -> None:
 
 
 def _converted(array: Array, element: Element, name: str) -> Array:
-    """Another byte order or stride is converted, and so are indices that fit. A float is never rounded silently."""
-    is_integer = array.dtype.kind in "iu" or array.dtype in _NIBBLES or not array.size
+    """Other byte orders and strides are converted, and so are integers that fit. No float is ever rounded."""
     if array.dtype.newbyteorder("=") != element.dtype:
-        if not (element in INTEGERS and is_integer) and not (element.bits == 4 and array.dtype in _NIBBLES):
+        # An empty list becomes float64.
+        is_integer = array.dtype.kind in "iu" or array.dtype in NIBBLES or not array.size
+        if element.is_float or element is BOOL or not is_integer:
             raise ShapewiseError(
                 f"argument '{name}' has dtype {array.dtype}, but must be {element.dtype} ({element})"
             )
-        check_range(array, element, name)
+        _check_range(array, element, name)
     require_memory(array.size * element.size, f"converting argument '{name}'")
     return array.astype(element.dtype)
 
 
-def check_range(array: Array, element: Element, name: str) -> None:
+def _check_range(array: Array, element: Element, name: str) -> None:
     low, high = element.limits
     for extreme in (int(array.min()), int(array.max())) if array.size else ():
         if not low <= extreme <= high:
@@ -123,34 +131,26 @@ def strides_to_compile(argument: Argument, array: Array) -> Shape | None:
     dense = _row_major(argument.shape)
     if UNKNOWN not in argument.shape[1:] and _fits(array, dense):
         return None
-    return tuple(
-        implied if implied is not UNKNOWN and (size == 1 or not array.size or stride == implied * array.itemsize)
-        else 1 if stride == array.itemsize and size > 1 and array.strides[-1] != stride
-        else UNKNOWN
-        for size, stride, implied in zip(array.shape, array.strides, dense)
-    )  # fmt: skip
+
+    def built_in(size: int, stride: int, implied: Dim) -> Dim:
+        if implied is not UNKNOWN and (size == 1 or not array.size or stride == implied * array.itemsize):
+            return implied
+        is_innermost = size > 1 and stride == array.itemsize != array.strides[-1]
+        return 1 if is_innermost else UNKNOWN
+
+    return tuple(map(built_in, array.shape, array.strides, dense))
 
 
 def conform(argument: Argument, array: Array) -> Array:
     """The array in the layout that was compiled for. Only packing, or IR that fixes its strides, copies."""
-    if argument.panels:
+    if panels := argument.panels:
         if isinstance(array, PanelArray):
             return array
-        _check_packable(argument, array)
-        return argument.panels.pack(array.T if argument.transposed else array, argument.element).view(
-            PanelArray
-        )
+        size = math.prod(argument.stored_shape) * argument.stored_element.size
+        require_memory(size, f"packing '{argument.name}'")
+        return panels.pack(array.T if argument.transposed else array, argument.element).view(PanelArray)
     strides = _row_major(array.shape) if argument.strides is None else argument.strides
-    if _fits(array, strides):
-        return array
-    return _with_strides(array, strides, argument.name)
-
-
-def _check_packable(argument: Argument, array: Array) -> None:
-    require_memory(
-        int(np.prod(argument.stored_shape, dtype=object)) * argument.stored_element.size,
-        f"packing '{argument.name}'",
-    )
+    return array if _fits(array, strides) else _with_strides(array, strides, argument.name)
 
 
 def _with_strides(array: Array, strides: Shape, name: str) -> Array:
@@ -167,10 +167,19 @@ def _with_strides(array: Array, strides: Shape, name: str) -> Array:
 
 
 def check_no_overlap(arguments: Sequence[Argument], arrays: Sequence[Array]) -> None:
+    """Writing one cache must not change another. Caches interleaved in one array are fine."""
     updated = [(argument.name, array) for argument, array in zip(arguments, arrays) if argument.is_updated]
-    for i, (name, array) in enumerate(updated):
-        for other_name, other in updated[:i]:
-            if np.may_share_memory(array, other) and array.ctypes.data == other.ctypes.data:
-                raise ShapewiseError(
-                    f"arguments '{other_name}' and '{name}' are both updated, so they cannot be one array"
-                )
+    for (name, array), (other_name, other) in combinations(updated, 2):
+        if overlap(array, other):
+            raise ShapewiseError(
+                f"arguments '{name}' and '{other_name}' are both updated, so they cannot share memory"
+            )
+
+
+def overlap(a: Array, b: Array) -> bool:
+    if a.base is None and b.base is None:
+        return a is b and a.size > 0
+    try:
+        return np.shares_memory(a, b, _MAX_OVERLAP_WORK)
+    except np.exceptions.TooHardError:
+        return True

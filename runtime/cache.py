@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -39,7 +40,8 @@ def _compiler_version() -> str:
     root = Path(__file__).parent.parent
     for package in ("dialects", "passes", "lowering", "runtime"):
         for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
+            if path.parent.name not in ("planning", "reference"):  # the plan is in the key already
+                digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
@@ -53,13 +55,13 @@ def _private_folder() -> Path | None:
         folder = platformdirs.user_cache_path("shapewise")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder if _is_private(folder.stat()) else None
+        status = folder.stat()
     except OSError:
         return None
-
-
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        warnings.warn(f"the compile cache is off, because other users can write to {folder}", stacklevel=1)
+        return None
+    return folder
 
 
 def _checksum(key: bytes, data: bytes) -> bytes:
@@ -74,7 +76,7 @@ def _read(path: Path, key: bytes) -> bytes | None:
         return None
     checksum, data = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     with suppress(OSError):
-        path.touch()  # eviction goes by last use
+        os.utime(path)  # eviction goes by last use
     return data if checksum == _checksum(key, data) else None
 
 
@@ -89,10 +91,16 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _evict(folder: Path) -> None:
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith(_SUFFIX)]
-    excess = sum(status.st_size for status, _ in entries) - MAX_BYTES
-    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
+    """Other processes may be adding and evicting entries meanwhile."""
+    entries = []
+    for path in folder.glob(f"*{_SUFFIX}"):
+        with suppress(OSError):
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    excess = sum(size for _, size, _ in entries) - MAX_BYTES
+    for _, size, path in sorted(entries):
         if excess <= 0:
             break
-        os.unlink(path)
-        excess -= status.st_size
+        with suppress(OSError):
+            path.unlink()
+        excess -= size
