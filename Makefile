@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TORCH ?= torch==2.13.0
 
 .PHONY: demo test test-slow lint bench
 
@@ -10,11 +11,12 @@ demo: $(VENV)/has-core
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2
 
-# One at a time, because some need 6 GB. Those whose extras are not installed are skipped.
-test-slow: $(VENV)/has-test
+# One at a time, because some need 6 GB.
+test-slow: $(VENV)/has-all
 	$(BIN)/python -m pytest -m slow
 
-lint: $(VENV)/has-lint
+# mypy reads the types of the extras too.
+lint: $(VENV)/has-all
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -27,10 +29,11 @@ $(BIN)/pip:
 		{ echo "shapewise needs Python 3.11 or later; name one, as in: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
-	@touch $@
+$(VENV)/has-core: PACKAGES := .
+$(VENV)/has-test: PACKAGES := '.[test]'
+$(VENV)/has-bench: PACKAGES := '.[bench]' $(TORCH)
+$(VENV)/has-all: PACKAGES := '.[test,lint,onnx,plot]' $(TORCH) onnxruntime transformers
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable $(PACKAGES)
 	@touch $@
