@@ -1,6 +1,6 @@
 """What `accelerate` does to a language model: its perplexity, and the speed at which it generates.
 
-    python benchmarks/models.py [--model NAME] [--rounds N]
+    python benchmarks/models.py [--model NAME] [--weights f32 int8 int4] [--rounds N]
 
 Needs the extra `torch`, and transformers. The text in models.txt was written for this benchmark by a model.
 """
@@ -43,6 +43,7 @@ def seconds_to_generate(model: Any, prompt: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--weights", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--rounds", type=int, default=5, help="how often each variant generates")
     args = parser.parse_args()
 
@@ -50,10 +51,10 @@ def main() -> None:
     prompt = tokens[:, :PROMPT_TOKENS]
     models = {
         name: AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        for name in (STOCK, *VARIANTS)
+        for name in (STOCK, *args.weights)
     }
-    for name, weights in VARIANTS.items():
-        accelerate(models[name], weights)
+    for name in args.weights:
+        accelerate(models[name], VARIANTS[name])
     perplexities = {name: perplexity(model, tokens) for name, model in models.items()}
 
     # The variants take turns, so that a busy moment hits them alike. The first round only compiles.

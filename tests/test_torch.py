@@ -59,6 +59,7 @@ def test_a_plain_call_works_and_backward_is_refused(weights, dtype, share):
         y.sum().backward()
     with torch.inference_mode():
         assert torch.equal(model(x), y)
+    assert not model.requires_grad_(False)(x).requires_grad
 
 
 def test_float_weights_stay_shared():
@@ -77,7 +78,7 @@ def test_quantizing_frees_the_float_weights(weights, bytes_each):
     original = weakref.ref(layer.weight)
     accelerate(layer, weights)
     assert original() is None
-    assert not list(layer.parameters())
+    assert sum(parameter.numel() for parameter in layer.parameters()) == 0
     assert layer.packed.nbytes <= bytes_each * 512 * 384
     assert (layer.weight.shape, layer.weight.dtype) == ((384, 512), torch.float32)
 
@@ -155,6 +156,18 @@ def test_what_cannot_be_replaced_is_skipped_with_its_reason():
     assert "skipped encoder.linear1 and 1 more: TransformerEncoderLayer reads its weights" in str(report)
 
 
+@slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torch_compile_calls_shapewise_and_a_trace_is_refused():
+    _, model = twins()
+    accelerate(model)
+    compiled = torch.compile(model, backend="eager")
+    for x in torch.randn(2, 2, 3, 70):
+        assert torch.equal(compiled(x), model(x))
+    with pytest.raises(sw.ShapewiseError, match="as constants"):
+        torch.jit.trace(model, x)
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(sw.ShapewiseError, match="did you mean 'int8'"):
         accelerate(nn.Linear(2, 2), "uint8")
@@ -164,3 +177,31 @@ def test_bad_arguments_are_refused():
     accelerate(model)
     with pytest.raises(sw.ShapewiseError, match="71"):
         model(torch.randn(2, 71))
+
+
+class Probe(nn.Module):
+    """Records how many threads PyTorch has when it is called."""
+
+    interrupt = False
+
+    def forward(self, x):
+        self.threads = torch.get_num_threads()
+        if self.interrupt:
+            raise KeyboardInterrupt
+        return x
+
+
+def test_pytorch_keeps_its_threads_except_between_our_layers():
+    light, heavy = nn.Sequential(Probe(), nn.Linear(70, 70)), nn.Sequential(Probe(), nn.Conv1d(3, 3, 1))
+    model, x, before = nn.Sequential(heavy, light), torch.randn(2, 3, 70), torch.get_num_threads()
+    accelerate(model)
+    torch.set_num_threads(3)
+    try:
+        model(x)
+        assert (heavy[0].threads, light[0].threads, torch.get_num_threads()) == (3, 1, 3)
+        light[0].interrupt = True
+        with pytest.raises(KeyboardInterrupt):
+            model(x)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

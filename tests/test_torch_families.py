@@ -40,8 +40,12 @@ def libraries():
     global torch, transformers, accelerate
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from shapewise.torch import accelerate
+    from shapewise.torch.threads import one_thread
 
     torch.manual_seed(0)
+    # Beside other test workers, the stock models' spinning threads would be many times slower.
+    with one_thread():
+        yield
 
 
 def build(model_type, options, head=None, **loading):

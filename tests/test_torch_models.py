@@ -24,6 +24,11 @@ def libraries():
     global torch, transformers, accelerate
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from shapewise.torch import accelerate
+    from shapewise.torch.threads import one_thread
+
+    # Beside other test workers, the stock model's spinning threads would be many times slower.
+    with one_thread():
+        yield
 
 
 def load_smollm():

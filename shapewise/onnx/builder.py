@@ -48,7 +48,7 @@ class FunctionBuilder:
         element = element_of(operands[0])
         if shape is None:
             draft = op_type.make(_tensor(element, ()), *operands, **named)
-            draft.check_types()
+            draft.check_operands()
             shape = draft.infer_shape(Sizes(), {n: shape_of(v.type) for n, v in draft.named_operands.items()})
             draft.erase()
         self.block.add_op(op := op_type.make(_tensor(element, shape), *operands, **named))

@@ -28,7 +28,7 @@ def attention_node(
         split_shape(node, operand, shapes.tensor(name).shape) for operand, name in zip("QKV", node.inputs)
     )
     if node.input(4):
-        length = shapes.tensor(node.input(4)).shape[2] + k[2]
+        length = split_shape(node, "past_key", shapes.tensor(node.input(4)).shape)[2] + k[2]
         k, v = ((*shape[:2], length, shape[3]) for shape in (k, v))
     cached = node.input(4) or node.input(6)
     if cached and scoring.window and not scoring.causal:

@@ -17,9 +17,9 @@ _KEPT_PROGRAMS = 8
 class Segment:
     def __init__(self, graph: Graph, nodes: Sequence[Node], options: Mapping[str, Any]) -> None:
         self.graph, self.nodes, self.options = graph, nodes, options
-        made = [node.outputs[0] for node in nodes]
+        made, inside = dict.fromkeys(node.outputs[0] for node in nodes), set(nodes)
         self.results = [
-            name for name in made if name in graph.outputs or not set(graph.users.get(name, ())) <= set(nodes)
+            name for name in made if name in graph.outputs or not inside.issuperset(graph.users.get(name, ()))
         ]
         self.compiled_in = sorted({name for node in nodes for name in compiled_in(graph, node) if name})
         read = (name for node in nodes for name in node.inputs if name not in compiled_in(graph, node))
@@ -40,7 +40,7 @@ class Segment:
         results = program(*arguments.values())
         values.update(zip(self.results, results if isinstance(results, tuple) else (results,)))
 
-    def _program(self, arguments: Mapping[str, Array], values: Mapping[str, Array]) -> "sw.Program":
+    def _program(self, arguments: Mapping[str, Array], values: Mapping[str, Array]) -> sw.Program:
         types = {
             name: (element_for(array, name), self._shape(name, array)) for name, array in arguments.items()
         }
@@ -54,7 +54,7 @@ class Segment:
         self.programs = dict([*self.programs.items(), (key, program)][-_KEPT_PROGRAMS:])
         return program
 
-    def _compile(self, translation: Translation) -> "sw.Program":
+    def _compile(self, translation: Translation) -> sw.Program:
         for node in self.nodes:
             with node.blamed():
                 translation.values[node.outputs[0]] = RULES[node.op](translation, node)

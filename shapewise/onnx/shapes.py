@@ -23,6 +23,12 @@ from shapewise.onnx.graph import NBITS, Declared, Graph, Node, declared_type
 _TRIAL_SIZES = (32, 64)
 _SMALL = 256
 """The most elements that a value may have for its contents to be followed."""
+_INFERENCE_ERRORS = (
+    onnx.defs.SchemaError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    ValueError,
+)
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Where", "And", "Or", "Min", "Max"}
 _EVALUATED = _BROADCASTING | {
     *("Shape", "Size", "Gather", "Slice", "Concat", "Split", "Squeeze", "Unsqueeze", "Reshape", "Expand"),
@@ -107,7 +113,7 @@ class _Walk:
             schema = onnx.defs.get_schema(node.op, node.opset)
             opsets = [helper.make_opsetid("", node.opset)]
             found = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, contents, None, opsets)
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        except _INFERENCE_ERRORS:
             return self._loosely_broadcast(node) if node.op in _BROADCASTING else {}
         return {name: known for name, proto in found.items() if (known := declared_type(proto))}
 

@@ -51,31 +51,32 @@ class PackedLinear(nn.Module):
     """Holds its weights only as packed integers."""
 
     bias: torch.Tensor | None
-    packed: "sw.PackedWeights"
+    packed: sw.PackedWeights
     scheme: Scheme
     transposed: bool
     """Whether the float weights were `[N, K]`, as in `nn.Linear`."""
     remnant: torch.Tensor
-    """An empty tensor in their place, which keeps their dtype and whether they asked for gradients."""
+    """An empty parameter in their place, which follows `to` and `requires_grad_` as they would."""
 
     @classmethod
     def convert(cls, layer: Any, scheme: Scheme) -> None:
         weight, transposed = layer.weight, isinstance(layer, nn.Linear)
         layer.packed = pack(weight if transposed else weight.T, scheme)
         layer.scheme, layer.transposed = scheme, transposed
-        layer.remnant = torch.empty(0, dtype=weight.dtype, requires_grad=weight.requires_grad)
+        layer.remnant = nn.Parameter(weight.new_empty(0), weight.requires_grad)
         del layer.weight
         layer.__class__ = cls
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bias = self._parameters["bias"]
+        # Not as attributes: a module finds those slowly, and decoding comes here hundreds of times a token.
+        bias, remnant = self._parameters["bias"], self._parameters["remnant"]
 
         def compute() -> torch.Tensor:
             return as_tensor(
                 sw.qmatmul(as_array(input), self.packed, None if bias is None else as_array(bias))
             )
 
-        return forward_only(compute, input, self.remnant, bias)
+        return forward_only(compute, input, remnant, bias)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -90,14 +91,11 @@ class PackedLinear(nn.Module):
         columns, depth = self.packed.shape
         return f"in_features={depth}, out_features={columns}, weights=int{self.scheme.bits}"
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self.remnant = fn(self.remnant.detach()).requires_grad_(self.remnant.requires_grad)
-        return super()._apply(fn, recurse)
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """A checkpoint holds the rounded weights as floats, so that the stock model loads it."""
         destination[prefix + "weight"] = self.dequantize()
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[prefix + "remnant"]
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         if prefix + "weight" in state_dict:

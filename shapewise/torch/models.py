@@ -10,6 +10,7 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.torch.linear import PackedLinear, SharedConv1D, SharedLinear
 from shapewise.torch.quantize import SCHEMES
 from shapewise.torch.tensors import FLOATS
+from shapewise.torch.threads import limit_threads, one_thread
 
 _FUSED_BY_PYTORCH = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 """These hand their layers' weights to one kernel of PyTorch's, and never call the layers."""
@@ -44,6 +45,14 @@ def accelerate(model: nn.Module, weights: Literal["int8", "int4"] | None = "int8
     model.eval()
     report = Report()
     _route_attention(model, report)
+    # Quantizing is thousands of short ops, and on a busy machine each would wait for its slowest thread.
+    with one_thread():
+        _route_linear_layers(model, weights, report)
+    limit_threads(model, report.replaced, report.skipped)
+    return report
+
+
+def _route_linear_layers(model: nn.Module, weights: str | None, report: Report) -> None:
     fused = {
         layer: parent
         for parent in model.modules()
@@ -64,7 +73,6 @@ def accelerate(model: nn.Module, weights: Literal["int8", "int4"] | None = "int8
                 report.replaced[name] = "linear"
         elif "Experts" in type(layer).__name__ and any(p.ndim == 3 for p in layer.parameters(recurse=False)):
             report.skipped[name] = "its experts are one stacked tensor, not linear layers"
-    return report
 
 
 def _route_attention(model: nn.Module, report: Report) -> None:

@@ -21,7 +21,7 @@ class Scheme:
 SCHEMES = {"int8": Scheme(8, 64, symmetric=True), "int4": Scheme(4, 32, symmetric=False)}
 
 
-def pack(weight: torch.Tensor, scheme: Scheme) -> "sw.PackedWeights":
+def pack(weight: torch.Tensor, scheme: Scheme) -> sw.PackedWeights:
     """Quantize and pack weights `[N, K]`."""
     depth = weight.shape[1]
     chunks = [_round(rows, scheme) for rows in weight.detach().split(max(_CHUNK // depth, 1))]

@@ -13,14 +13,15 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    if not tensor.is_cpu:
-        raise ShapewiseError(f"shapewise runs on the CPU, but a tensor is on {tensor.device}")
     if tensor.requires_grad:
         tensor = tensor.detach()
-    if tensor.dtype is torch.bfloat16:
-        # NumPy has no bfloat16 that PyTorch knows of, so the bits cross as integers.
-        return tensor.view(torch.int16).numpy().view(BF16.dtype)
-    return tensor.numpy()
+    try:
+        if tensor.dtype is torch.bfloat16:
+            # NumPy has no bfloat16 that PyTorch knows of, so the bits cross as integers.
+            return tensor.view(torch.int16).numpy().view(BF16.dtype)
+        return tensor.numpy()
+    except (TypeError, RuntimeError) as error:
+        raise ShapewiseError(f"shapewise takes dense float tensors on the CPU: {error}") from None
 
 
 def as_tensor(array: Array) -> torch.Tensor:
@@ -44,4 +45,15 @@ class _ForwardOnly(torch.autograd.Function):
 
 def forward_only(compute: Callable[[], torch.Tensor], *sources: torch.Tensor | None) -> torch.Tensor:
     """Tie the result to its sources, so that `backward` fails instead of leaving their gradients out."""
+    if torch.compiler.is_dynamo_compiling():
+        # torch.compile must call shapewise, not trace its NumPy.
+        return torch.compiler.disable(_run)(compute, sources)
+    return _run(compute, sources)
+
+
+def _run(compute: Callable[[], torch.Tensor], sources: tuple[torch.Tensor | None, ...]) -> torch.Tensor:
+    if torch._C._is_tracing():
+        raise ShapewiseError(
+            "a trace would record shapewise's results as constants; trace the original model"
+        )
     return _ForwardOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
