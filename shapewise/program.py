@@ -6,6 +6,7 @@ miss checks them, plans for their bucket and, if the plan is new, generates code
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,14 @@ from shapewise.dialects.target import available_cores, find_target
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.planning.problem import bucket
-from shapewise.runtime.arguments import PanelArray, admit, check_no_overlap, conform, strides_to_compile
+from shapewise.runtime.arguments import (
+    PanelArray,
+    admit,
+    check_no_overlap,
+    conform,
+    overlap,
+    strides_to_compile,
+)
 from shapewise.runtime.memory import require_memory
 from shapewise.source import read_module, verify_program
 from shapewise.variants import BACKENDS, Launch, Variant
@@ -219,10 +227,15 @@ def _rechecking(launch: Launch, arguments: Sequence[Argument]) -> Launch:
     """Adds the checks that arrays of one layout may pass at one call and fail at the next."""
     updated = [i for i, argument in enumerate(arguments) if argument.is_updated]
     nibbles = [i for i, argument in enumerate(arguments) if argument.element.bits == 4]
+    pairs = list(combinations(updated, 2))
 
     def checked(arrays: tuple[Array, ...]) -> list[Array]:
-        if len({id(arrays[i]) for i in updated if arrays[i].flags.writeable}) < len(updated):
-            check_no_overlap(arguments, tuple(map(admit, arguments, arrays)))
+        for i in updated:
+            if not arrays[i].flags.writeable:
+                admit(arguments[i], arrays[i])
+        for i, j in pairs:
+            if overlap(arrays[i], arrays[j]):
+                check_no_overlap(arguments, arrays)
         for i in nibbles:
             if type(arrays[i]) is not PanelArray:
                 admit(arguments[i], arrays[i])

@@ -45,10 +45,11 @@ def widen_rows(
 
 def _runs(b: Builder, layout: Panels, group: int) -> Iterator[tuple[Size, Size, Size, Size]]:
     """(place, size, first input, inputs) for each stretch of a widened row that has one scale."""
-    if layout.group:
+    if 0 < layout.group < layout.depth:
         yield from (
             (block * layout.block, layout.block, first, count)
             for block, first, count in block_inputs(b, layout)
         )
     else:
         yield from ((first, size, first, size) for first, size in b.tiles(layout.depth, group))
+        yield layout.depth, layout.padded_depth - layout.depth, 0, 0

@@ -1,23 +1,25 @@
 """Fused attention with the head in the vector lanes, for the few queries of decoding.
 
-Memory sets the pace here. Keys and values are read in place and once, a partial vector pads the
-head, and each product prefetches what the other will read next.
+Memory sets the pace here. Keys and values are read in place and once, and a partial vector pads the
+head. Dense keys are cut into a few runs that are read side by side, because hardware prefetchers
+serve several streams faster than one. Scattered keys are prefetched by hand.
 """
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.buffers import scratch, temporary
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size, Truth
+from shapewise.lowering.indices import Size, static
 from shapewise.lowering.kernels.contract import contract, dot_columns, dot_products, tile_of
 from shapewise.lowering.kernels.heads import Attention, Head
 from shapewise.lowering.kernels.lanes import across_lanes
 from shapewise.lowering.kernels.scoring import LOWEST, hide_outside, key_blocks, reciprocal
-from shapewise.lowering.kernels.staging import stage_row, vectors
+from shapewise.lowering.kernels.staging import Rows, stage_row, vectors
 from shapewise.lowering.vectors import Variable, Vec
 from shapewise.lowering.views import View
 
 _MAX_TILE_ROWS = 8
+_RUNS = 4
 _LEAST_KEYS_PER_SPLIT = 64
 
 
@@ -48,15 +50,15 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
         first_row = block * block_rows
         rows = b.min(block_rows, attention.rows - first_row)
         states = scratch(b, "states", block_rows, state_size)
-        task = _Task(b, head, first_row, states, height, plan.block_columns)
-
         first, end = head.first_key(first_row), head.end_key(first_row + block_rows - 1)
         if partial:
             share = ceil_div(b.max(end - first, 0), splits)
             first, end = first + split * share, b.min(end, first + (split + 1) * share)
+        task = _Task(b, head, first_row, states, height, plan.block_columns, first, end)
+
         with b.loop(0, round_up(rows, height)) as row:
             task.begin(row)
-        for start, count in key_blocks(b, first, end, task.block):
+        for start, count in key_blocks(b, first, first + task.run_length, task.block):
             with b.loop(0, rows, height) as row:
                 task.attend(row, start, count)
         with b.loop(0, rows) as row:
@@ -89,19 +91,39 @@ def _finish(b: Builder, head: Head, row: Size, splits: View) -> None:
 
 
 class _Task:
-    """The online softmax of a few rows, taken `height` at a time."""
+    """The online softmax of a few rows, `height` at a time. A step takes `block` keys from each run."""
 
     def __init__(
-        self, b: Builder, head: Head, first_row: Size, states: View, height: int, block: int
+        self,
+        b: Builder,
+        head: Head,
+        first_row: Size,
+        states: View,
+        height: int,
+        keys: int,
+        first: Size,
+        end: Size,
     ) -> None:
         self.b, self.head, self.attention, self.scoring = b, head, head.attention, head.attention.scoring
-        self.first_row, self.states, self.height = first_row, states, height
-        self.block = round_up(block, b.lanes)
+        self.first_row, self.states, self.height, self.end = first_row, states, height, end
+        self.runs = _RUNS if self.attention.is_dense(self.attention.k) else 1
+        self.run_length = ceil_div(b.max(end - first, 0), self.runs)
+        self.block = round_up(ceil_div(keys, self.runs), b.lanes)
         self.queries = scratch(
-            b, "queries", b.range(states.shape[0]).high, round_up(self.attention.head_size, b.lanes)
+            b, "queries", static(states.shape[0]), round_up(self.attention.head_size, b.lanes)
         )
-        self.scores = scratch(b, "scores", height, self.block)
+        self.scores = scratch(b, "scores", height, self.runs, self.block)
         self.factors = scratch(b, "factors", height, b.lanes)
+
+    def _key(self, run: Size, key: Size) -> Size:
+        """The key of a run that stands beside `key` of the first. Past the end it is the last, with no weight."""
+        return self.b.min(key + run * self.run_length, self.end - 1)
+
+    def _prefetch(self, tensor: Rows, row: Size, start: Size, key: Size, at: Size) -> None:
+        """The row tiles share the next block between them."""
+        if self.runs == 1:
+            tiles = static(self.states.shape[0]) // self.height
+            tensor(start + self.block + (row // self.height * self.block + key) // tiles).prefetch(at)
 
     def begin(self, row: Size) -> None:
         b, state = self.b, _State(self.b, self.states[row])
@@ -112,47 +134,53 @@ class _Task:
         state.maximum.store(0, b.splat(LOWEST))
 
     def attend(self, row: Size, start: Size, count: Size) -> None:
-        b, head, top = self.b, self.head, self.first_row + row
-        has_work: Truth = True
-        if self.scoring.has_edges and b.range(row).high > 0:
-            has_work = (head.end_key(top + self.height - 1) > start) & (head.first_key(top) < start + count)
-        with b.when(has_work):
-            self._score(row, start, count)
-            with b.loop(0, self.height) as i:
-                self._update_softmax(row, i, start, count)
-            self._mix(row, start, count)
+        self._score(row, start, count)
+        with self.b.loop(0, self.height) as i:
+            self._update_softmax(row, i, start, count)
+        self._mix(row, start, count)
 
     def _score(self, row: Size, start: Size, count: Size) -> None:
-        b, width = self.b, dot_columns(self.b, self.height)
-        queries = [self.queries[row + i] for i in range(self.height)]
-        with b.loop(0, count, width) as first:
-            keys = [start + b.min(first + i, count - 1) for i in range(width)]
-            values = [self.head.value(key) for key in keys]
-            rows = [self.head.key(key) for key in keys]
-            dots = dot_products(
-                b, queries, rows, self.attention.head_size, lambda i, at: values[i].prefetch(at)
-            )
-            for i, vector in enumerate(dots):
-                self.scores[i].store(first, vector)
+        b, head, width = self.b, self.head, dot_columns(self.b, self.height)
+        queries, runs = [self.queries[row + i] for i in range(self.height)], min(width, self.runs)
+        each = width // runs
+        with b.loop(0, count, each) as first, b.loop(0, self.runs, runs) as first_run:
+            keys = [self._key(first_run + i // each, start + first + i % each) for i in range(width)]
+
+            def prefetch(i: int, at: Size) -> None:
+                self._prefetch(head.value, row, start, first + i, at)
+                # A tall tile walks down the values in several passes, which no hardware prefetcher follows.
+                if self.runs > 1 and self.height > 1:
+                    head.value(keys[i]).prefetch(at, level=2)
+
+            for i, dots in enumerate(
+                dot_products(b, queries, list(map(head.key, keys)), self.attention.head_size, prefetch)
+            ):
+                for run in range(runs):
+                    self.scores[i, first_run + run].store(
+                        first, dots.shuffle(range(run * each, (run + 1) * each))
+                    )
 
     def _update_softmax(self, row: Size, i: Size, start: Size, count: Size) -> None:
         """Turn one row's scores into weights, and leave the factor that updates its earlier sums."""
         b, head, scoring = self.b, self.head, self.scoring
-        scores, state, query = self.scores[i], _State(b, self.states[row + i]), self.first_row + row + i
-        mask, end = head.mask(query), b.min(count, head.end_key(query) - start)
-        before = state.maximum.load(0)
+        state, query = _State(b, self.states[row + i]), self.first_row + row + i
+        mask, before = head.mask(query), state.maximum.load(0)
         running = Variable(before)
         with b.loop(0, count, b.lanes) as at:
-            score = scoring.adjust(
-                scores.load(at), mask.load_broadcast(start + at, count - at) if mask else None
-            )
-            scores.store(at, score := hide_outside(b, score, head.first_key(query) - start - at, end - at))
-            running.value = score.max(running.value)
+            for run in range(self.runs):
+                scores, key = self.scores[i, run], start + run * self.run_length + at
+                visible = b.min(count - at, b.min(self.end, head.end_key(query)) - key)
+                masking = mask.load_broadcast(key, visible) if mask else None
+                score = scoring.adjust(scores.load(at), masking)
+                first = head.first_key(query) - key if scoring.before is not None else 0
+                scores.store(at, score := hide_outside(b, score, first, visible))
+                running.value = score.max(running.value)
         maximum = across_lanes(running.value, Vec.max)
         total = Variable(b.splat(0))
         with b.loop(0, count, b.lanes) as at:
-            scores.store(at, weights := scoring.weight(scores.load(at), maximum))
-            total.value += weights
+            for scores in (self.scores[i, run] for run in range(self.runs)):
+                scores.store(at, weights := scoring.weight(scores.load(at), maximum))
+                total.value += weights
         self.factors[i].store(0, factor := scoring.weight(before, maximum))
         state.maximum.store(0, maximum)
         state.total.store(0, state.total.load(0).fma(factor, total.value))
@@ -165,16 +193,19 @@ class _Task:
             self._mix_channels(row, start, count, first, b.range(channels).high)
 
     def _mix_channels(self, row: Size, start: Size, count: Size, first: Size, channels: int) -> None:
-        b, head = self.b, self.head
+        b, head, runs = self.b, self.head, self.runs
 
-        def value(vector: int, key: Size) -> Vec:
-            at = vector * b.lanes
-            if (next_key := head.key(start + key + self.block)).starts_line(at):
-                next_key.prefetch(first + at)
-            return head.value(start + key).load(first + at, channels - at)
+        def weight(i: int, step: Size) -> Vec:
+            return self.scores[i, step % runs].splat(step // runs)
+
+        def value(vector: int, step: Size) -> Vec:
+            source, at = head.value(self._key(step % runs, start + step // runs)), vector * b.lanes
+            if source.starts_line(at):
+                self._prefetch(head.key, row, start, step, first + at)
+            return source.load(first + at, channels - at)
 
         initial = tile_of(self.height, ceil_div(channels, b.lanes), b.splat(0))
-        sums = contract(b, initial, count, lambda i, key: self.scores[i].splat(key), value, unroll=1)
+        sums = contract(b, initial, count * runs, weight, value, unroll=runs)
         for i, parts in enumerate(sums):
             output, factor = self.states[row + i].after(first), self.factors[i].load(0)
             for at, part in zip(range(0, channels, b.lanes), parts):

@@ -79,8 +79,7 @@ class _Task:
     def rows_in_f32(self, row: Rows, tensor: View, start: Size, count: Size) -> Rows:
         """A block of keys or values: in place if dense f32, else widened once for all the tiles."""
         b, size = self.b, tensor.shape[3]
-        is_dense = tensor.is_unit_stride and identical(tensor.strides[2], size)
-        if tensor.element is F32 and is_dense and not self.attention.slots:
+        if tensor.element is F32 and self.attention.is_dense(tensor):
             return lambda key: row(start + key)
         staged = scratch(b, "block", self.block, round_up(size, b.lanes))
         with b.loop(0, count) as key:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size, static
+from shapewise.lowering.indices import Size, identical, static
 from shapewise.lowering.kernels.scoring import Scoring
 from shapewise.lowering.views import View
 
@@ -42,6 +42,10 @@ class Attention:
     @property
     def value_size(self) -> int:
         return static(self.v.shape[3])
+
+    def is_dense(self, tensor: View) -> bool:
+        """Whether the keys, or the values, of a head follow each other in memory."""
+        return tensor.is_unit_stride and identical(tensor.strides[2], tensor.shape[3]) and not self.slots
 
 
 class Head:

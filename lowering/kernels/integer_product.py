@@ -11,12 +11,12 @@ from shapewise.dialects.plan import Plan
 from shapewise.dialects.target import SUMS_IN_FLIGHT
 from shapewise.lowering.buffers import temporary
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size
+from shapewise.lowering.indices import Size, constant_part
 from shapewise.lowering.kernels.activations import block_inputs
 from shapewise.lowering.kernels.contract import Tile, contract, tile_of
 from shapewise.lowering.kernels.elementary import ROUNDER
 from shapewise.lowering.kernels.lanes import across_lanes
-from shapewise.lowering.kernels.multipliers import LONG_STEP, MAX_DIRECT_ROWS, even_step
+from shapewise.lowering.kernels.multipliers import LONG_STEP, MAX_DIRECT_ROWS, even_step, panels_per_tile
 from shapewise.lowering.kernels.product import Block, Multiplier, RowTile, accumulate
 from shapewise.lowering.kernels.staging import Rows
 from shapewise.lowering.kernels.weights import PackedWeights, Weights
@@ -61,11 +61,9 @@ class Integer(Multiplier):
     def __init__(self, b: Builder, weights: Weights, plan: Plan) -> None:
         assert isinstance(weights, PackedWeights)
         self.weights, self.layout, height = weights, weights.layout, min(plan.tile_rows, MAX_DIRECT_ROWS)
-        is_narrow = (
-            height * weights.width // b.lanes < SUMS_IN_FLIGHT // 2 and weights.columns > weights.width
-        )
+        panels = panels_per_tile(b, weights, height, SUMS_IN_FLIGHT // 2)
         step = even_step(b, weights, LONG_STEP if plan.block_rows <= height else _INPUTS_PER_CACHE_BLOCK)
-        super().__init__(b, height, weights.width * (2 if is_narrow else 1), step)
+        super().__init__(b, height, weights.width * panels, step, panels)
 
         bits, byte_dot = weights.element.bits, b.target.byte_dot
         self.has_short_sums = bits == 4 and byte_dot == "pairs"
@@ -80,15 +78,16 @@ class Integer(Multiplier):
         return x
 
     def multiply(self, block: Block, tile: RowTile) -> None:
-        b, size, column = self.b, self.layout.block, block.column
+        b, size, offsets = self.b, self.layout.block, self.offsets(block)
+        columns = [block.column + at for at in offsets]
         with b.loop(block.start // size, (block.start + block.depth) // size) as number:
-            dots = self._block_sums(tile.x, column, number * (size // _QUAD))
+            dots = self._block_sums(tile.x, columns, number * (size // _QUAD))
             for row, sums, parts in zip(tile.x, tile.sums, dots):
                 factors = row.after(self.layout.padded_depth // _QUAD + 2 * number)
                 row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
-                for lane, part in zip(self.lanes, parts):
-                    exact = self._without_zero_point(part.to(F32), row_sum, column + lane, number)
-                    accumulate(sums, lane, exact * row_scale, self.weights.scale(column + lane, number))
+                for at, column, part in zip(offsets, columns, parts):
+                    exact = self._without_zero_point(part.to(F32), row_sum, column, number)
+                    accumulate(sums, at, exact * row_scale, self.weights.scale(column, number))
 
     def _without_zero_point(self, dots: Vec, row_sum: Vec, column: Size, block: Size) -> Vec:
         """Every term is an integer below 2^24, so f32 loses nothing here."""
@@ -96,31 +95,29 @@ class Integer(Multiplier):
             return (-self.shift - zero_point).fma(row_sum, dots)
         return row_sum.fma(-self.shift, dots) if self.shift else dots
 
-    def _block_sums(self, x: Sequence[View], column: Size, first: Size) -> Tile:
+    def _block_sums(self, x: Sequence[View], columns: Sequence[Size], first: Size) -> Tile:
         b, quads = self.b, self.layout.block // _QUAD
-        zeros = tile_of(len(x), len(self.lanes), b.splat(0, I32))
+        zeros = tile_of(len(x), len(columns), b.splat(0, I32))
         if not self.has_short_sums:
-            return self._contract(zeros, x, column, first, quads)
+            return self._contract(zeros, x, columns, first, quads)
         totals = [[Variable(zero) for zero in row] for row in zeros]
-        short_zeros, ones = (
-            tile_of(len(x), len(self.lanes), b.splat(0, I16, 2 * b.lanes)),
-            b.splat(1, I16, 2 * b.lanes),
-        )
+        short_zeros = tile_of(len(x), len(columns), b.splat(0, I16, 2 * b.lanes))
+        ones = b.splat(1, I16, 2 * b.lanes)
         for at, count in b.tiles(quads, _QUADS_PER_SHORT_SUM):
-            for row, parts in zip(totals, self._contract(short_zeros, x, column, first + at, count)):
+            for row, parts in zip(totals, self._contract(short_zeros, x, columns, first + at, count)):
                 for total, part in zip(row, parts):
                     total.value = total.value.plus_dot(part, ones)
         return [[total.value for total in row] for row in totals]
 
-    def _contract(self, initial: Tile, x: Sequence[View], column: Size, first: Size, quads: Size) -> Tile:
+    def _contract(
+        self, initial: Tile, x: Sequence[View], columns: Sequence[Size], first: Size, quads: Size
+    ) -> Tile:
         b, per_word = self.b, self.layout.per_word // _QUAD
         words: dict[int, Vec] = {}
 
         def weight(vector: int, quad: Size) -> Vec:
-            if (half := b.range(quad % per_word).low) == 0:
-                word = self.weights.word(
-                    column + self.lanes[vector], (first + quad) // per_word, is_streamed=True
-                )
+            if (half := constant_part(quad) % per_word) == 0:
+                word = self.weights.word(columns[vector], (first + quad) // per_word, is_streamed=True)
                 words[vector] = word ^ self.flip if self.flip else word
             word = words[vector] if per_word == 1 else words[vector].shift_right(4 * half) & 0x0F0F0F0F
             return word.bits_as(self.bytes)

@@ -35,14 +35,25 @@ def even_step(b: Builder, weights: Weights, most: int) -> int:
     return round_up(ceil_div(depth, ceil_div(depth, max(unit, most // unit * unit))), unit)
 
 
+def panels_per_tile(b: Builder, weights: Weights, height: int, sums: int) -> int:
+    """Two, if the tile then has no more than this many sums. More would spill the words being decoded."""
+    return (
+        2
+        if 2 * height * weights.width // b.lanes <= sums and b.range(weights.columns).high > weights.width
+        else 1
+    )
+
+
 class _Staging(Multiplier):
-    """Copies each block of x to scratch, as f32."""
+    """Copies each block of x to scratch, as f32 and times `factor`."""
+
+    factor: float = 1
 
     def __init__(
-        self, b: Builder, plan: Plan, height: int, width: int, depth_step: int, factor: float = 1
+        self, b: Builder, plan: Plan, height: int, width: int, depth_step: int, pieces: int = 1
     ) -> None:
-        super().__init__(b, height, width, depth_step)
-        size, self.factor = round_up(depth_step, b.lanes), factor
+        super().__init__(b, height, width, depth_step, pieces)
+        size = round_up(depth_step, b.lanes)
         # A spare line keeps the rows of a tile out of each other's cache sets.
         self.x = scratch(
             b, "x", round_up(plan.block_rows, height), size + CACHE_LINE // 4 * (size % 128 == 0)
@@ -73,13 +84,13 @@ class Blocked(_Staging):
             if vector == 0:
                 self._prefetch(block, tile, k)
             if self.in_place:
-                return self.in_place.word(block.column + self.lanes[vector], block.start + k)
-            return self.staged[k].load(self.lanes[vector])
+                return self.in_place.word(block.column + vector * self.b.lanes, block.start + k)
+            return self.staged[k].load(vector * self.b.lanes)
 
         sums = contract(
             self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, _UNROLL
         )
-        self.add(tile, sums)
+        self.add(block, tile, sums)
 
     def _prefetch(self, block: Block, tile: RowTile, k: Size) -> None:
         """The first few tiles each fetch a share of the next panel, at a pace that memory can keep."""
@@ -91,52 +102,59 @@ class Blocked(_Staging):
 
 
 class Streamed(_Staging):
-    """For a few rows. Weights are decoded in registers on their one way through, and scaled once a block."""
+    """For a few rows. Packed weights are decoded in registers on their one way through."""
 
-    def __init__(self, b: Builder, weights: Weights, plan: Plan) -> None:
-        height, self.weights = min(plan.tile_rows, MAX_DIRECT_ROWS), weights
-        # Several panels at once keep the multipliers busy, and memory serves several streams faster than one.
-        panels = max(1, min(2, SUMS_IN_FLIGHT // (height * weights.width // b.lanes)))
-        panels = min(panels, ceil_div(max(1, b.range(weights.columns).high), weights.width))
-        # Weights in place are read a few rows at a time, each from left to right.
-        step = even_step(b, weights, LONG_STEP if isinstance(weights, PackedWeights) else _ROWS_IN_PLACE)
-        super().__init__(b, plan, height, weights.width * panels, step, 1 / weights.gain)
+    def __init__(self, b: Builder, weights: PackedWeights, plan: Plan) -> None:
+        height, self.weights, self.factor = min(plan.tile_rows, MAX_DIRECT_ROWS), weights, 1 / weights.gain
+        panels = panels_per_tile(b, weights, height, SUMS_IN_FLIGHT)
+        super().__init__(b, plan, height, weights.width * panels, even_step(b, weights, LONG_STEP), panels)
 
     def multiply(self, block: Block, tile: RowTile) -> None:
-        b, weights = self.b, self.weights
-        if isinstance(weights, DenseWeights):
-
-            def weight(vector: int, k: Size) -> Vec:
-                return weights.load(block.column + self.lanes[vector], block.start + k)
-
-            self.add(
-                tile, contract(b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, 1)
-            )
-            return
-        size = weights.layout.block if weights.layout.group else MAX_BLOCK
+        b, layout = self.b, self.weights.layout
+        size, columns = (
+            layout.block if layout.group else MAX_BLOCK,
+            [block.column + at for at in self.offsets(block)],
+        )
         with b.loop(0, block.depth, size) as first:
-            depth = size if weights.layout.group else b.min(size, block.depth - first)
             x, start = [row.after(first) for row in tile.x], block.start + first
-            sums = self._contract(weights, x, block.column, start, depth, start // size)
-            self.add(tile, sums, [weights.scale(block.column + lane, start // size) for lane in self.lanes])
+            depth = size if layout.group else b.min(size, block.depth - first)
+            sums = self._contract(x, columns, start, depth, start // size)
+            self.add(block, tile, sums, [self.weights.scale(column, start // size) for column in columns])
 
     def _contract(
-        self, weights: PackedWeights, x: Sequence[View], column: Size, start: Size, depth: Size, number: Size
+        self, x: Sequence[View], columns: Sequence[Size], start: Size, depth: Size, number: Size
     ) -> Tile:
-        b, per_word = self.b, weights.layout.per_word
-        zero_points = [weights.zero_point(column + lane, number, weights.gain) for lane in self.lanes]
+        b, weights, per_word = self.b, self.weights, self.weights.layout.per_word
+        zero_points = [weights.zero_point(column, number, weights.gain) for column in columns]
         words: dict[int, Vec] = {}
 
         def weight(vector: int, k: Size) -> Vec:
             if (position := constant_part(k) % per_word) == 0:
-                words[vector] = weights.word(
-                    column + self.lanes[vector], (start + k) // per_word, is_streamed=True
-                )
+                words[vector] = weights.word(columns[vector], (start + k) // per_word, is_streamed=True)
             value, zero_point = weights.decode(words[vector], position), zero_points[vector]
             return value - zero_point if zero_point else value
 
-        initial = tile_of(len(x), len(self.lanes), b.splat(0))
+        initial = tile_of(len(x), len(columns), b.splat(0))
         return contract(b, initial, depth, lambda i, k: x[i].splat(k), weight, max(per_word, _UNROLL))
+
+
+class Swept(_Staging):
+    """For a few rows, against weights that lie along N in the caller's memory: read a few rows at a time."""
+
+    def __init__(self, b: Builder, weights: DenseWeights, plan: Plan) -> None:
+        height, self.weights = min(plan.tile_rows, MAX_DIRECT_ROWS), weights
+        width = weights.width * panels_per_tile(b, weights, height, SUMS_IN_FLIGHT)
+        super().__init__(b, plan, height, width, even_step(b, weights, _ROWS_IN_PLACE))
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        def weight(vector: int, k: Size) -> Vec:
+            return self.weights.load(block.column + vector * self.b.lanes, block.start + k)
+
+        self.add(
+            block,
+            tile,
+            contract(self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, 1),
+        )
 
 
 class Dotted(Multiplier):
@@ -144,21 +162,19 @@ class Dotted(Multiplier):
 
     def __init__(self, b: Builder, weights: DenseWeights, plan: Plan) -> None:
         height, self.weights = min(plan.tile_rows, MAX_DIRECT_ROWS), weights
-        super().__init__(b, height, dot_columns(b, height), even_step(b, weights, LONG_STEP))
+        width = dot_columns(b, height)
+        super().__init__(b, height, width, even_step(b, weights, LONG_STEP), pieces=width)
 
     def multiply(self, block: Block, tile: RowTile) -> None:
-        # A tile's outputs lie far apart, so that each of its rows of weights runs on into the next tile's.
-        b, spacing = self.b, block.panels
-        back = block.panel * (self.width - 1)
-        first_column = block.column - back
-        rows = [self.weights.row(first_column + i * spacing) for i in range(self.width)]
-        weights = [row.after(block.start) for row in rows]
-        for sums, part in zip(tile.sums, dot_products(b, tile.x, weights, block.depth)):
-            accumulate(sums.after(-back).spaced(spacing), 0, part)
+        rows = [
+            self.weights.row(block.column + i * block.panels).after(block.start) for i in range(self.width)
+        ]
+        for sums, part in zip(tile.sums, dot_products(self.b, tile.x, rows, block.depth)):
+            accumulate(sums.spaced(block.panels), 0, part)
 
 
 def direct(b: Builder, weights: Weights, plan: Plan) -> Multiplier:
     """Whichever reads these weights in the order that they lie in."""
-    if isinstance(weights, DenseWeights) and weights.runs_along_depth:
-        return Dotted(b, weights, plan)
-    return Streamed(b, weights, plan)
+    if isinstance(weights, PackedWeights):
+        return Streamed(b, weights, plan)
+    return Dotted(b, weights, plan) if weights.runs_along_depth else Swept(b, weights, plan)

@@ -64,11 +64,20 @@ def accumulate(sums: View, at: Size, part: Vec, scale: Vec | None = None) -> Non
 
 
 class Multiplier:
-    """A register tile is `height` by `width`. A cache block has `depth_step` inputs."""
+    """A register tile is `height` by `width`, and a cache block has `depth_step` inputs.
 
-    def __init__(self, b: Builder, height: int, width: int, depth_step: int) -> None:
+    A tile's columns may come in several pieces, far apart. Each piece of the weights then runs on into
+    the next tile's, and memory serves a few long streams faster than many short ones.
+    """
+
+    def __init__(self, b: Builder, height: int, width: int, depth_step: int, pieces: int = 1) -> None:
         self.b, self.height, self.width, self.depth_step = b, height, width, depth_step
-        self.lanes = range(0, width, b.lanes)
+        self.piece = width // pieces
+
+    def offsets(self, block: Block) -> list[Size]:
+        """Where each of a tile's vectors starts, from the block's column."""
+        lanes = range(0, self.width, self.b.lanes)
+        return [lane // self.piece * self.piece * block.panels + lane % self.piece for lane in lanes]
 
     def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
         """Prepare x for a cache block. A tile may ask for rows past `count`."""
@@ -81,11 +90,11 @@ class Multiplier:
         raise NotImplementedError
 
     def zeros(self, tile: RowTile) -> Tile:
-        return tile_of(len(tile.x), len(self.lanes), self.b.splat(0))
+        return tile_of(len(tile.x), self.width // self.b.lanes, self.b.splat(0))
 
-    def add(self, tile: RowTile, parts: Tile, scales: Sequence[Vec | None] = ()) -> None:
+    def add(self, block: Block, tile: RowTile, parts: Tile, scales: Sequence[Vec | None] = ()) -> None:
         for sums, row in zip(tile.sums, parts):
-            for lane, part, scale in zip(self.lanes, row, scales or [None] * len(row)):
+            for lane, part, scale in zip(self.offsets(block), row, scales or [None] * len(row)):
                 accumulate(sums, lane, part, scale)
 
 
@@ -184,16 +193,16 @@ def _accumulate_block(
             lambda row: product.x(first_row + b.min(row, rows - 1)), computed_rows, start, depth
         )
         with b.loop(0, panels) as panel:
-            is_last, column = panel + 1 >= panels, first_column + panel * width
+            is_last, column = panel + 1 >= panels, first_column + panel * multiplier.piece
             following = (
-                first_column + b.select(is_last, 0, panel + 1) * width,
+                first_column + b.select(is_last, 0, panel + 1) * multiplier.piece,
                 start + b.select(is_last, depth, 0),
             )
             multiplier.prepare(block := Block(column, start, depth, panel, panels, *following))
             for top, count in _row_tiles(b, computed_rows, height):
                 operands = (
                     [x(top + i) for i in range(count)],
-                    [sums[top + i].after(panel * width) for i in range(count)],
+                    [sums[top + i].after(panel * multiplier.piece) for i in range(count)],
                 )
                 multiplier.multiply(block, RowTile(*operands, top // height, ceil_div(computed_rows, height)))
     with b.when(whole_depth > span):

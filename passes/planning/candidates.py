@@ -113,10 +113,9 @@ def _product_plans(problem: Problem, target: Target) -> Iterator[Plan]:
             yield Plan(True, 1, "adaptive", height, 24 * height, block)
             yield Plan(True, 1, "blocked", height, FIXED_ROW_TILE, block, align_rows=FIXED_ROW_TILE)
         return
-    direct = list(blocked)
-    if problem.options["weights"] == "along_n" and columns > 256:
-        # Weights that lie along N are read best in the longest runs that still give each core a share.
-        direct.append(min(4096, round_up(ceil_div(columns, target.cores), 64)))
+    # Weights that are read once are read fastest in long runs: up to one for each core.
+    longest = 4096 if problem.options["weights"] == "along_n" else 512
+    direct = sorted({*blocked, min(longest, max(64, round_up(ceil_div(columns, target.cores), 32)))})
     can_fuse = problem.op == "qmatmul" or problem.options.get("separate_bias", False)
     yield from _tilings(can_fuse, rows, target, blocked, direct)
     if can_fuse:

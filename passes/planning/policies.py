@@ -114,9 +114,9 @@ def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
     name = os.fspath(spec)
     if name in BUILT_IN_POLICIES:
         return Policy(name, _cheapest if name == "default" else partial(_forced, name == "fused", threads))
-    if name.endswith(".py"):
+    if name.lower().endswith(".py"):
         return Policy(name, _from_file(name))
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         from shapewise.passes.planning.table import load_table
 
         return Policy(name, load_table(name))
