@@ -1,9 +1,9 @@
 """Element types, under their IR names, with the NumPy dtype that stores each."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, SSAValue
@@ -18,16 +18,24 @@ class Element:
     name: str
     kind: Literal["float", "signed", "unsigned", "bool"]
     bits: int
-    dtype: np.dtype[Any] = field(repr=False)
+    dtype_name: str = field(repr=False)
     """How arrays hold it. Booleans and 4-bit values take a byte each."""
     type: Attribute = field(repr=False)
 
     def __str__(self) -> str:
         return self.name
 
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if hasattr(np, self.dtype_name):
+            return np.dtype(self.dtype_name)
+        import ml_dtypes  # late, because importing it takes longer than all the rest of a warm run
+
+        return np.dtype(getattr(ml_dtypes, self.dtype_name))
+
     @property
     def size(self) -> int:
-        return self.dtype.itemsize
+        return max(1, self.bits // 8)
 
     @property
     def is_float(self) -> bool:
@@ -42,20 +50,20 @@ class Element:
 
 
 def _signed(bits: int) -> Element:
-    return Element(f"i{bits}", "signed", bits, np.dtype(f"int{max(bits, 8)}"), builtin.IntegerType(bits))
+    return Element(f"i{bits}", "signed", bits, f"int{max(bits, 8)}", builtin.IntegerType(bits))
 
 
 def _unsigned(bits: int) -> Element:
     ir_type = builtin.IntegerType(bits, builtin.Signedness.UNSIGNED)
-    return Element(f"ui{bits}", "unsigned", bits, np.dtype(f"uint{max(bits, 8)}"), ir_type)
+    return Element(f"ui{bits}", "unsigned", bits, f"uint{max(bits, 8)}", ir_type)
 
 
-F32 = Element("f32", "float", 32, np.dtype(np.float32), builtin.f32)
-F16 = Element("f16", "float", 16, np.dtype(np.float16), builtin.f16)
-BF16 = Element("bf16", "float", 16, np.dtype(ml_dtypes.bfloat16), builtin.bf16)
-F8 = Element("f8E4M3FN", "float", 8, np.dtype(ml_dtypes.float8_e4m3fn), builtin.f8E4M3FN)
-BOOL = Element("i1", "bool", 1, np.dtype(np.bool_), builtin.i1)
-INDEX = Element("index", "signed", 64, np.dtype(np.int64), builtin.IndexType())
+F32 = Element("f32", "float", 32, "float32", builtin.f32)
+F16 = Element("f16", "float", 16, "float16", builtin.f16)
+BF16 = Element("bf16", "float", 16, "bfloat16", builtin.bf16)
+F8 = Element("f8E4M3FN", "float", 8, "float8_e4m3fn", builtin.f8E4M3FN)
+BOOL = Element("i1", "bool", 1, "bool", builtin.i1)
+INDEX = Element("index", "signed", 64, "int64", builtin.IndexType())
 I4, I8, I16, I32, I64 = map(_signed, (4, 8, 16, 32, 64))
 U4, U8, U16, U32, U64 = map(_unsigned, (4, 8, 16, 32, 64))
 
@@ -66,7 +74,7 @@ ELEMENTS = {element.name: element for element in (*FLOATS, F8, BOOL, *INTEGERS, 
 
 _BY_TYPE = {element.type: element for element in ELEMENTS.values()}
 # Reversed, so that i8 and i64 win over i4 and index, which share their dtypes.
-_BY_DTYPE = {element.dtype: element for element in reversed(ELEMENTS.values())}
+_BY_DTYPE = {element.dtype_name: element for element in reversed(ELEMENTS.values())}
 
 
 def element_of(typed: Attribute | SSAValue) -> Element:
@@ -80,7 +88,7 @@ def element_of(typed: Attribute | SSAValue) -> Element:
 
 def element_for(array: Array, name: str) -> Element:
     """The element that an array holds, whatever its byte order."""
-    if (element := _BY_DTYPE.get(array.dtype.newbyteorder("="))) is None:
+    if (element := _BY_DTYPE.get(array.dtype.name)) is None:
         raise ShapewiseError(
             f"argument '{name}' has dtype {array.dtype}, which is not supported; "
             "floats are float32, float16 and bfloat16"
@@ -90,4 +98,4 @@ def element_for(array: Array, name: str) -> Element:
 
 def stored_as(element: Element) -> Element:
     """What a load gives: booleans and 4-bit values come as bytes."""
-    return U8 if element is BOOL else _BY_DTYPE[element.dtype]
+    return U8 if element is BOOL else _BY_DTYPE[element.dtype_name]

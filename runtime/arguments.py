@@ -6,7 +6,6 @@ from itertools import combinations
 from numbers import Real
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from shapewise.dialects.elements import BOOL, I4, U4, Array, Element
@@ -15,7 +14,7 @@ from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, is_one
 from shapewise.runtime.memory import require_memory
 
-NIBBLES = {np.dtype(ml_dtypes.int4): I4, np.dtype(ml_dtypes.uint4): U4}
+NIBBLES = {"int4": I4, "uint4": U4}
 _MAX_OVERLAP_WORK: Any = 10_000  # deciding overlap exactly can take exponential time
 
 
@@ -24,6 +23,8 @@ class PanelArray(np.ndarray):
 
 
 def as_array(value: Any, name: str) -> Array:
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, np.ma.MaskedArray):
         raise ShapewiseError(f"argument '{name}' is a masked array, whose mask would be ignored")
     if isinstance(value, np.ndarray) and not isinstance(value, np.matrix):
@@ -88,7 +89,7 @@ def _converted(array: Array, element: Element, name: str) -> Array:
     """Other byte orders and strides are converted, and so are integers that fit. No float is ever rounded."""
     if array.dtype.newbyteorder("=") != element.dtype:
         # An empty list becomes float64.
-        is_integer = array.dtype.kind in "iu" or array.dtype in NIBBLES or not array.size
+        is_integer = array.dtype.kind in "iu" or array.dtype.name in NIBBLES or not array.size
         if element.is_float or element is BOOL or not is_integer:
             raise ShapewiseError(
                 f"argument '{name}' has dtype {array.dtype}, but must be {element.dtype} ({element})"

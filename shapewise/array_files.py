@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from shapewise.dialects.elements import BF16, BOOL, F8, INTEGERS, Array
+from shapewise.dialects.elements import BF16, BOOL, F8, INTEGERS, Array, Element
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import Argument
 from shapewise.files import open_atomically
@@ -23,11 +23,11 @@ Path = str | os.PathLike[str]
 
 _MAX_HEADER_BYTES = 1 << 16
 # NumPy has no name for these two, and saves them as raw bytes of their size.
-_RAW_DTYPES = {np.dtype("V2"): BF16.dtype, np.dtype("V1"): F8.dtype}
-_SAFETENSORS_DTYPES: dict[str, Any] = {
+_RAW_ELEMENTS = {np.dtype("V2"): BF16, np.dtype("V1"): F8}
+_SAFETENSORS_DTYPES: dict[str, str | Element] = {
     "BOOL": "?",
-    "BF16": BF16.dtype,
-    "F8_E4M3": F8.dtype,
+    "BF16": BF16,
+    "F8_E4M3": F8,
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
 }
@@ -113,7 +113,8 @@ def _read_npy(data: Any) -> Array:
     shape, is_fortran, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(header)
     if dtype.hasobject:
         raise ShapewiseError("it holds pickled objects, which could run any code; save numbers")
-    return _view(data, header.tell(), shape, _RAW_DTYPES.get(dtype, dtype), is_fortran)
+    dtype = _RAW_ELEMENTS[dtype].dtype if dtype in _RAW_ELEMENTS else dtype
+    return _view(data, header.tell(), shape, dtype, is_fortran)
 
 
 def _read_npz(stream: Any) -> dict[str, Array]:
@@ -140,7 +141,8 @@ def _read_safetensors(path: Path, data: mmap.mmap) -> dict[str, Array]:
         entry = header[name]
         if entry["dtype"] not in _SAFETENSORS_DTYPES:
             raise ShapewiseError(f"{name!r} has dtype {entry['dtype']}, which is not supported")
-        dtype = np.dtype(_SAFETENSORS_DTYPES[entry["dtype"]])
+        stored = _SAFETENSORS_DTYPES[entry["dtype"]]
+        dtype = np.dtype(stored) if isinstance(stored, str) else stored.dtype
         arrays[name] = _view(data, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
     return arrays
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
@@ -90,7 +89,7 @@ def _compare(name: str, actual: Array, expected: Value) -> Comparison:
     bound = expected.tolerance * expected.largest_sum
     if bound:
         # Results that underflow are rounded in steps of this size, however small their sums are.
-        bound = max(bound, float(ml_dtypes.finfo(actual.dtype).smallest_subnormal))
+        bound = max(bound, _smallest_step(actual.dtype))
     if actual.shape != expected.array.shape:
         return Comparison(name, math.inf, bound)
     error = 0.0
@@ -101,3 +100,8 @@ def _compare(name: str, actual: Array, expected: Value) -> Comparison:
             differences = np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf)
             error = max(error, float(np.max(differences, initial=0, where=~same)))
     return Comparison(name, error, bound)
+
+
+def _smallest_step(dtype: np.dtype) -> float:
+    """The least positive value of a float type: the one whose bits are 1."""
+    return float(np.ones((), f"u{dtype.itemsize}").view(dtype))

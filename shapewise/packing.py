@@ -71,7 +71,7 @@ def _weight_element(values: Array, bits: int) -> Element:
         raise ShapewiseError(f"argument 'values' must be [N, K] or [G, N, K], not {list(values.shape)}")
     if not isinstance(bits, Integral) or bits not in (4, 8):
         raise ShapewiseError(f"bits must be 4 or 8, not {bits!r}")
-    element = NIBBLES.get(values.dtype) or element_for(values, "values")
+    element = NIBBLES.get(values.dtype.name) or element_for(values, "values")
     if not element.is_float and element not in QUANTIZED:
         raise ShapewiseError(
             f"argument 'values' has dtype {values.dtype}, but integer weights are int8 or uint8"
@@ -80,9 +80,8 @@ def _weight_element(values: Array, bits: int) -> Element:
         element = ELEMENTS["i4" if element.kind == "signed" else "ui4"]
     supported = (*FLOATS, F8, I8) if values.ndim == 3 else (*FLOATS, *QUANTIZED)
     if element not in supported:
-        raise ShapewiseError(
-            f"argument 'values' cannot hold {element} at rank {values.ndim}, only {', '.join(map(str, supported))}"
-        )
+        names = ", ".join(map(str, supported))
+        raise ShapewiseError(f"argument 'values' cannot hold {element} at rank {values.ndim}, only {names}")
     return element
 
 

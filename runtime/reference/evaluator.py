@@ -126,7 +126,7 @@ def _with_errors_of(value: Value, other: Value) -> Value:
 
 
 def _round(exact: Array, dtype: np.dtype) -> Array:
-    if dtype != BF16.dtype:
+    if dtype.name != BF16.dtype_name:
         return exact.astype(dtype)
     # The cast to bf16 goes through f32. Rounding that step to odd keeps it from rounding twice.
     near = np.asarray(exact, np.float32)
