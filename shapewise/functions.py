@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from shapewise.dialects.attention import AttentionOp, CachedAttentionOp
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import Array
@@ -10,7 +12,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.one_op import program_for
 from shapewise.packing import PackedWeights
-from shapewise.program import Settings, remember
+from shapewise.program import LAYOUT, Settings, remember
 from shapewise.runtime.arguments import as_array
 
 # For each op: its operands, of which the first few are required, and its options.
@@ -30,13 +32,13 @@ _launches: dict[Any, Any] = {}
 
 def _call(kind: type[SwOp], operands: tuple[Any, ...], options: tuple[Any, ...], packed: Any = None) -> Array:
     """A call like an earlier one goes straight to that one's launch."""
+    given = [operand for operand in operands if operand is not None]
     try:
-        layouts = [a is not None and (type(a), a.shape, a.strides, a.dtype) for a in operands]
-        key: Any = (kind, options, Settings.threads, packed and packed._signature, *layouts)
+        signature = packed and packed._signature
+        key: Any = (kind, options, Settings.threads, signature, *map(type, operands), *map(LAYOUT, given))
         launch = _launches.get(key)
     except (AttributeError, TypeError):  # not arrays
         key = launch = None
-    given = [operand for operand in operands if operand is not None]
     if packed:
         given += packed._arrays
     if launch:
@@ -95,7 +97,8 @@ def cached_attention(
     softcap: float | None = None,
 ) -> Array:
     """Write k and v into the caches [positions, B, Hkv, D] at `offset`, then attend causally over them."""
-    operands = (q, k, v, keys, values, as_array(offset, "offset"), mask, beams)
+    position = np.asarray(offset) if type(offset) is int else offset
+    operands = (q, k, v, keys, values, position, mask, beams)
     return _call(CachedAttentionOp, operands, (scale, _sides(window), softcap))
 
 

@@ -7,6 +7,7 @@ miss checks them, plans for their bucket and, if the plan is new, generates code
 import os
 from collections.abc import Mapping, Sequence
 from itertools import combinations
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
 
 MAX_LAUNCHES = 4096
+LAYOUT = attrgetter("shape", "strides", "dtype")
 
 
 class Settings:
@@ -121,7 +123,7 @@ class Program:
         return variant.code.bind(ready, threads).profile(ready)  # type: ignore[attr-defined]
 
     def _key(self, arrays: Sequence[Array]) -> Any:
-        return Settings.threads, *[(type(a), a.shape, a.strides, a.dtype) for a in arrays]
+        return Settings.threads, *map(type, arrays), *map(LAYOUT, arrays)
 
     def _known_launch(self, arrays: Sequence[Any]) -> Launch | None:
         try:
