@@ -2,7 +2,9 @@
 
 import random
 import re
+import signal
 from collections import Counter
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -91,6 +93,17 @@ def run_mutant(path, text, *arguments):
     return status
 
 
+@contextmanager
+def ctrl_c_after(cpu_seconds):
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, cpu_seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
 def without_comments(path):
     return re.sub("//.*\n", "", path.read_text())
 
@@ -134,9 +147,11 @@ def test_mutated_loops_are_refused_or_run_within_bounds(tmp_path, seeds):
         path.write_text(program)
         texts.append(shapewise("opt", path, "-p", "sw-pipeline").out)
     for rng in map(random.Random, seeds):
-        text = mutated(original := rng.choice(texts), rng)
-        if text.count("2147483648") <= original.count("2147483648"):  # a valid loop that long would not end
-            statuses[run_mutant(path, text, "run", path, "--backend", "numpy")] += 1
+        path.write_bytes((text := mutated(rng.choice(texts), rng)).encode())
+        with ctrl_c_after(cpu_seconds=5):  # a valid mutant may loop for years
+            status, _, err = shapewise("run", path, "--backend", "numpy")
+        assert status in (0, 1, 130) and "internal error" not in err, f"{err}\n{text}"
+        statuses[status] += 1
     assert statuses[0] and statuses[1]
 
 
