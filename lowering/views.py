@@ -167,9 +167,9 @@ class View:
     def prefetch(self, at: Size, level: int = 1) -> None:
         self._access(simd.PrefetchOp, at).attributes["level"] = integer_attribute(level)
 
-    def starts_line(self, at: Size) -> bool:
-        """True once a cache line, among the accesses of one unrolled loop body."""
-        return constant_part(at) * self.element.size % CACHE_LINE == 0
+    def starts_line(self, at: Size, step: int = 1) -> bool:
+        """True once a cache line, among the accesses of one unrolled loop body, `step` apart."""
+        return constant_part(at) * self.element.size % CACHE_LINE < step * self.element.size
 
 
 def _divides(divisor: int, size: Size) -> bool:

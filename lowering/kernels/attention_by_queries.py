@@ -57,6 +57,8 @@ class _Task:
         self.lanes = range(0, width, b.lanes)
         self.height = min(b.target.tile_height(len(self.lanes)), _MAX_BROADCASTS)
         self.block = round_up(block, self.height)
+        # A lone tile would wait for every key that it reads in place.
+        self.prefetches = tiles == 1 and self._is_in_place(self.attention.k)
         self.queries = scratch(b, "queries", tiles, self.attention.head_size, width)
         self.outputs = scratch(b, "outputs", tiles, self.attention.value_size, width)
         self.maxima = scratch(b, "maxima", tiles, width)
@@ -76,10 +78,13 @@ class _Task:
             for lane in self.lanes:
                 self.outputs[tile, channel].store(lane, b.splat(0))
 
+    def _is_in_place(self, tensor: View) -> bool:
+        return tensor.element is F32 and self.attention.is_dense(tensor)
+
     def rows_in_f32(self, row: Rows, tensor: View, start: Size, count: Size) -> Rows:
         """A block of keys or values: in place if dense f32, else widened once for all the tiles."""
         b, size = self.b, tensor.shape[3]
-        if tensor.element is F32 and self.attention.is_dense(tensor):
+        if self._is_in_place(tensor):
             return lambda key: row(start + key)
         staged = scratch(b, "block", self.block, round_up(size, b.lanes))
         with b.loop(0, count) as key:
@@ -94,23 +99,32 @@ class _Task:
             count = b.min(count, head.end_key(last_row) - start)
             has_work = (count > 0) & (head.first_key(row) < start + count)
         with b.when(has_work):
-            self._score(tile, count, keys)
+            self._score(tile, count, keys, values)
             self._apply_mask(row, start, count)
             if self.scoring.has_edges:
                 with b.when((head.end_key(row) < start + count) | (head.first_key(last_row) > start)):
                     self._hide_edges(row, start, count)
             self._mix(tile, count, values, self._update_softmax(tile, count))
 
-    def _score(self, tile: Size, count: Size, keys: Rows) -> None:
+    def _score(self, tile: Size, count: Size, keys: Rows, values: Rows) -> None:
         b, queries = self.b, self.queries[tile]
         with b.loop(0, count, self.height) as first:
             rows = [keys(b.min(first + i, count - 1)) for i in range(self.height)]
+
+            def query(vector: int, channel: Size) -> Vec:
+                # The tile's keys adjoin, so a step along the channels stands for `height` of their elements.
+                if (
+                    self.prefetches
+                    and vector == 0
+                    and queries.starts_line(at := channel * self.height, self.height)
+                ):
+                    values(first).prefetch(at)
+                    keys(first + 2 * self.height).prefetch(at)
+                return queries[channel].load(self.lanes[vector])
+
+            initial = tile_of(self.height, len(self.lanes), b.splat(0))
             dots = contract(
-                b,
-                tile_of(self.height, len(self.lanes), b.splat(0)),
-                self.attention.head_size,
-                lambda key, channel: rows[key].splat(channel),
-                lambda vector, channel: queries[channel].load(self.lanes[vector]),
+                b, initial, self.attention.head_size, lambda key, channel: rows[key].splat(channel), query
             )
             for key, vectors in enumerate(dots):
                 for lane, vector in zip(self.lanes, vectors):

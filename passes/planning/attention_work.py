@@ -53,7 +53,7 @@ def _by_queries(a: _Attention, target: Target, plan: Plan) -> Work:
     passes = 1 + ("mask" in problem.types) + ("softcap" in problem.options)
 
     work = a.fused(target, plan, 1, tiles * vectors * lanes * keys * a.channels)
-    work.overlaps = False  # the first tile to need a key waits for it
+    work.overlaps = plan.block_rows == plan.tile_rows  # only a lone tile prefetches its keys
     work.add(multiply=tiles * score_tiles * a.head_size * slots(height, vectors))
     work.add(multiply=tiles * keys * mix_tiles * slots(a.value_size / mix_tiles, vectors))
     return work.add(
