@@ -35,6 +35,7 @@ LOOP_OPS = (
     *(scf.ForOp, scf.IfOp, scf.YieldOp, memref.AllocOp, memref.AllocaOp, func.ReturnOp),
     *simd.SIMD.operations,
 )
+_SIZING_OPS: tuple[type[Operation], ...] = (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp)
 SIGNED_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge")
 
 
@@ -51,8 +52,7 @@ def sizing_ops(function: func.FuncOp) -> list[Operation]:
     known: set[SSAValue] = set(function.args)
     found = []
     for op in function.body.block.ops:
-        can_size = isinstance(op, (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp))
-        if can_size and known.issuperset(op.operands):
+        if isinstance(op, _SIZING_OPS) and known.issuperset(op.operands):
             found.append(op)
             known.update(op.results)
     return found

@@ -74,7 +74,10 @@ EXPRESSIONS: dict[type[Operation], str] = {
     simd.CheckOp: "check({op}, {all})",
     ReturnOp: "return [buffer.array for buffer in [{all}]]",
 }
-_SCALAR_ACCESSES = {simd.LoadOp: "{0}.load_index({at})", simd.StoreOp: "{0}.store_index({at}, {2})"}
+_SCALAR_ACCESSES: dict[type[Operation], str] = {
+    simd.LoadOp: "{0}.load_index({at})",
+    simd.StoreOp: "{0}.store_index({at}, {2})",
+}
 _FILE = "<loops>"
 
 
@@ -171,10 +174,8 @@ class CheckedCode:
 
         def check_fits(expression: str, value: SSAValue, extra: int = 0) -> None:
             bits = element_of(value).bits
-            line(
-                f"if not {-(2 ** (bits - 1))} <= {expression} < {2 ** (bits - 1)}: overflow({expression}, {bits})",
-                extra,
-            )
+            limit = 2 ** (bits - 1)
+            line(f"if not {-limit} <= {expression} < {limit}: overflow({expression}, {bits})", extra)
 
         match op:
             case scf.YieldOp():
@@ -228,4 +229,4 @@ def _comparison(op: arith.CmpiOp | simd.CompareOp) -> str:
 def _kernel_note(op: Operation | None) -> str:
     while op and not isinstance(op, simd.ParallelOp):
         op = op.parent_op()
-    return f" (in the {op.kernel} kernel)" if op else ""
+    return f" (in the {op.kernel} kernel)" if isinstance(op, simd.ParallelOp) else ""

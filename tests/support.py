@@ -1,4 +1,4 @@
-"""Helpers for the tests of the executors: arrays in every layout, plans, and the check against the reference."""
+"""Helpers for testing the executors: array layouts, plans, and the check against the reference."""
 
 import ctypes
 import mmap
@@ -119,7 +119,7 @@ def spread(array, axis, stride):
 
 
 def against_guard(array, end, writable=False):
-    """The same values and strides, with an unreadable page just before the "first" byte or after the "last"."""
+    """The same values and strides, with an unreadable page beside the "first" or the "last" byte."""
     low, high = np.lib.array_utils.byte_bounds(array) if array.size else (array.ctypes.data,) * 2
     page = mmap.PAGESIZE
     inside = -(-(high - low) // page) * page

@@ -306,7 +306,8 @@ def test_weights_that_are_not_constant_are_read_and_checked_at_every_call(backen
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_scalars_and_several_results(backend):
-    text = """func.func @main(%x: tensor<2x4xf32>, %by: f32) -> (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>) {
+    text = """func.func @main(%x: tensor<2x4xf32>, %by: f32)
+        -> (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>) {
       %y = sw.elementwise %x, %by {kind = "mul"} : (tensor<2x4xf32>, f32) -> tensor<2x4xf32>
       func.return %y, %y, %x : tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>
     }"""

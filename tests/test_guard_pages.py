@@ -1,4 +1,4 @@
-"""Native code touches no byte outside its arguments: each lies against an unreadable page, and inputs are read-only."""
+"""Native code keeps within its arguments: each lies against an unreadable page, and inputs are read-only."""
 
 import signal
 import subprocess

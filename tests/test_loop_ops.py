@@ -230,7 +230,7 @@ func.func @main(%x: memref<?xf32> {sw.type = tensor<?xf32>, sw.strides = array<i
 
 
 def conversion_cases():
-    """Every value of the narrow types; to them, each of their values, each tie, and the floats beside those."""
+    """From every narrow value; and to each of them, from itself, its ties and the floats beside those."""
     for source, result in sorted(simd.CONVERSIONS, key=str):
         if source.size < 4:
             x = np.arange(2**source.bits).astype(f"u{source.size}").view(source.dtype)

@@ -188,7 +188,7 @@ def test_int8_activations(target, weight):
         "zero_points": values((19, 3), weight),
     }
     types = {"x": "3x80xf32", "w": f"19x80x{weight}", "scales": "19x3xf32", "zero_points": f"19x3x{weight}"}
-    attributes = f'group_size = 32, activations = "int8", {plan("direct", tile_rows=3, block_rows=3, block_columns=64)}'
+    attributes = 'group_size = 32, activations = "int8", ' + plan("direct", tile_rows=3, block_columns=64)
     text = one_op("qmatmul", "3x19xf32", attributes, **types)
     expected = sw.compile(text.replace('"int8"', '"float"'), "reference")(**inputs)
     np.testing.assert_allclose(
