@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 from functools import cache
 from typing import Any
 
@@ -13,8 +12,11 @@ from shapewise.dialects.errors import error_at
 from shapewise.dialects.signature import LOOPS, entry_function
 from shapewise.dialects.target import Target, host_cpu_name, runnable_targets
 
-LOCK = threading.RLock()
-"""Held while compiling, and across a fork, so that a child never inherits a compile half done."""
+LOCK = llvm.ffi.lib._lock._lock
+"""Held while compiling, and across a fork, so that a child never inherits a compile half done.
+
+It is llvmlite's own, because its objects also take that whenever, and in whichever thread, they are freed.
+"""
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 _library_numbers = itertools.count()

@@ -93,7 +93,7 @@ def fork_while_busy():
             for _ in range(6):
                 time.sleep(0.03)
                 if (child := os.fork()) == 0:
-                    signal.alarm(600)  # a hang becomes a failure
+                    signal.alarm(120)  # a hang becomes a failure
                     os._exit(not (len(started_by(program)) == 3 and is_right(sw.compile(THREADED))))
                 assert os.waitpid(child, 0)[1] == 0
         finally:
@@ -104,6 +104,29 @@ def fork_while_busy():
 def test_a_fork_after_use_and_during_it():
     """pytorch/pytorch #17199"""
     in_new_process(fork_while_busy)
+
+
+def fork_while_llvm_frees():
+    from llvmlite.binding import ffi
+
+    assert is_right(sw.compile(THREADED))
+    inside = threading.Event()
+
+    def free_slowly():
+        with ffi.lib._lock:
+            inside.set()
+            time.sleep(0.2)
+
+    threading.Thread(target=free_slowly).start()
+    inside.wait()
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(not is_right(sw.compile(THREADED)))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_fork_while_another_thread_frees_compiled_code():
+    in_new_process(fork_while_llvm_frees)
 
 
 def interrupt_again_and_again():
