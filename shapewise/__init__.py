@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shapewise.dialects.errors import ShapewiseError
     from shapewise.dialects.target import Target
+    from shapewise.dispatch import set_num_threads
     from shapewise.functions import attention, cached_attention, grouped_matmul, matmul, qmatmul
     from shapewise.packing import PackedWeights, pack_weights
     from shapewise.passes.planning.candidates import Candidate
     from shapewise.passes.planning.problem import Problem
-    from shapewise.program import Program, compile, set_num_threads
+    from shapewise.program import Program, compile
 
 __all__ = [
     "Candidate",
@@ -32,6 +33,7 @@ _HOMES = (
     "dialects.errors",
     "dialects.target",
     "passes.planning.candidates",
+    "dispatch",
     "program",
     "functions",
     "packing",

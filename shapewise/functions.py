@@ -10,9 +10,9 @@ from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp
-from shapewise.one_op import program_for
+from shapewise.dispatch import LAYOUT, Settings, remember
+from shapewise.one_op import dispatcher_for
 from shapewise.packing import PackedWeights
-from shapewise.program import LAYOUT, Settings, remember
 from shapewise.runtime.arguments import as_array
 
 # For each op: its operands, of which the first few are required, and its options.
@@ -47,9 +47,9 @@ def _call(kind: type[SwOp], operands: tuple[Any, ...], options: tuple[Any, ...],
     required, operand_names, option_names = _NAMES[kind]
     pairs = enumerate(zip(operand_names, operands))
     arrays = {name: as_array(value, name) for i, (name, value) in pairs if i < required or value is not None}
-    program = program_for(kind, arrays, dict(zip(option_names, options)), packed)
-    launch, ready = program._launch_for(given)
-    if key and program._known_launch(given):
+    dispatcher = dispatcher_for(kind, arrays, dict(zip(option_names, options)), packed)
+    launch, ready = dispatcher.launch_for(given)
+    if key and dispatcher.known_launch(given):
         remember(_launches, key, launch)
     return launch(ready)[0]
 

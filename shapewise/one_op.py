@@ -17,8 +17,10 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.dialects.signature import NAME, annotate_argument
 from shapewise.dialects.sizes import UNKNOWN, Sizes, ir_shape, shape_of
+from shapewise.dispatch import Dispatcher
 from shapewise.packing import PackedWeights
-from shapewise.program import Program
+from shapewise.passes.planning.policies import load_policy
+from shapewise.variants import Variants
 
 _MAX_PROGRAMS = 256
 _INDICES = ("kv_lengths", "beams", "group_ids", "row_counts")
@@ -86,9 +88,9 @@ def _attribute(name: str, value: Any) -> Any:
     raise ShapewiseError(f"{name} must be {_WANTED[name]}, not {value!r}")
 
 
-def program_for(
+def dispatcher_for(
     kind: type[SwOp], arrays: Mapping[str, Array], options: Mapping[str, Any], packed: PackedWeights | None
-) -> Program:
+) -> Dispatcher:
     """Its arguments are the arrays, and then those of the packed weights."""
     types = {name: _type_for(kind, name, arrays) for name in arrays}
     attributes = {
@@ -108,7 +110,7 @@ def program_for(
 
 
 @lru_cache(_MAX_PROGRAMS)
-def _compiled(signature: Signature) -> Program:
+def _compiled(signature: Signature) -> Dispatcher:
     names, types = zip(*signature.types)
     block = Block(arg_types=types)
     kind, attributes = signature.kind, dict(signature.attributes)
@@ -124,7 +126,7 @@ def _compiled(signature: Signature) -> Program:
     for index, name in enumerate(names):
         annotate_argument(function, index, NAME, name)
     op.verify_()
-    return Program(ModuleOp([function]))
+    return Dispatcher(Variants(ModuleOp([function]), "native", load_policy("default"), "host"), None, {})
 
 
 def _make_op(kind: type[SwOp], operands: Mapping[str, SSAValue], attributes: Mapping[str, Any]) -> SwOp:

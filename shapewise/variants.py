@@ -1,6 +1,6 @@
-"""Specialising a module for the layouts and sizes of a call, and getting it ready for a back end."""
+"""The variants of a program: one for each layout of its arguments and each plan that their sizes lead to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,13 +10,15 @@ from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects import signature
 from shapewise.dialects.elements import Array
-from shapewise.dialects.errors import location_of
-from shapewise.dialects.signature import Argument
+from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.dialects.signature import Argument, annotate_argument
 from shapewise.dialects.sizes import UNKNOWN, Shape
-from shapewise.dialects.target import Target
+from shapewise.dialects.target import find_target
 from shapewise.passes.pipeline import loop_passes, tensor_passes
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.policies import Policy
+from shapewise.passes.planning.problem import bucket
+from shapewise.runtime.arguments import strides_to_compile
 from shapewise.source import print_module
 
 BACKENDS = ("native", "numpy", "reference")
@@ -34,62 +36,79 @@ class Variant:
     """As the code wants them: with their strides, and packed if they are constant weights."""
 
 
-def specialized(
-    module: ModuleOp,
-    strides: Sequence[Shape | None],
-    constants: Sequence[bool],
-    shapes: Sequence[Shape],
-    policy: Policy,
-    threads: int | None,
-    target: Target | None,
-) -> ModuleOp:
-    """A copy of the entry function alone, planned and taken through the tensor passes."""
-    function = signature.entry_function(module).clone()
-    copy = ModuleOp([function], dict(module.attributes))
-    if signature.LOOPS in function.attributes:
-        return copy
-    for index, argument in enumerate(signature.arguments_of(signature.entry_function(module))):
-        signature.annotate_argument(function, index, signature.NAME, argument.name)
-        if (layout := strides[index]) is not None:
-            signature.annotate_argument(
-                function, index, signature.STRIDES, [-1 if s is UNKNOWN else s for s in layout]
-            )
-        if constants[index]:
-            signature.annotate_argument(function, index, signature.CONSTANT, True)
-    plan_module(copy, policy, threads, target, shapes)
-    for op in function.body.block.ops:
-        op.attributes.pop("reason", None)  # it quotes estimates, which would make equal code look different
-    for stage in tensor_passes():
-        stage.apply(Context(), copy)
-    return copy
+class Variants:
+    def __init__(self, module: ModuleOp, backend: str, policy: Policy, target: str) -> None:
+        if backend not in BACKENDS:
+            raise ShapewiseError(unknown_name("backend", backend, BACKENDS))
+        self.module, self.backend, self.policy = module, backend, policy
+        self.function = signature.entry_function(module)
+        self.arguments = signature.arguments_of(self.function)
+        # IR that names a target keeps its tiles, but runs on the instructions that this machine has.
+        self._machine, self._target = find_target(target), None if target == "host" else target
+        self._by_bucket: dict[object, Variant] = {}
+        self._by_text: dict[str, Variant] = {}
+
+    def find(self, arrays: Sequence[Array], constants: Collection[int], threads: int | None) -> Variant:
+        """Planning is cheap and happens for each bucket of sizes. Code is generated only for a new plan."""
+        pairs = list(zip(self.arguments, arrays))
+        strides = tuple(strides_to_compile(argument, array) for argument, array in pairs)
+        shapes = [argument.shape if argument.panels else array.shape for argument, array in pairs]
+        buckets = [
+            bucket(size)
+            for argument, shape in zip(self.arguments, shapes)
+            for size, declared in zip(shape, argument.shape)
+            if declared is UNKNOWN
+        ]
+        if (key := (threads, strides, *buckets)) not in self._by_bucket:
+            module = self._specialized(strides, constants, shapes, threads)
+            if (text := _fingerprint(module)) not in self._by_text:
+                self._by_text[text] = self._build(module, text)
+            self._by_bucket[key] = self._by_text[text]
+        return self._by_bucket[key]
+
+    def _specialized(
+        self,
+        strides: Sequence[Shape | None],
+        constants: Collection[int],
+        shapes: Sequence[Shape],
+        threads: int | None,
+    ) -> ModuleOp:
+        """A copy of the entry function alone, planned and taken through the tensor passes."""
+        function = self.function.clone()
+        module = ModuleOp([function], dict(self.module.attributes))
+        if signature.LOOPS in function.attributes:
+            return module
+        for index, (argument, layout) in enumerate(zip(self.arguments, strides)):
+            annotate_argument(function, index, signature.NAME, argument.name)
+            if layout is not None:
+                annotate_argument(
+                    function, index, signature.STRIDES, [-1 if s is UNKNOWN else s for s in layout]
+                )
+            if index in constants:
+                annotate_argument(function, index, signature.CONSTANT, True)
+        plan_module(module, self.policy, threads, self._target, shapes)
+        for op in function.body.block.ops:
+            op.attributes.pop("reason", None)  # its estimates would make equal code look different
+        for stage in tensor_passes():
+            stage.apply(Context(), module)
+        return module
+
+    def _build(self, module: ModuleOp, text: str) -> Variant:
+        def lowered() -> FuncOp:
+            for stage in loop_passes() if signature.tensor_functions(module) else ():
+                stage.apply(Context(), module)
+            return signature.entry_function(module)
+
+        arguments = signature.arguments_of(signature.entry_function(module))
+        if self.backend == "numpy":
+            from shapewise.runtime.checked import CheckedCode
+
+            return Variant(CheckedCode(lowered()), arguments)
+        from shapewise.runtime.native import NativeCode
+
+        return Variant(NativeCode(text, lowered, self._machine), arguments)
 
 
-def fingerprint(module: ModuleOp) -> str:
+def _fingerprint(module: ModuleOp) -> str:
     """All that the generated code depends on, the locations in its messages included."""
     return print_module(module) + "\n".join(map(location_of, signature.entry_function(module).body.block.ops))
-
-
-def build(module: ModuleOp, text: str, backend: str, machine: Target) -> Variant:
-    """`text` is the module's fingerprint, and `machine` gives the instructions that native code may use."""
-
-    def lowered() -> FuncOp:
-        if signature.tensor_functions(module):
-            for stage in loop_passes():
-                stage.apply(Context(), module)
-        return signature.entry_function(module)
-
-    arguments = signature.arguments_of(signature.entry_function(module))
-    if backend == "numpy":
-        from shapewise.runtime.checked import CheckedCode
-
-        return Variant(CheckedCode(lowered()), arguments)
-    from shapewise.runtime.native import NativeCode
-
-    return Variant(NativeCode(text, lowered, machine), arguments)
-
-
-def run_reference(function: FuncOp, arrays: Sequence[Array]) -> list[Array]:
-    from shapewise.runtime.reference import evaluate
-
-    arguments = signature.arguments_of(function)
-    return evaluate(function, [a.T if argument.transposed else a for a, argument in zip(arrays, arguments)])
