@@ -29,9 +29,8 @@ NANOSECONDS = {
     "task": 20.0,  # starting a task
     "stream": 200.0,  # starting to read weights that nothing has prefetched
     "kernel": 100.0,  # starting a kernel
+    "handoff": 2500.0,  # sharing a kernel with other threads, and waiting for the last
 }
-HANDOFF_NANOSECONDS = 2500.0
-"""Sharing a kernel with other threads, and waiting for the last."""
 NANOSECONDS_PER_BYTE = {"l2": 0.012, "l3": 0.008, "memory": 0.04}
 """For one core. A byte pays for each level that it has to come through."""
 
@@ -59,7 +58,7 @@ def estimate(problem: Problem, target: Target, plan: Plan) -> Cost:
 
 
 def _per_byte(footprint: float, target: Target) -> float:
-    """Of data larger than a cache, the part that does not fit comes from the next. L3 is shared with others."""
+    """What does not fit in one cache comes from the next. Half of L3 is taken to be others'."""
     capacities = {"l2": 0, "l3": target.l2_bytes, "memory": target.l3_bytes / 2}
     return sum(
         NANOSECONDS_PER_BYTE[level] * max(0, 1 - before / max(1, footprint))
@@ -78,4 +77,4 @@ def _nanoseconds(kernel: Work, target: Target, threads: int, per_byte: float) ->
         return NANOSECONDS["kernel"] + alone + (threads > 1)  # threads that get no work must not win a tie
     # The slowest thread has a whole number of claims; with many, it still ends a little after the others.
     share = max(math.ceil(claims / workers), claims / workers + 0.15) / claims
-    return NANOSECONDS["kernel"] + HANDOFF_NANOSECONDS + alone * share
+    return NANOSECONDS["kernel"] + NANOSECONDS["handoff"] + alone * share
