@@ -30,7 +30,7 @@ SCALAR_OPS = (
     arith.ExtSIOp,
     arith.IndexCastOp,
 )
-LOOP_OPS = (
+LOOP_OPS: tuple[type[Operation], ...] = (
     *SCALAR_OPS,
     *(scf.ForOp, scf.IfOp, scf.YieldOp, memref.AllocOp, memref.AllocaOp, func.ReturnOp),
     *simd.SIMD.operations,

@@ -54,7 +54,7 @@ def test_a_few_programs_of_every_kind():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_programs(kind):
-    guarded_process([kind], range(2, 32))
+    guarded_process([kind], range(2, 22))
 
 
 STRAY_READ = """

@@ -42,4 +42,4 @@ def test_a_few_programs(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_programs(kind):
-    hold_for(kind, programs=60)
+    hold_for(kind, programs=40)

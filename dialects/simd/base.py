@@ -73,9 +73,9 @@ class SimdOp(IRDLOperation):
 
     @classmethod
     def parse_operands(cls, parser: Parser) -> tuple[list[SSAValue], dict[str, Attribute]]:
-        return parser.parse_comma_separated_list(
-            parser.Delimiter.NONE, parser.parse_operand
-        ) if cls.TAKES else [], {}
+        if not cls.TAKES:
+            return [], {}
+        return parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_value(parser)), {}
 
     def print_operands(self, printer: Printer) -> None:
         printer.print_list(self.operands, printer.print_ssa_value)

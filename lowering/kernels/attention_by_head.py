@@ -116,7 +116,7 @@ class _Task:
         self.factors = scratch(b, "factors", height, b.lanes)
 
     def _key(self, run: Size, key: Size) -> Size:
-        """The key of a run that stands beside `key` of the first. Past the end it is the last, with no weight."""
+        """The key of a run that is level with `key` of the first. Past the end, the last stands in."""
         return self.b.min(key + run * self.run_length, self.end - 1)
 
     def _prefetch(self, tensor: Rows, row: Size, start: Size, key: Size, at: Size) -> None:

@@ -112,7 +112,7 @@ class _Task:
             rows = [keys(b.min(first + i, count - 1)) for i in range(self.height)]
 
             def query(vector: int, channel: Size) -> Vec:
-                # The tile's keys adjoin, so a step along the channels stands for `height` of their elements.
+                # The tile's keys adjoin, so one channel stands for `height` of their elements.
                 if (
                     self.prefetches
                     and vector == 0
