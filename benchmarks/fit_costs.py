@@ -22,9 +22,8 @@ from shapewise.passes.planning.problem import Problem
 CALL_SECONDS = 6e-6
 """What every measured time holds besides its kernels."""
 COMMON_ERROR_WEIGHT = 0.3
-PULL_TO_PRESENT = 0.15
+PULL_TO_PRESENT = 0.3
 """Keeps a constant that the shapes hardly exercise near its present value."""
-CONSTANTS = [(table, name) for table in (cost.NANOSECONDS, cost.NANOSECONDS_PER_BYTE) for name in table]
 TARGET = find_target()
 
 
@@ -65,18 +64,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sweeps", nargs="+", type=Path, metavar="JSON")
     races = [race for path in parser.parse_args().sweeps for race in read_races(path)]
-    present = [table[name] for table, name in CONSTANTS]
+    present = dict(cost.NANOSECONDS)
 
     def residuals(log_factors: NDArray[np.float64]) -> NDArray[np.float64]:
-        for (table, name), value, log_factor in zip(CONSTANTS, present, log_factors):
-            table[name] = value * np.exp(log_factor)
+        for (name, value), log_factor in zip(present.items(), log_factors):
+            cost.NANOSECONDS[name] = value * np.exp(log_factor)
         return np.concatenate([*(race.errors() for race in races), PULL_TO_PRESENT * log_factors])
 
     print_regret("present", races)
     residuals(least_squares(residuals, np.zeros(len(present)), loss="soft_l1", f_scale=0.1, ftol=1e-3).x)
     print_regret("fitted", races)
-    for (table, name), value in zip(CONSTANTS, present):
-        print(f"{name:10} {value:8.3g} -> {table[name]:.3g}")
+    for name, value in present.items():
+        print(f"{name:10} {value:8.3g} -> {cost.NANOSECONDS[name]:.3g}")
 
 
 if __name__ == "__main__":

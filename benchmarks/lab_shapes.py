@@ -27,6 +27,11 @@ SETS = {
         quantized qmatmul m=1,8,128 n=1024 k=1024 weights=i8,i4
         small qmatmul m=2,512 n=128 k=128
         bytes qmatmul m=1,64 n=1024 k=1024 weights=i4 group_size=32 activations=int8
+        streamed qmatmul m=1,3,12 n=12288 k=4096 weights=i8,i4
+        streamed matmul m=1 n=6144 k=6144 type=f16 constant=false
+        streamed attention heads=24 kv_heads=24,6,3 queries=1 length=6000 head_size=96
+        streamed experts experts=12 rows=80 n=1024 k=2048 skew=1.5
+        long attention heads=6 length=900 head_size=24,96
         skewed experts experts=16 rows=32,512 n=256 k=256 skew=1.5 weights=f32,f8E4M3FN
     """,
     "held-out": """

@@ -59,6 +59,8 @@ def _by_queries(a: _Attention, target: Target, plan: Plan) -> Work:
     return work.add(
         tile=tiles * (score_tiles + ceil_div(keys, plan.block_columns) * mix_tiles),
         score=tiles * keys * vectors * passes,
+        broadcast=tiles * keys * a.channels,
+        fetch=work.tasks * keys * a.vectors(lanes),
         transpose=tiles * vectors * lanes * a.vectors(lanes),
         stage=work.tasks
         * keys

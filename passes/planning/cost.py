@@ -15,23 +15,24 @@ from shapewise.passes.planning.work import Work, elementwise_work, softmax_work
 
 NANOSECONDS = {
     "multiply": 0.17,  # a vector multiply-add
-    "byte_dot": 0.3,  # a vector of byte products
-    "load": 0.2,  # a vector of weights or keys, read in place
-    "decode": 0.2,  # the same, widened from integers or narrow floats
-    "stage": 0.5,  # a vector of an operand, widened into scratch
-    "move": 0.4,  # a vector copied, or added to a sum in memory
-    "transpose": 1.0,  # a vector through a transposition
-    "score": 1.8,  # a vector of scores through the softmax
-    "lane_sum": 0.5,  # the sum of a vector's lanes
-    "row_block": 15.0,  # the running maximum and total of one row, once
-    "tile": 8.0,  # starting and storing a register tile
-    "row": 2.0,  # finding a row of a product, and storing it
-    "task": 20.0,  # starting a task
-    "stream": 200.0,  # starting to read weights that nothing has prefetched
-    "kernel": 100.0,  # starting a kernel
-    "handoff": 2500.0,  # sharing a kernel with other threads, and waiting for the last
+    "broadcast": 0.074,  # an element of the other operand, spread over a vector
+    "byte_dot": 0.28,  # a vector of byte products
+    "load": 0.25,  # a vector of weights or keys, read in place
+    "fetch": 0.097,  # the same, brought into L1 for a block of rows
+    "decode": 0.63,  # a vector of weights, widened from integers or narrow floats
+    "stage": 1.0,  # a vector of an operand, widened into scratch
+    "move": 0.47,  # a vector copied, or added to a sum in memory
+    "transpose": 1.1,  # a vector through a transposition
+    "score": 3.0,  # a vector of scores through the softmax
+    "lane_sum": 1.7,  # the sum of a vector's lanes
+    "row_block": 0.98,  # the running maximum and total of one row, once
+    "tile": 2.1,  # starting and storing a register tile
+    "row": 0.74,  # finding a row of a product, and storing it
+    "task": 2.9,  # starting a task
+    "kernel": 78.0,  # starting a kernel
+    "handoff": 4100.0,  # sharing a kernel with other threads, and waiting for the last
 }
-NANOSECONDS_PER_BYTE = {"l2": 0.012, "l3": 0.008, "memory": 0.04}
+NANOSECONDS_PER_BYTE = {"l2": 0.01, "l3": 0.006, "memory": 0.045}
 """For one core. A byte pays for each level that it has to come through."""
 
 

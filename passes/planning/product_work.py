@@ -10,6 +10,7 @@ from shapewise.passes.planning.problem import Problem
 from shapewise.passes.planning.work import Work, elementwise_work, slots
 
 _STREAM_COLUMNS = 256  # weights that lie along N lose half their bandwidth in runs this short
+_LATE_BYTES = 16384  # what could have been read while a task waits for its first, unprefetched, weights
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ def product_work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
     if problem.op == "qmatmul" and not plan.fused:
         weights, width = product.n * product.k, target.panel_width
         dequantize = Work(
-            ceil_div(product.n, width), 8 * width * product.k, weights * (8 + product.weight_bytes)
+            ceil_div(product.n, width),
+            8 * width * product.k,
+            weights * (8 + product.weight_bytes),
+            overlaps=False,
         )
         kernels.append(dequantize.add(stage=weights / target.lanes))
         product = Product(product.batch, product.m, product.n, product.k, "packed", 4)
@@ -88,11 +92,13 @@ def multiply_work(p: Product, target: Target, plan: Plan) -> Work:
     work.add(move=2 * rows * vectors, row=p.batch * p.m * column_blocks)
 
     if plan.kernel != "direct":
-        staged = row_blocks * vectors * k * (p.weights != "packed" or p.bits != 32)
-        work.counts["transpose" if p.weights == "along_k" else "stage"] += staged
+        is_read_in_place = p.weights == "packed" and p.bits == 32
+        entry = "transpose" if p.weights == "along_k" else "fetch" if is_read_in_place else "stage"
+        work.counts[entry] += row_blocks * vectors * k
+        work.add(broadcast=rows * vectors / 2 * k)
         work.add(multiply=sum(count * slots(height, 2) for count, height in tiles) * vectors / 2 * k)
         return work.add(tile=passes * vectors / 2 * ceil_div(k, MAX_BLOCK), stage=x_vectors * column_blocks)
-    work.add(stream=work.tasks)
+    work.rereads += work.tasks * _LATE_BYTES
     if is_dotted:
         steps = vectors * round_up(k, lanes)
         return work.add(
