@@ -25,7 +25,10 @@ SETS = {
         float matmul m=1,16,256 n=64,768 k=256
         unpacked matmul m=1,96 n=512 k=512 constant=false
         quantized qmatmul m=1,8,128 n=1024 k=1024 weights=i8,i4
+        few qmatmul m=3,5,12,32 n=1536 k=576 weights=i8,ui4 group_size=32
         small qmatmul m=2,512 n=128 k=128
+        narrow qmatmul m=6,20,40 n=96,200 k=200 group_size=0
+        narrow matmul m=6,20,40 n=96 k=200
         bytes qmatmul m=1,64 n=1024 k=1024 weights=i4 group_size=32 activations=int8
         streamed qmatmul m=1,3,12 n=12288 k=4096 weights=i8,i4
         streamed matmul m=1 n=6144 k=6144 type=f16 constant=false
@@ -47,9 +50,9 @@ SETS = {
         prefill attention heads=1 length=1500 head_size=128 causal=true type=f16
         float matmul m=3,48,500 n=48,1536 k=384
         unpacked matmul m=2,200 n=320 k=1000 type=f32,f16 constant=false
-        quantized qmatmul m=1,5,32,200 n=1536 k=576 weights=i8,ui4 group_size=32
+        quantized qmatmul m=1,7,26,200 n=1280 k=896 weights=i8,ui4 group_size=32
         wide qmatmul m=1,16 n=4096 k=2048 weights=i8,i4 type=f16 group_size=128
-        small qmatmul m=1,20,1000 n=96 k=200 group_size=0
+        small qmatmul m=1,18,900 n=112 k=160 group_size=0
         bytes qmatmul m=2,24,160 n=768 k=1536 weights=i8,i4 activations=int8
         skewed experts experts=8,32 rows=12,300 n=384 k=512 skew=2
         skewed experts experts=4 rows=64,1000 n=512 k=256 skew=1 weights=bf16,i8,f8E4M3FN

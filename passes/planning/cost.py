@@ -14,23 +14,23 @@ from shapewise.passes.planning.product_work import product_work
 from shapewise.passes.planning.work import Work, elementwise_work, softmax_work
 
 NANOSECONDS = {
-    "multiply": 0.17,  # a vector multiply-add
-    "broadcast": 0.074,  # an element of the other operand, spread over a vector
-    "byte_dot": 0.28,  # a vector of byte products
-    "load": 0.25,  # a vector of weights or keys, read in place
-    "fetch": 0.097,  # the same, brought into L1 for a block of rows
-    "decode": 0.63,  # a vector of weights, widened from integers or narrow floats
-    "stage": 1.0,  # a vector of an operand, widened into scratch
-    "move": 0.47,  # a vector copied, or added to a sum in memory
-    "transpose": 1.1,  # a vector through a transposition
-    "score": 3.0,  # a vector of scores through the softmax
+    "multiply": 0.19,  # a vector multiply-add
+    "broadcast": 0.065,  # an element of the other operand, spread over a vector
+    "byte_dot": 0.21,  # a vector of byte products
+    "load": 0.16,  # a vector of weights or keys, read in place
+    "fetch": 0.04,  # the same, brought into L1 for a block of rows
+    "decode": 0.88,  # a vector of weights, widened from integers or narrow floats
+    "stage": 0.84,  # a vector of an operand, widened into scratch
+    "move": 0.65,  # a vector copied, or added to a sum in memory
+    "transpose": 1.0,  # a vector through a transposition
+    "score": 2.8,  # a vector of scores through the softmax
     "lane_sum": 1.7,  # the sum of a vector's lanes
-    "row_block": 0.98,  # the running maximum and total of one row, once
-    "tile": 2.1,  # starting and storing a register tile
-    "row": 0.74,  # finding a row of a product, and storing it
-    "task": 2.9,  # starting a task
-    "kernel": 78.0,  # starting a kernel
-    "handoff": 4100.0,  # sharing a kernel with other threads, and waiting for the last
+    "row_block": 0.66,  # the running maximum and total of one row, once
+    "tile": 1.4,  # starting and storing a register tile
+    "row": 0.59,  # finding a row of a product, and storing it
+    "task": 1.9,  # starting a task
+    "kernel": 56.0,  # starting a kernel
+    "handoff": 4200.0,  # sharing a kernel with other threads, and waiting for the last
 }
 NANOSECONDS_PER_BYTE = {"l2": 0.01, "l3": 0.006, "memory": 0.045}
 """For one core. A byte pays for each level that it has to come through."""
@@ -68,8 +68,8 @@ def _per_byte(footprint: float, target: Target) -> float:
 
 
 def _nanoseconds(kernel: Work, target: Target, threads: int, per_byte: float) -> float:
-    claims = max(1, math.ceil(kernel.tasks / max(1, WORK_PER_CLAIM // max(1, kernel.task_size))))
-    workers = min(threads, target.cores, claims)
+    claims = max(1, kernel.tasks * kernel.fill / max(1, WORK_PER_CLAIM // max(1, kernel.task_size)))
+    workers = min(threads, target.cores, math.ceil(claims))
     arithmetic = NANOSECONDS["task"] * kernel.tasks
     arithmetic += sum(NANOSECONDS[name] * count for name, count in kernel.counts.items())
     memory = (kernel.footprint + kernel.rereads) * per_byte
@@ -77,5 +77,5 @@ def _nanoseconds(kernel: Work, target: Target, threads: int, per_byte: float) ->
     if workers == 1:
         return NANOSECONDS["kernel"] + alone + (threads > 1)  # threads that get no work must not win a tie
     # The slowest thread has a whole number of claims; with many, it still ends a little after the others.
-    share = max(math.ceil(claims / workers), claims / workers + 0.15) / claims
+    share = max(math.ceil(int(claims) / workers), claims / workers + 0.15) / claims
     return NANOSECONDS["kernel"] + NANOSECONDS["handoff"] + alone * share

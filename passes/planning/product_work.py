@@ -10,7 +10,8 @@ from shapewise.passes.planning.problem import Problem
 from shapewise.passes.planning.work import Work, elementwise_work, slots
 
 _STREAM_COLUMNS = 256  # weights that lie along N lose half their bandwidth in runs this short
-_LATE_BYTES = 16384  # what could have been read while a task waits for its first, unprefetched, weights
+_ROWS_TO_HIDE_DECODING = 8  # weights are decoded on other ports, while the rows are multiplied
+_LATE_BYTES = 32768  # what could have been read while a task waits for its first, unprefetched, weights
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ def multiply_work(p: Product, target: Target, plan: Plan) -> Work:
         rereads=p.batch * weight_bytes * max(0, row_blocks - 1) * (weight_bytes > target.l2_bytes),
         useful=p.batch * p.m * p.n * k,
         computed=rows * vectors * lanes * k,
+        fill=p.n / (column_blocks * plan.block_columns) if column_blocks > 1 else 1,
     )
     if p.weights == "along_n" and plan.block_columns < p.n:
         work.rereads += p.batch * weight_bytes * _STREAM_COLUMNS / plan.block_columns
@@ -95,6 +97,7 @@ def multiply_work(p: Product, target: Target, plan: Plan) -> Work:
         is_read_in_place = p.weights == "packed" and p.bits == 32
         entry = "transpose" if p.weights == "along_k" else "fetch" if is_read_in_place else "stage"
         work.counts[entry] += row_blocks * vectors * k
+        work.add(move=row_blocks * vectors * k / 2 * (p.bits == 4))  # splitting bytes in two
         work.add(broadcast=rows * vectors / 2 * k)
         work.add(multiply=sum(count * slots(height, 2) for count, height in tiles) * vectors / 2 * k)
         return work.add(tile=passes * vectors / 2 * ceil_div(k, MAX_BLOCK), stage=x_vectors * column_blocks)
@@ -108,6 +111,9 @@ def multiply_work(p: Product, target: Target, plan: Plan) -> Work:
         quads, is_split = vectors * k / 4, p.bits == 8 and target.byte_dot in ("pairs", "none")
         work.add(byte_dot=rows * quads * (1 + is_split), decode=passes * quads)
         return work.add(move=2 * rows * vectors * k / p.block, score=x_vectors, kernel=1)
-    work.counts["decode" if p.bits <= 8 else "load"] += passes * vectors * k
+    if p.bits <= 8:
+        work.add(decode=max(0, passes - rows / _ROWS_TO_HIDE_DECODING) * vectors * k)
+    else:
+        work.add(load=passes * vectors * k)
     block = p.block if p.weights == "packed" else 8
     return work.add(multiply=rows * vectors * k, move=rows * vectors * k / block + x_vectors * column_blocks)

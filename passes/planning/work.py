@@ -21,6 +21,8 @@ class Work:
     useful: float = 0
     computed: float = 0
     """Multiply-adds without and with padding."""
+    fill: float = 1
+    """The average task's size over a whole one's."""
     overlaps: bool = True
     """Whether it computes while memory is on its way."""
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
