@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import engines
 import numpy as np
 from fresh import first_call, in_fresh_process
-from race import burst, interleaved
+from race import interleaved
 from workloads import Attention, QMatmul
 
 import shapewise as sw
@@ -46,13 +46,10 @@ def head_sizes(threads: int) -> Iterator[Finding]:
             rates[size] = sizes[0] / sizes[1] / _ratio(odd, even, 5)
             if rates[size] < 0.8:  # of 200 noisy ratios, the least is low by chance, so look again
                 rates[size] = sizes[0] / sizes[1] / _ratio(odd, even, 31)
-        worst = min(rates, key=rates.__getitem__)
-        yield Finding(
-            f"FLOP rate over the next multiple of 16, {kind}, worst head size ({worst})",
-            rates[worst],
-            0.75,
-            False,
-        )
+        worst, *others = sorted(rates, key=rates.__getitem__)
+        named = ", ".join(map(str, [worst, *(size for size in others if rates[size] < 0.75)]))
+        what = f"FLOP rate over the next multiple of 16, {kind}, worst head sizes ({named})"
+        yield Finding(what, rates[worst], 0.75, is_ceiling=False)
 
 
 def row_counts(threads: int) -> Iterator[Finding]:
@@ -95,8 +92,8 @@ def overheads(threads: int) -> Iterator[Finding]:
         "qmatmul": partial(sw.qmatmul, x, packed),
         "grouped_matmul": partial(sw.grouped_matmul, x, experts, np.arange(2)),
     }
-    for name, call in calls.items():
-        yield Finding(f"microseconds of a tiny {name} call", median(burst(call) for _ in range(5)) * 1e6, 10)
+    for name, times in zip(calls, interleaved(list(calls.values()), 101, 0.02)):
+        yield Finding(f"microseconds of a tiny {name} call", median(times) * 1e6, 10)
 
     def run(cache: str) -> float:
         command = [sys.executable, "-m", "shapewise", "run", str(engines.EXAMPLES / "tiny_mha.mlir")]
@@ -151,8 +148,8 @@ def growth(threads: int) -> Iterator[Finding]:
     yield Finding(
         "attention at 10 times the length: times the time (its arithmetic: 100)", _ratio(*calls, 5), 105
     )
-    few, many = (in_fresh_process(_compile_chain, ops) for ops in (10, 100))
-    yield Finding("compile time of 100 ops over that of 10", many / few, 12)
+    ratios = [in_fresh_process(_compile_chain, 100) / in_fresh_process(_compile_chain, 10) for _ in range(5)]
+    yield Finding("compile time of 100 ops over that of 10", median(ratios), 12)
 
 
 SECTIONS = {"heads": head_sizes, "rows": row_counts, "overheads": overheads, "growth": growth}
