@@ -63,7 +63,10 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    (passes := builder.getModulePassManager()).run(module, builder)
+    # llvmlite never frees a pass manager, which would cost 90 kB a compile.
+    llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+    passes.detach()
     return machine, module
 
 

@@ -293,7 +293,7 @@ def compile_and_drop_many_programs():
         sw.compile(one_op("matmul", x, a=x, b="9x9xf32"))(values((number + 2, 9)), values((9, 9)))
 
     megabytes = growth(step, 40, 200)
-    assert megabytes < 15, megabytes
+    assert megabytes < 10, megabytes
 
 
 @pytest.mark.slow
