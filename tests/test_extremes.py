@@ -105,3 +105,12 @@ def test_quantized_products_of_extreme_rows(kernel, activations):
 def test_a_result_too_large_for_f16_is_infinite_but_a_sum_on_the_way_is_not():
     a = np.float16([[60000, 60000, -60000], [60000, 60000, 0]])
     assert sw.matmul(a, np.ones(3, np.float16)).tolist() == [60000, np.inf]
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_experts_with_no_inputs_have_no_row_scale_to_read(backend):
+    types = {"x": "3x0xf32", "w": "1x2x0xf32", "row_scales": "3x0xf32", "group_ids": "3xi32"}
+    text = one_op("grouped_matmul", "3x2xf32", "block_shape = array<i64: 1, 5>", **types)
+    x = np.zeros((3, 0), np.float32)
+    out = sw.compile(text, backend)(x, np.zeros((1, 2, 0), np.float32), x, np.zeros(3, np.int32))
+    assert out.tolist() == [[0, 0]] * 3

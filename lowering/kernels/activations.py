@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from shapewise.dialects.panels import Panels
 from shapewise.lowering.buffers import temporary
 from shapewise.lowering.builder import Builder
-from shapewise.lowering.indices import Size, Truth
+from shapewise.lowering.indices import Size, Truth, identical
 from shapewise.lowering.kernels.staging import Rows
 
 
@@ -37,7 +37,7 @@ def widen_rows(
     ):
         source, out = x(row), widened[row]
         for place, size, first, count in _runs(b, layout, scales[1] if scales else max(1, layout.depth)):
-            scale = scales[0](row).splat(first // scales[1]) if scales else 1
+            scale = scales[0](row).splat(first // scales[1]) if scales and not identical(count, 0) else 1
             for at, lanes in b.tiles(size, b.lanes):
                 out.store(place + at, source.load(first + at, b.min(lanes, count - at)) * scale, lanes)
     return widened.__getitem__
