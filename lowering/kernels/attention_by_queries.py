@@ -17,7 +17,7 @@ from shapewise.lowering.kernels.heads import Attention, Head
 from shapewise.lowering.kernels.scoring import HIDDEN, LOWEST, key_blocks, reciprocal
 from shapewise.lowering.kernels.staging import Rows, columns_of, stage_row, store_columns
 from shapewise.lowering.vectors import Variable, Vec
-from shapewise.lowering.views import View
+from shapewise.lowering.views import CACHE_LINE, View
 
 _MAX_VECTORS = 4
 _MAX_BROADCASTS = 8  # more rows than this run out of address registers
@@ -99,16 +99,27 @@ class _Task:
             count = b.min(count, head.end_key(last_row) - start)
             has_work = (count > 0) & (head.first_key(row) < start + count)
         with b.when(has_work):
-            self._score(tile, count, keys, values)
+            self._score(tile, count, keys, values, lambda i: self._prefetch_ends(row, start, i))
             self._apply_mask(row, start, count)
             if self.scoring.has_edges:
                 with b.when((head.end_key(row) < start + count) | (head.first_key(last_row) > start)):
                     self._hide_edges(row, start, count)
             self._mix(tile, count, values, self._update_softmax(tile, count))
 
-    def _score(self, tile: Size, count: Size, keys: Rows, values: Rows) -> None:
+    def _prefetch_ends(self, row: Size, start: Size, i: Size) -> None:
+        """With few keys, a task would spend long waiting for its queries and for its results' lines."""
+        b, head = self.b, self.head
+        with b.when((start < self.block) & (i < self.width)):
+            for ahead in head.query(row + self.width + i), head.output(row + i):
+                with b.loop(0, ahead.shape[0], CACHE_LINE // ahead.element.size) as at:
+                    ahead.prefetch(at, level=2)
+
+    def _score(
+        self, tile: Size, count: Size, keys: Rows, values: Rows, on_step: Callable[[Size], None]
+    ) -> None:
         b, queries = self.b, self.queries[tile]
         with b.loop(0, count, self.height) as first:
+            on_step(first // self.height)
             rows = [keys(b.min(first + i, count - 1)) for i in range(self.height)]
 
             def query(vector: int, channel: Size) -> Vec:
