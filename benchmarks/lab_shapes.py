@@ -23,6 +23,7 @@ SETS = {
         prefill attention heads=2 length=768 head_size=64,128 causal=true
         half attention heads=8 queries=1,64 length=256 head_size=64 type=f16
         float matmul m=1,16,256 n=64,768 k=256
+        shallow matmul m=150,400,1200 n=24,56 k=12,20 constant=false
         unpacked matmul m=1,96 n=512 k=512 constant=false
         quantized qmatmul m=1,8,128 n=1024 k=1024 weights=i8,i4
         few qmatmul m=3,5,12,32 n=1536 k=576 weights=i8,ui4 group_size=32

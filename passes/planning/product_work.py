@@ -51,8 +51,11 @@ def product_work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
         kernels.append(dequantize.add(stage=weights / target.lanes))
         product = Product(product.batch, product.m, product.n, product.k, "packed", 4)
     kernels.append(multiply_work(product, target, plan))
+    rows = product.batch * product.m
     if options.get("separate_bias") and not plan.fused:
-        kernels.append(elementwise_work(product.batch * product.m, product.n, target))
+        kernels.append(elementwise_work(rows, product.n, target))
+    elif options.get("separate_bias") or "bias" in problem.types:
+        kernels[-1].add(move=rows * ceil_div(product.n, target.lanes), row=rows)
     return kernels
 
 
