@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -122,10 +123,11 @@ def overheads(threads: int) -> Iterator[Finding]:
 
 
 def _compile_chain(ops: int) -> float:
-    """Each product has its own size, so that no two share a kernel."""
+    """Each product has its own size, so that no two share a kernel. Any chain spans the same sizes."""
     sw.matmul(np.ones((2, 2), np.float32), np.ones((2, 2), np.float32))
-    rows = [f"tensor<24x{32 + i}xf32>" for i in range(ops + 1)]
-    weights = [f"tensor<{32 + i}x{33 + i}xf32>" for i in range(ops)]
+    sizes = [32 + 110 * i // ops for i in range(ops + 1)]
+    rows = [f"tensor<24x{size}xf32>" for size in sizes]
+    weights = [f"tensor<{k}x{n}xf32>" for k, n in pairwise(sizes)]
     arguments = ", ".join([f"%x0: {rows[0]}", *(f"%w{i}: {weights[i]}" for i in range(ops))])
     body = [
         f"%x{i + 1} = sw.matmul %x{i}, %w{i} : ({rows[i]}, {weights[i]}) -> {rows[i + 1]}" for i in range(ops)
@@ -135,7 +137,7 @@ def _compile_chain(ops: int) -> float:
     )
     start = time.perf_counter()
     sw.compile(text)(
-        np.zeros((24, 32), np.float32), *(np.zeros((32 + i, 33 + i), np.float32) for i in range(ops))
+        np.zeros((24, 32), np.float32), *(np.zeros(shape, np.float32) for shape in pairwise(sizes))
     )
     return time.perf_counter() - start
 
