@@ -22,6 +22,9 @@ from shapewise.lowering.ranges import unproved
 
 _KERNEL = "ptr noalias %closure, i64 %first, i64 %last, ptr noalias %scratch"
 
+_SCRATCH_GAP = 4096
+"""Unused bytes before each thread's scratch, or its neighbour's hardware prefetcher would steal its lines."""
+
 
 def emit_module(function: FuncOp, target: Target) -> tuple[str, Manifest]:
     """The functions refer to the attributes #0, which are left for whoever compiles them to define."""
@@ -103,7 +106,7 @@ class _Kernel(Emitter):
         super().__init__(module.target, module.declarations)
         self.module = module
         self.captured: dict[SSAValue, int] = {}
-        self.closure_bytes = self.scratch_bytes = 0
+        self.closure_bytes, self.scratch_bytes = 0, _SCRATCH_GAP
         counter = type_of(op.body.block.args[0])
         first, last = (self.resize(Value("i64", name), counter) for name in ("%first", "%last"))
         self.loop(op.body.block, first, last, constant(counter, 1))
