@@ -1,0 +1,82 @@
+"""Programs keep working, and stored data keeps opening. Each folder here is what one release wrote or ran."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from front_door import shapewise
+
+import shapewise as sw
+from shapewise.lab.journal import Journal
+
+FIRST = Path(__file__).parent / "0eb03a8"
+PRODUCT = FIRST / "product.mlir"
+
+
+def test_a_script_runs_unchanged():
+    done = subprocess.run([sys.executable, FIRST / "program.py"], capture_output=True, text=True)
+    assert done.stdout == "kept\n", done.stderr
+
+
+@pytest.mark.parametrize("file", sorted((FIRST / "ir").glob("*.mlir")), ids=lambda file: file.stem)
+def test_ir_runs_with_its_plans(file):
+    outcome = shapewise("run", file, "--check")
+    assert outcome.status == 0 and ": ok" in outcome.out, outcome.err
+
+
+def test_a_stored_plan_is_kept():
+    (entry,) = json.loads(shapewise("explain", FIRST / "ir" / "unaligned_head.unfused.mlir", "--json").out)
+    assert (entry["fused"], entry["kernel"]) == (False, "blocked")
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_loops_run(backend):
+    x, w = np.arange(120, dtype=np.float32).reshape(3, 40), np.arange(960).astype(np.int8).reshape(24, 40)
+    result = sw.compile(FIRST / "product.loops.mlir", backend)(x, w, np.ones((24, 2), np.float32))
+    assert np.array_equal(result, x @ w.T)
+
+
+def test_the_passes_run_by_their_names(tmp_path):
+    passes = (
+        "sw-plan{policy=fused threads=2 target=host},sw-fuse,sw-decompose,sw-pad-heads{multiple=16},"
+        "sw-pack-weights,sw-lower-to-loops,sw-widen-indices"
+    )
+    assert (
+        shapewise("opt", FIRST / "ir" / "tiny_mha.mlir", "-p", passes, "-o", tmp_path / "a.mlir").status == 0
+    )
+    assert shapewise("run", tmp_path / "a.mlir", "--check").status == 0
+
+
+def test_a_policy_file_decides():
+    outcome = shapewise("explain", PRODUCT, "--policy", FIRST / "policy.py", "--json")
+    assert outcome.status == 0, outcome.err
+    assert "lowest estimate" not in json.loads(outcome.out)[0]["reason"]
+
+
+@pytest.mark.filterwarnings("ignore:.*tuned on another CPU")
+@pytest.mark.parametrize(("number", "file"), [(0, PRODUCT), (1, FIRST / "ir" / "unaligned_head.mlir")])
+def test_a_table_still_hits(number, file):
+    table = FIRST / "table.json"
+    outcome = shapewise("explain", file, "--policy", table, "--target", "avx2", "--threads", 1, "--json")
+    (entry,), saved = json.loads(outcome.out), json.loads(table.read_text())["entries"][number]["plan"]
+    assert "measured fastest" in entry["reason"]
+    assert {name: entry[name] for name in saved} == saved
+
+
+def test_a_journal_opens_whole(tmp_path):
+    journal = Journal(Path(shutil.copy(FIRST / "journal.jsonl", tmp_path)))
+    records = [json.loads(line) for line in (FIRST / "journal.jsonl").read_text().splitlines()[1:]]
+    assert len(records) == 2
+    for record in records:
+        assert list(journal.get(record["key"]).values()) == [t["seconds"] for t in record["timings"]]
+
+
+@pytest.mark.parametrize("line", (FIRST / "flags.txt").read_text().splitlines(), ids=lambda s: s.split()[0])
+def test_every_flag_remains(line):
+    command, *flags = line.split()
+    text = shapewise(command, "--help").out
+    assert [flag for flag in flags if flag not in text] == []
