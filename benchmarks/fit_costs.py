@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from shapewise.dialects.plan import Plan
-from shapewise.dialects.target import find_target
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.machine.target import find_target
 from shapewise.passes.planning import cost
-from shapewise.passes.planning.problem import Problem
 
 CALL_SECONDS = 6e-6
 """What every measured time holds besides its kernels."""

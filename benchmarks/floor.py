@@ -7,7 +7,7 @@ import numpy as np
 from race import burst
 
 import shapewise as sw
-from shapewise.dialects.target import find_target
+from shapewise.machine.target import find_target
 
 _SUMS = 12
 _STREAMS = 8

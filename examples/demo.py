@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 import shapewise as sw
-from shapewise.checking import check, named_outputs
+from shapewise.lab.checking import check, named_outputs
 from shapewise.lab.explanation import explain
+from shapewise.lab.samples import make_inputs, with_own_caches
 from shapewise.passes.plan import plan_module
-from shapewise.samples import make_inputs, with_own_caches
 from shapewise.source import read_module
 
 HERE = Path(__file__).parent

@@ -1,49 +1,32 @@
 """Lowering one function: sizes and their checks, then the guards, then a kernel or a view for each op."""
 
-from collections.abc import Callable
-from typing import Any
-
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import MemRefType, UnitAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from shapewise.dialects import attention, glue, products, signature, simd
+from shapewise.dialects import glue, products, signature, simd
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.loops import SCALAR_OPS
 from shapewise.dialects.panels import panels_of
-from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import ir_shape, shape_of
-from shapewise.dialects.target import Target
-from shapewise.lowering import attention_ops, glue_ops, product_ops
-from shapewise.lowering.buffers import argument_view, temporary
-from shapewise.lowering.builder import Builder
-from shapewise.lowering.guards import guard
-from shapewise.lowering.indices import identical
-from shapewise.lowering.kernels.elementwise import copy
-from shapewise.lowering.padding import fold_padding
-from shapewise.lowering.values import CheckedSizes, Values
-from shapewise.lowering.views import row_major
-
-LOWERINGS: dict[type[SwOp], Callable[[Values, Any, Plan], None]] = {
-    attention.AttentionOp: attention_ops.lower_attention,
-    attention.CachedAttentionOp: attention_ops.lower_cached_attention,
-    attention.HeadMatmulOp: attention_ops.lower_head_matmul,
-    attention.MaskedSoftmaxOp: attention_ops.lower_masked_softmax,
-    products.MatmulOp: product_ops.lower_matmul,
-    products.QMatmulOp: product_ops.lower_qmatmul,
-    products.DequantizeOp: product_ops.lower_dequantize,
-    products.GroupedMatmulOp: product_ops.lower_grouped_matmul,
-    glue.SoftmaxOp: glue_ops.lower_softmax,
-    glue.ElementwiseOp: glue_ops.lower_elementwise,
-}
+from shapewise.lowering.kernels.attention.padding import fold_padding
+from shapewise.lowering.kernels.families import RULES
+from shapewise.lowering.kernels.rows.elementwise import copy
+from shapewise.lowering.kernels.rows.ops import lower_layout
+from shapewise.lowering.kernels.values import CheckedSizes, Values
+from shapewise.lowering.loops.buffers import argument_view, temporary
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.indices import identical
+from shapewise.lowering.loops.views import row_major
+from shapewise.machine.target import Target
 
 
 def lower_function(function: FuncOp, target: Target) -> FuncOp:
-    """Every op in `LOWERINGS` must have a plan that fits it."""
+    """Every op in `RULES` must have a plan that fits it."""
     fold_padding(function)
     arguments = signature.arguments_of(function)
     block = Block(arg_types=[MemRefType(a.stored_element.type, ir_shape(a.stored_shape)) for a in arguments])
@@ -67,7 +50,8 @@ def lower_function(function: FuncOp, target: Target) -> FuncOp:
         _lower(values, op)
     for op in ops:
         b.scopes.location = op.location
-        guard(values, op)
+        if type(op) in RULES and (guard := RULES[type(op)].guard):
+            guard(values, op)
     for op in ops:
         if op.output not in values.views:
             _lower(values, op)
@@ -91,10 +75,10 @@ def lower_function(function: FuncOp, target: Target) -> FuncOp:
 def _lower(values: Values, op: SwOp) -> None:
     values.b.scopes.location = op.location
     if isinstance(op, glue.LayoutOp):
-        glue_ops.lower_layout(values, op)
+        lower_layout(values, op)
     elif not isinstance(op, products.PackOp):  # its users pack, each with its own threads
         assert op.plan is not None
-        LOWERINGS[type(op)](values, op, op.plan)
+        RULES[type(op)].emit(values, op, op.plan)
 
 
 def _result_buffer(values: Values, value: SSAValue, earlier: list[SSAValue], op: Operation) -> SSAValue:

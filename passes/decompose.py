@@ -16,7 +16,7 @@ from shapewise.dialects.panels import weight_panels
 from shapewise.dialects.products import DequantizeOp, MatmulOp, QMatmulOp
 from shapewise.dialects.signature import tensor_functions
 from shapewise.dialects.sizes import shape_of
-from shapewise.dialects.target import target_of
+from shapewise.machine.target import target_of
 from shapewise.passes.pack_weights import packed_width
 from shapewise.passes.rewriting import Rewrite, tensor
 

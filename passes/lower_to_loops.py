@@ -11,8 +11,8 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from shapewise.dialects.signature import tensor_functions
-from shapewise.dialects.target import target_of
 from shapewise.lowering.function import lower_function
+from shapewise.machine.target import target_of
 from shapewise.passes.plan import plan_leftovers
 
 

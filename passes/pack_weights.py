@@ -15,14 +15,14 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.glue import TransposeOp
 from shapewise.dialects.panels import Panels, panels_of, weight_panels
 from shapewise.dialects.products import MatmulOp, PackOp, WeightedOp
-from shapewise.dialects.signature import TRANSPOSED, annotate_argument, argument_for, tensor_functions
-from shapewise.dialects.sizes import UNKNOWN, shape_of
-from shapewise.dialects.target import target_of
+from shapewise.dialects.signature import TRANSPOSED, annotate_argument, tensor_functions
+from shapewise.dialects.sizes import shape_of
+from shapewise.lowering.kernels.product.describe import is_bound_once, packs_weights
+from shapewise.machine.target import target_of
 from shapewise.passes.rewriting import Rewrite, tensor
 
 
@@ -38,19 +38,6 @@ def packed_width(op: Operation) -> int | None:
     """The panel width of whatever the op already reads or writes packed."""
     layouts = (panels_of(value.type) for value in (*op.operands, *op.results))
     return next((layout.width for layout in layouts if layout), None)
-
-
-def _is_bound_once(value: SSAValue) -> bool:
-    return bool((argument := argument_for(value)) and argument.constant)
-
-
-def packs_weights(op: Operation) -> bool:
-    """Whether the op's weights are in panels after this pass."""
-    if not isinstance(op, MatmulOp):
-        return isinstance(op, WeightedOp)
-    shape, owner = shape_of(op.b.type), op.b.owner
-    constant = _is_bound_once(op.b) or (isinstance(owner, Operation) and is_constant(owner))
-    return bool(panels_of(op.b.type)) or (constant and len(shape) == 2 and UNKNOWN not in shape)
 
 
 def _packings(op: WeightedOp, width: int) -> dict[int, _Packing]:
@@ -70,7 +57,7 @@ def _pack(function: FuncOp, packing: _Packing, first_user: WeightedOp, all_users
     value, element = packing.value, element_of(packing.value)
     shape = shape_of(value.type)[:: -1 if packing.transposed else 1]
     packed_type = tensor(shape, element, packing.layout)
-    if all_users and isinstance(value, BlockArgument) and _is_bound_once(value):
+    if all_users and isinstance(value, BlockArgument) and is_bound_once(value):
         if packing.transposed:
             annotate_argument(function, value.index, TRANSPOSED, True)
         function.replace_argument_type(value, packed_type, Rewriter())

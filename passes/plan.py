@@ -17,16 +17,17 @@ from xdsl.passes import ModulePass
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of
 from shapewise.dialects.glue import LayoutOp
-from shapewise.dialects.plan import ATTENTION_KERNELS, KERNELS, MAX_THREADS, PRODUCT_KERNELS, Plan, PlanAttr
+from shapewise.dialects.plan import MAX_THREADS, Plan, PlanAttr
 from shapewise.dialects.products import PackOp
 from shapewise.dialects.signature import entry_function, infer_shapes, tensor_functions
 from shapewise.dialects.sizes import Shape
-from shapewise.dialects.target import TARGET_ATTRIBUTE, Target, available_cores, find_target, target_of
+from shapewise.lowering.kernels.families import family_for
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.machine.target import TARGET_ATTRIBUTE, Target, available_cores, find_target, target_of
 from shapewise.passes.patterns import find_groups
 from shapewise.passes.planning.candidates import Candidate, legal_plans, priced
 from shapewise.passes.planning.describe import describe, planning_shapes
 from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
-from shapewise.passes.planning.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,6 @@ def _kernel_ops(function: FuncOp) -> list[SwOp]:
     ]
 
 
-def _kernels_for(problem: Problem, fused: bool) -> Sequence[str]:
-    if problem.op == "cached_attention" or (problem.is_attention and fused):
-        return ATTENTION_KERNELS
-    return PRODUCT_KERNELS if problem.is_attention or problem.is_product else KERNELS
-
-
 def _decide(
     ops: Sequence[SwOp], problem: Problem, policy: Policy, target: Target, threads: int | None
 ) -> tuple[Candidate, list[Candidate]]:
@@ -64,10 +59,8 @@ def _decide(
     plans = legal_plans(problem, target, threads or target.cores)
     pinned = next((op for op in ops if op.pinned), None)
     if pinned and (plan := pinned.plan):
-        if plan.kernel not in _kernels_for(problem, plan.fused):
-            raise error_at(
-                pinned, f"its plan's kernel must be one of {', '.join(_kernels_for(problem, plan.fused))}"
-            )
+        if plan.kernel not in (kernels := family_for(problem).kernels(problem, plan.fused)):
+            raise error_at(pinned, f"its plan's kernel must be one of {', '.join(kernels)}")
         chosen = priced(problem, target, [plan])[0].because(pinned.reason or "its plan attribute says so")
         return chosen, priced(problem, target, [*plans, plan])
     if pinned and pinned.pinned:
@@ -138,7 +131,7 @@ def plan_leftovers(function: FuncOp, target: Target) -> None:
     sizes = planning_shapes(function, None)
     for op in _kernel_ops(function):
         problem = describe(op, sizes)
-        kernels = _kernels_for(problem, fused=True)
+        kernels = family_for(problem).kernels(problem, True)
         if not op.plan or op.plan.kernel not in kernels:
             plans = legal_plans(problem, target, op.plan.threads if op.plan else target.cores)
             _record([op], priced(problem, target, [p for p in plans if p.kernel in kernels])[0].plan, "")

@@ -18,7 +18,7 @@ from shapewise.dialects import simd
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.loops import constant_value
 from shapewise.dialects.signature import LOOPS, argument_for, functions
-from shapewise.lowering.ranges import Range, Ranges
+from shapewise.lowering.loops.ranges import Range, Ranges
 
 
 class Widening(NamedTuple):

@@ -12,7 +12,7 @@ from shapewise.dialects.elements import BOOL, I4, U4, Array, Element
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, is_one
-from shapewise.runtime.memory import require_memory
+from shapewise.machine.memory import require_memory
 
 NIBBLES = {"int4": I4, "uint4": U4}
 _MAX_OVERLAP_WORK: Any = 10_000  # deciding overlap exactly can take exponential time

@@ -19,9 +19,9 @@ from shapewise.dialects.errors import ShapewiseError, error_at, fill_message, lo
 from shapewise.dialects.loops import constant_value
 from shapewise.dialects.signature import arguments_of
 from shapewise.dialects.sizes import UNKNOWN, shape_of
-from shapewise.lowering.ranges import truncated_division
+from shapewise.lowering.loops.ranges import truncated_division
+from shapewise.machine.memory import require_memory
 from shapewise.runtime.checked_buffer import CheckedBuffer, Trap
-from shapewise.runtime.memory import require_memory
 
 # {0}, {1}, ... are the operands; {at} is an access's index; {op} is the op itself.
 EXPRESSIONS: dict[type[Operation], str] = {

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.signature import LOOPS, entry_function
-from shapewise.dialects.target import Target, host_cpu_name, runnable_targets
+from shapewise.machine.target import Target, host_cpu_name, runnable_targets
 
 LOCK = llvm.ffi.lib._lock._lock
 """Held while compiling, and across a fork, so that a child never inherits a compile half done.

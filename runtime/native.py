@@ -12,11 +12,11 @@ from xdsl.dialects.func import FuncOp
 from shapewise.dialects.elements import ELEMENTS, Array
 from shapewise.dialects.errors import ShapewiseError, fill_message
 from shapewise.dialects.panels import aligned_bytes, round_up
-from shapewise.dialects.target import Target, runnable_targets
 from shapewise.lowering.llvm.manifest import ALIGNMENT, ENTRY, SCRATCH, THREAD_LIMIT, TIMES, Manifest
+from shapewise.machine.memory import require_memory
+from shapewise.machine.target import Target, runnable_targets
 from shapewise.runtime import jit
 from shapewise.runtime.cache import cached
-from shapewise.runtime.memory import require_memory
 from shapewise.runtime.pool import pool_call
 
 _KEPT_ARENA_BYTES = 128 << 20  # a larger arena is given back after its call

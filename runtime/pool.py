@@ -12,7 +12,7 @@ import numpy as np
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.target import find_target
+from shapewise.machine.target import find_target
 from shapewise.runtime import jit
 from shapewise.runtime.cache import cached
 

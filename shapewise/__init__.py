@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shapewise.api.functions import attention, cached_attention, grouped_matmul, matmul, qmatmul
+    from shapewise.api.packing import PackedWeights, pack_weights
+    from shapewise.api.program import Program, compile
     from shapewise.dialects.errors import ShapewiseError
-    from shapewise.dialects.target import Target
-    from shapewise.dispatch import set_num_threads
-    from shapewise.functions import attention, cached_attention, grouped_matmul, matmul, qmatmul
-    from shapewise.packing import PackedWeights, pack_weights
+    from shapewise.execution.dispatch import set_num_threads
+    from shapewise.lowering.kernels.problem import Problem
+    from shapewise.machine.target import Target
     from shapewise.passes.planning.candidates import Candidate
-    from shapewise.passes.planning.problem import Problem
-    from shapewise.program import Program, compile
 
 __all__ = [
     "Candidate",
@@ -31,12 +31,12 @@ __all__ = [
 ]
 _HOMES = (
     "dialects.errors",
-    "dialects.target",
+    "machine.target",
     "passes.planning.candidates",
-    "dispatch",
-    "program",
-    "functions",
-    "packing",
+    "execution.dispatch",
+    "api.program",
+    "api.functions",
+    "api.packing",
 )
 
 

@@ -9,11 +9,11 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from shapewise.dialects import simd
 from shapewise.dialects.elements import F32, U64, element_of
 from shapewise.dialects.loops import SIGNED_PREDICATES, constant_value
-from shapewise.dialects.target import Target
 from shapewise.lowering.llvm import memory
 from shapewise.lowering.llvm.conversions import convert
 from shapewise.lowering.llvm.dots import dot
 from shapewise.lowering.llvm.writer import Value, Writer, constant, counting, scalar_type, type_of
+from shapewise.machine.target import Target
 
 # nsw is sound: range analysis has proved every i32 index, and i64 ones measure real memory.
 _BINARY: dict[type[Operation], str] = {

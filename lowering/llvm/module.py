@@ -13,12 +13,12 @@ from shapewise.dialects.errors import error_at, location_of
 from shapewise.dialects.loops import sizing_ops
 from shapewise.dialects.panels import round_up
 from shapewise.dialects.sizes import UNKNOWN, shape_of
-from shapewise.dialects.target import Target
 from shapewise.lowering.llvm import memory
 from shapewise.lowering.llvm.instructions import Emitter
 from shapewise.lowering.llvm.manifest import ALIGNMENT, SCRATCH, THREAD_LIMIT, TIMES, Buffer, Manifest
 from shapewise.lowering.llvm.writer import Value, constant, type_of
-from shapewise.lowering.ranges import unproved
+from shapewise.lowering.loops.ranges import unproved
+from shapewise.machine.target import Target
 
 _KERNEL = "ptr noalias %closure, i64 %first, i64 %last, ptr noalias %scratch"
 

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 
 from shapewise.dialects.elements import BOOL, F32, Element, element_of
 from shapewise.dialects.simd import lanes_of
-from shapewise.dialects.target import Target
+from shapewise.machine.target import Target
 
 
 class Value(NamedTuple):

@@ -7,11 +7,10 @@ import math
 from typing import NamedTuple
 
 from shapewise.dialects.plan import WORK_PER_CLAIM, Plan
-from shapewise.dialects.target import Target
-from shapewise.passes.planning.attention_work import attention_work
-from shapewise.passes.planning.problem import Problem
-from shapewise.passes.planning.product_work import product_work
-from shapewise.passes.planning.work import Work, elementwise_work, softmax_work
+from shapewise.lowering.kernels.families import family_for
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.lowering.kernels.work import Work
+from shapewise.machine.target import Target
 
 NANOSECONDS = {
     "multiply": 0.19,  # a vector multiply-add
@@ -41,17 +40,8 @@ class Cost(NamedTuple):
     waste: float
 
 
-def kernels_of(problem: Problem, target: Target, plan: Plan) -> list[Work]:
-    if problem.is_attention:
-        return attention_work(problem, target, plan)
-    if problem.is_product:
-        return product_work(problem, target, plan)
-    count = softmax_work if problem.op == "softmax" else elementwise_work
-    return [count(problem.sizes["rows"], problem.sizes["columns"], target)]
-
-
 def estimate(problem: Problem, target: Target, plan: Plan) -> Cost:
-    kernels = kernels_of(problem, target, plan)
+    kernels = family_for(problem).work(problem, target, plan)
     computed = sum(kernel.computed for kernel in kernels)
     waste = max(0, 1 - sum(kernel.useful for kernel in kernels) / computed) if computed else 0
     per_byte = _per_byte(sum(kernel.footprint for kernel in kernels), target)

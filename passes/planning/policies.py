@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 from shapewise.dialects.base import BUILT_IN_POLICIES
 from shapewise.dialects.errors import ShapewiseError, unknown_name
-from shapewise.dialects.target import Target
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.machine.target import Target
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.problem import Problem
 
 Choose: TypeAlias = Callable[[Problem, Target, Sequence[Candidate]], Candidate]
 

@@ -10,10 +10,10 @@ from typing import Any, get_type_hints
 from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.plan import Plan, PlanAttr
-from shapewise.dialects.target import Target, host_cpu_name
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.machine.target import Target, host_cpu_name
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.policies import Choose, load_policy
-from shapewise.passes.planning.problem import Problem
 
 FORMAT = 1
 MAX_BYTES = 32 << 20

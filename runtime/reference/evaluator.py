@@ -16,7 +16,7 @@ from shapewise.dialects.elements import BF16, F16, F32, Array, element_of
 from shapewise.dialects.errors import error_at, location_of
 from shapewise.dialects.signature import LOOPS, infer_shapes
 from shapewise.dialects.sizes import Shape
-from shapewise.runtime.memory import require_memory
+from shapewise.machine.memory import require_memory
 from shapewise.runtime.reference import attention, glue, products
 from shapewise.runtime.reference.blocks import Block, largest
 from shapewise.runtime.reference.ranges import check_ranges

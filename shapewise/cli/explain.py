@@ -8,10 +8,10 @@ import textwrap
 
 from shapewise.cli import options
 from shapewise.dialects.signature import entry_function
-from shapewise.dialects.target import find_target
 from shapewise.lab.explanation import Explanation, explain, widening_text
+from shapewise.lab.samples import solve_inputs
+from shapewise.machine.target import find_target
 from shapewise.passes.plan import plan_module
-from shapewise.samples import solve_inputs
 from shapewise.source import new_context, verify_program
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin

@@ -74,7 +74,7 @@ def _write(pieces: list[Piece], path: Path) -> None:
     import safetensors.numpy
     from xdsl.printer import Printer
 
-    from shapewise.files import write_atomically
+    from shapewise.storage.files import write_atomically
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

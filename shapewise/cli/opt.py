@@ -20,12 +20,12 @@ from shapewise.cli.main import describe
 from shapewise.cli.pass_specs import parse_passes
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.signature import LOOPS, tensor_functions
-from shapewise.dialects.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, target_of
-from shapewise.files import write_atomically
+from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, target_of
 from shapewise.source import print_module, verify_program
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
 from shapewise.source.verifier import verify_ops
+from shapewise.storage.files import write_atomically
 from shapewise.universe import PASSES
 
 _SEPARATOR = "// -----"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shapewise.dialects.plan import MAX_THREADS
-from shapewise.dialects.target import TARGET_NAMES
+from shapewise.machine.target import TARGET_NAMES
 
 
 def add_policy(parser: argparse.ArgumentParser) -> None:

@@ -11,14 +11,15 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 import shapewise as sw
-from shapewise import array_files, checking
 from shapewise.cli import options
 from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import LOOPS, Argument, arguments_of, entry_function
-from shapewise.samples import make_inputs, with_own_caches
+from shapewise.lab import checking
+from shapewise.lab.samples import make_inputs, with_own_caches
 from shapewise.source import new_context, read_module
 from shapewise.source.text import path_or_stdin
+from shapewise.storage import arrays as array_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from shapewise.cli import measuring
 from shapewise.dialects.base import BUILT_IN_POLICIES
-from shapewise.dialects.target import find_target
-from shapewise.files import write_atomically
 from shapewise.lab import plot, report
 from shapewise.lab.results import Result
+from shapewise.machine.target import find_target
+from shapewise.storage.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from shapewise.cli import measuring
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.target import find_target
-from shapewise.files import write_atomically
 from shapewise.lab import report
+from shapewise.machine.target import find_target
 from shapewise.passes.planning.table import table_text
+from shapewise.storage.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

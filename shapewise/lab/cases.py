@@ -8,14 +8,14 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument
 
-from shapewise.array_files import converted, load_arrays
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.products import GroupedMatmulOp, QuantizedOp
 from shapewise.dialects.signature import CONSTANT, annotate_argument, arguments_of, entry_function
 from shapewise.lab import grids
-from shapewise.samples import make_inputs
+from shapewise.lab.samples import make_inputs
 from shapewise.source import read_module
+from shapewise.storage.arrays import converted, load_arrays
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.files import write_atomically
 from shapewise.lab.report import brief
 from shapewise.lab.results import Result, regrets
+from shapewise.storage.files import write_atomically
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _CELL_WIDTH, _CELL_HEIGHT = 0.95, 0.42  # inches

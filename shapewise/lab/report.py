@@ -13,9 +13,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shapewise.dialects.plan import Plan
-from shapewise.dialects.target import Target, host_cpu_name
 from shapewise.lab.results import Result, regrets
 from shapewise.lab.units import duration
+from shapewise.machine.target import Target, host_cpu_name
 
 _NOTICEABLE, _BAD = 1.05, 1.25
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shapewise.dialects.plan import Plan
+from shapewise.lowering.kernels.problem import Problem
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from shapewise.dialects.plan import Plan
-from shapewise.dialects.target import Target, find_target, host_cpu_name
 from shapewise.lab.journal import Journal
 from shapewise.lab.results import Result
 from shapewise.lab.timing import Call, race
 from shapewise.lab.trial import Trial, digest
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.machine.target import Target, find_target, host_cpu_name
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.policies import Policy, load_policy
-from shapewise.passes.planning.problem import Problem
 from shapewise.source import print_module
 
 _WEIGHT_BYTES_AT_ONCE = 512 << 20

@@ -8,18 +8,18 @@ from functools import partial
 import numpy as np
 
 import shapewise as sw
-from shapewise.checking import check, named_outputs
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.signature import arguments_of, entry_function
-from shapewise.dialects.target import Target
 from shapewise.lab.cases import Case
+from shapewise.lab.checking import check, named_outputs
+from shapewise.lab.samples import with_own_caches
 from shapewise.lab.timing import Call
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.machine.target import Target
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.policies import load_policy
-from shapewise.passes.planning.problem import Problem
-from shapewise.samples import with_own_caches
 
 
 class TrialFailed(ShapewiseError):

@@ -13,7 +13,7 @@ from shapewise.dialects.base import SwOp, check_type
 from shapewise.dialects.constants import constant_array, is_constant
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.panels import panels_of
-from shapewise.dialects.target import TARGET_ATTRIBUTE, target_of
+from shapewise.machine.target import TARGET_ATTRIBUTE, target_of
 
 _ARGUMENT_ATTRIBUTES = (signature.NAME, signature.CONSTANT, signature.STRIDES, signature.TRANSPOSED)
 

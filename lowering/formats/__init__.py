@@ -1,0 +1,1 @@
+"""Weight formats: how each is stored, packed, decoded and priced."""

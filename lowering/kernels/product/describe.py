@@ -1,0 +1,86 @@
+"""Reading the `Problem` of a product off the IR."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from shapewise.dialects.constants import is_constant
+from shapewise.dialects.glue import SliceOp, TransposeOp
+from shapewise.dialects.panels import panels_of
+from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
+from shapewise.dialects.signature import argument_for
+from shapewise.dialects.sizes import UNKNOWN, is_one, shape_of
+from shapewise.lowering.kernels.family import ValueShapes, types_of
+from shapewise.lowering.kernels.problem import Kind, Problem
+
+
+def is_bound_once(value: SSAValue) -> bool:
+    return bool((argument := argument_for(value)) and argument.constant)
+
+
+def packs_weights(op: Operation) -> bool:
+    """Whether the op's weights are in panels after this pass."""
+    if not isinstance(op, MatmulOp):
+        return isinstance(op, WeightedOp)
+    shape, owner = shape_of(op.b.type), op.b.owner
+    constant = is_bound_once(op.b) or (isinstance(owner, Operation) and is_constant(owner))
+    return bool(panels_of(op.b.type)) or (constant and len(shape) == 2 and UNKNOWN not in shape)
+
+
+def product_sizes(batch: int, m: int, n: int, k: int) -> dict[str, int]:
+    return {"batch": batch, "m": m, "n": n, "k": k}
+
+
+def as_x_and_w(types: Mapping[str, str], x: str = "a", w: str = "b") -> dict[str, str]:
+    return {{x: "x", w: "w"}.get(name, name): element for name, element in types.items()}
+
+
+def describe_matmul(op: MatmulOp, shapes: ValueShapes) -> Problem:
+    """As it will be computed: a matrix times a vector is one row against the matrix's weights."""
+    a, b, types = shapes[op.a], shapes[op.b], types_of(op)
+    m, n = a[-2] if len(a) > 1 else 1, b[-2 if op.transpose_b else -1] if len(b) > 1 else 1
+    batch = math.prod(shapes[op.result]) // max(1, m * n)
+    if op.streams_a and not packs_weights(op):
+        weights = "along_n" if _unit_axis(op.a) == len(a) - 2 else "along_k"
+        return Problem(
+            Kind.MATMUL, product_sizes(batch, n, m, a[-1]), as_x_and_w(types, "b", "a"), {"weights": weights}
+        )
+    if len(b) > 1 and math.prod(b[:-2]) == 1:
+        batch, m = 1, batch * m
+    is_along_n = len(b) > 1 and _unit_axis(op.b) == len(b) - (2 if op.transpose_b else 1)
+    weights = "packed" if packs_weights(op) else "along_n" if is_along_n else "along_k"
+    return Problem(Kind.MATMUL, product_sizes(batch, m, n, a[-1]), as_x_and_w(types), {"weights": weights})
+
+
+def _unit_axis(value: SSAValue) -> int | None:
+    """The axis along which a value's elements are adjacent."""
+    op, shape = value.owner, shape_of(value.type)
+    if isinstance(op, TransposeOp):
+        return None if (axis := _unit_axis(op.source)) is None else op.permutation.index(axis)
+    if isinstance(op, SliceOp):
+        return _unit_axis(op.source)
+    if (argument := argument_for(value)) and argument.strides:
+        axes = [axis for axis, stride in enumerate(argument.strides) if is_one(stride)]
+        return axes[-1] if axes else None
+    return len(shape) - 1
+
+
+def describe_grouped(op: GroupedMatmulOp, shapes: ValueShapes) -> Problem:
+    experts, n, k = shapes[op.w]
+    rows = math.prod(shapes[op.x][:-1])
+    if op.expected_rows is not None:
+        rows = min(rows, max(1, op.expected_rows) * experts)
+    options: dict[str, Any] = {"weights": "packed"} | (
+        {"group_size": op.block_shape[-1]} if op.scales else {}
+    )
+    return Problem(
+        Kind.GROUPED_MATMUL, product_sizes(1, rows, n, k) | {"experts": experts}, types_of(op), options
+    )
+
+
+def describe_qmatmul(op: QMatmulOp, shapes: ValueShapes) -> Problem:
+    sizes = product_sizes(1, math.prod(shapes[op.x][:-1]), *shapes[op.w])
+    options = {"group_size": op.group_size or max(1, sizes["k"]), "activations": op.activations}
+    return Problem(Kind.QMATMUL, sizes, types_of(op), options | {"weights": "packed"})

@@ -1,0 +1,1 @@
+"""The family of kernels that work a row at a time."""

@@ -1,0 +1,77 @@
+"""Softmax as a kernel of its own, a row to a task."""
+
+from collections.abc import Callable
+
+from shapewise.dialects.elements import F32
+from shapewise.lowering.kernels.attention.scoring import LOWEST, Scoring, hide_outside, key_blocks, reciprocal
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.indices import Size, identical
+from shapewise.lowering.loops.lanes import across_lanes
+from shapewise.lowering.loops.vectors import Variable, Vec
+from shapewise.lowering.loops.views import View
+
+_WORK_PER_SCORE = 32
+_TERMS_PER_SUM = 2048  # long rows are summed in two levels, to bound the rounding error
+
+
+def softmax(
+    b: Builder,
+    source: View,
+    out: View,
+    threads: int,
+    scoring: Scoring,
+    mask: View | None = None,
+    length: Callable[[Size], Size] | None = None,
+) -> None:
+    """With a `length` for each batch row, the source is attention's scores, and `scoring` may hide keys."""
+    *grid, columns = source.shape
+    with b.parallel("softmax", grid, threads, columns * _WORK_PER_SCORE) as row:
+        first: Size = 0
+        end = columns
+        if length:
+            position = row[2] + scoring.first_position(grid[2], keys := length(row[0]))
+            end = scoring.end_key(b, position, keys)
+            first = b.min(scoring.first_key(b, position), end)
+        _softmax_row(
+            b,
+            source[row].after(first),
+            out[row].after(first),
+            end - first,
+            scoring,
+            mask and mask[row].after(first),
+        )
+        for start, stop in ((0, first), (end, columns)):
+            if not identical(start, stop):
+                for at, count in b.tiles(stop - start, b.lanes):
+                    out[row].store(start + at, b.splat(0), count)
+
+
+def _softmax_row(
+    b: Builder, source: View, out: View, size: Size, scoring: Scoring, mask: View | None
+) -> None:
+    def score(at: Size, count: Size) -> Vec:
+        dots = source.load(at, count) * scoring.dot_scale
+        return hide_outside(
+            b, scoring.adjust(dots, mask.load_broadcast(at, count) if mask else None), 0, count
+        )
+
+    running = Variable(b.splat(LOWEST))
+    for at, count in b.tiles(size, b.lanes):
+        running.value = score(at, count).max(running.value)
+    maximum = across_lanes(running.value, Vec.max)
+
+    # A narrower result would round the weights twice, so they are computed again instead of kept.
+    keeps_weights = out.element is F32
+    total = Variable(b.splat(0))
+    for start, terms in key_blocks(b, 0, size, _TERMS_PER_SUM):
+        part = Variable(b.splat(0))
+        for at, count in b.tiles(terms, b.lanes):
+            part.value += (weights := scoring.weight(score(start + at, count), maximum))
+            if keeps_weights:
+                out.store(start + at, weights, count)
+        total.value += part.value
+    scale = reciprocal(across_lanes(total.value, Vec.__add__))
+
+    for at, count in b.tiles(size, b.lanes):
+        weights = out.load(at, count) if keeps_weights else scoring.weight(score(at, count), maximum)
+        out.store(at, weights * scale, count)

@@ -1,0 +1,119 @@
+"""What each tensor of a function becomes: its sizes, and the view that holds it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.constants import constant_array
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.glue import ReshapeOp, TransposeOp
+from shapewise.dialects.panels import Panels, panels_of
+from shapewise.dialects.sizes import Dim, Sizes
+from shapewise.lowering.formats.pack import pack
+from shapewise.lowering.loops.buffers import constant_view, temporary
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.indices import Size, product
+from shapewise.lowering.loops.staging import Rows
+from shapewise.lowering.loops.views import View
+
+
+class CheckedSizes(Sizes):
+    """Runs a shape rule on indices: what it cannot decide becomes a check in the IR."""
+
+    def __init__(self, b: Builder, op: SwOp) -> None:
+        self.b, self.op = b, op
+
+    def equal(self, a: Dim, b: Dim) -> Any:
+        return self.b.equal(a, b)
+
+    def select(self, condition: Any, a: Dim, b: Dim) -> Dim:
+        return self.b.select(condition, a, b)
+
+    def require(self, condition: Any, message: str, *sizes: Dim) -> None:
+        if condition is False and all(isinstance(size, int) for size in sizes):
+            raise ShapewiseError(message.format(*sizes))
+        self.b.check(condition, f"{self.op.name}: {message}", *sizes)
+
+
+class Values:
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.shapes: dict[SSAValue, tuple[Size, ...]] = {}
+        self.views: dict[SSAValue, View] = {}
+        self.whole_shapes: dict[SSAValue, tuple[Size, ...]] = {}
+        """The shape that each buffer was allocated with."""
+        self._destinations: dict[SSAValue, View] = {}
+        self._packed: dict[tuple[SSAValue, Panels], View] = {}
+
+    def __getitem__(self, value: SSAValue) -> View:
+        if value not in self.views:
+            array = constant_array(value)
+            assert array is not None, "ops are lowered in order"
+            self.views[value] = constant_view(self.b, array, element_of(value))
+        return self.views[value]
+
+    def optional(self, value: SSAValue | None, shape: Sequence[Size]) -> View | None:
+        """An optional operand, broadcast."""
+        return None if value is None else self[value].broadcast(shape)
+
+    def define(self, value: SSAValue) -> View:
+        """The buffer that an op is to fill."""
+        self.views[value] = self.destination(value)
+        return self.views[value]
+
+    def destination(self, value: SSAValue) -> View:
+        """A new buffer, laid out so that the transposes and reshapes that follow need no copy."""
+        if value in self._destinations:
+            return self._destinations[value]
+        chain = [value]
+        while isinstance(user := chain[-1].get_user_of_unique_use(), TransposeOp | ReshapeOp):
+            chain.append(user.output)
+        view = None
+        for link in reversed(chain):
+            user = link.get_user_of_unique_use()
+            if view and isinstance(user, TransposeOp):
+                view = view.permuted(*sorted(range(len(view.shape)), key=user.permutation.__getitem__))
+            elif view:
+                view = view.reshaped(self.shapes[link])
+            self._destinations[link] = view = view or self._allocate(link)
+        return self._destinations[value]
+
+    def already_written(self, value: SSAValue) -> View | None:
+        """The result of a reshape, if the op before it wrote straight into its buffer."""
+        view, source = self._destinations.get(value), self[value.owner.operands[0]]  # type: ignore[union-attr]
+        return view if view and view.buffer is source.buffer else None
+
+    def _allocate(self, value: SSAValue, layout: Panels | None = None) -> View:
+        shape, element = self.shapes[value], element_of(value)
+        if layout := layout or panels_of(value.type):
+            shape, element = layout.stored_shape(shape[:-2]), layout.stored_element(element)  # type: ignore[arg-type]
+        view = temporary(self.b, shape, element)
+        view.buffer.name_hint, self.whole_shapes[view.buffer] = value.name_hint, view.shape
+        return view
+
+    def packed(self, value: SSAValue, layout: Panels, threads: int) -> View:
+        """A value in panels: as it comes, packed now if it is constant, or else by a kernel."""
+        if panels_of(value.type):
+            if value in self.views:
+                return self.views[value]
+            value = value.owner.operands[0]  # type: ignore[union-attr]
+        if (value, layout) not in self._packed:
+            element = element_of(value)
+            if (array := constant_array(value)) is not None:
+                view = constant_view(self.b, layout.pack(array, element), layout.stored_element(element))
+            else:
+                pack(self.b, self[value], layout, view := self._allocate(value, layout), threads)
+            self._packed[value, layout] = view
+        return self._packed[value, layout]
+
+
+def rows_of(view: View) -> tuple[Size, Rows]:
+    """All the leading axes as one: how many rows there are, and each by its number."""
+    *leading, columns = view.shape
+    count = product(leading)
+    if flat := view.reshaped((count, columns)):
+        return count, flat.__getitem__
+    return count, lambda row: view[view.b.unravel(row, leading)]

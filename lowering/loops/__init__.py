@@ -1,0 +1,1 @@
+"""The language that kernels are written in: loops, indices, vectors and views."""

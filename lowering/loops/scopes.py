@@ -1,0 +1,108 @@
+"""Where the builder puts ops: nested blocks, value numbering, and variables that become iter_args."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from shapewise.lowering.loops.ranges import Ranges
+
+
+@dataclass(eq=False)
+class Scope:
+    block: Block
+    kind: str
+    """"function", "kernel", "loop" or "branch"."""
+    numbered: dict[Hashable, SSAValue] = field(default_factory=dict)
+    current: dict[object, SSAValue] = field(default_factory=dict)
+    """Each variable's latest value here."""
+    inherited: dict[object, tuple[SSAValue, SSAValue]] = field(default_factory=dict)
+    """For a variable from outside: its value there, and what stands for it on entry."""
+
+    def assigned(self) -> list[object]:
+        return [
+            variable for variable, (_, entry) in self.inherited.items() if self.current[variable] is not entry
+        ]
+
+
+class Scopes:
+    def __init__(self, block: Block) -> None:
+        self.stack = [Scope(block, "function")]
+        self.ranges = Ranges()
+        self.location: LocationAttr | None = None
+        self._places: dict[SSAValue, tuple[int, int]] = {}
+
+    def place(self, value: SSAValue) -> tuple[int, int]:
+        """The depth of a value's scope, then its age."""
+        return self._places.get(value, (0, 0))
+
+    def define(self, value: SSAValue, depth: int) -> SSAValue:
+        self._places[value] = (depth, len(self._places))
+        return value
+
+    @property
+    def top_of_kernel(self) -> int:
+        return next((depth for depth, scope in enumerate(self.stack) if scope.kind == "kernel"), 0)
+
+    def append(self, op: Operation, depth: int | None = None) -> Operation:
+        depth = len(self.stack) - 1 if depth is None else depth
+        if self.location is not None:
+            op.location = self.location
+        self.stack[depth].block.add_op(op)
+        for result in op.results:
+            self.define(result, depth)
+        return op
+
+    def numbered(
+        self,
+        kind: type[Operation],
+        operands: Sequence[SSAValue],
+        result: Attribute,
+        *,
+        hoist: bool = False,
+        **named: Attribute,
+    ) -> SSAValue:
+        """The result of a pure op, built only if no scope has it; `hoist` puts it beside its operands."""
+        key = (kind, *operands, result, *named.values())
+        for scope in self.stack:
+            if (known := scope.numbered.get(key)) is not None:
+                return known
+        depth = len(self.stack) - 1
+        if hoist:
+            depth = max([self.top_of_kernel, *(self.place(operand)[0] for operand in operands)])
+        if kind.name.startswith("arith."):
+            op = kind.create(operands=operands, result_types=[result], properties=named)
+        else:
+            op = kind.create(operands=operands, result_types=[result], attributes=named)
+        self.ranges.visit(self.append(op, depth))
+        self.stack[depth].numbered[key] = op.results[0]
+        return op.results[0]
+
+    @contextmanager
+    def nested(self, kind: str, *argument_types: Attribute) -> Iterator[Scope]:
+        scope = Scope(Block(arg_types=argument_types), kind)
+        self.stack.append(scope)
+        for argument in scope.block.args:
+            self.define(argument, len(self.stack) - 1)
+        yield scope
+        self.stack.pop()
+
+    def read(self, variable: object, depth: int | None = None) -> SSAValue:
+        depth = len(self.stack) - 1 if depth is None else depth
+        scope = self.stack[depth]
+        if variable not in scope.current:
+            entry = outside = self.read(variable, depth - 1)
+            if scope.kind == "loop":
+                entry = self.define(scope.block.insert_arg(outside.type, len(scope.block.args)), depth)
+            scope.inherited[variable] = (outside, entry)
+            scope.current[variable] = entry
+        return scope.current[variable]
+
+    def write(self, variable: object, value: SSAValue, *, is_new: bool = False) -> None:
+        if not is_new:
+            self.read(variable)
+        self.stack[-1].current[variable] = value

@@ -1,0 +1,1 @@
+"""What `shapewise` exports: compiled programs, traced functions and the ops."""

@@ -1,0 +1,106 @@
+"""Compiled programs, as their users call them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from shapewise.dialects.elements import Array
+from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.signature import Argument
+from shapewise.execution.dispatch import Dispatcher
+from shapewise.execution.variants import Variants
+from shapewise.machine.memory import require_memory
+from shapewise.passes.plan import checked_threads
+from shapewise.passes.planning.policies import PolicySpec, load_policy
+from shapewise.runtime.arguments import admit
+from shapewise.source import read_module, verify_program
+
+if TYPE_CHECKING:
+    from shapewise.runtime.native import KernelTime
+
+
+class Program:
+    """What `compile` returns. Call it with arrays, by position or by name."""
+
+    def __init__(self, variants: Variants, threads: int | None, constants: Mapping[str, Any]) -> None:
+        self._variants = variants
+        self._dispatcher = Dispatcher(variants, threads, _copied_constants(variants.arguments, constants))
+        self.module, self.arguments = variants.module, self._dispatcher.arguments
+        self._indices = {i for i, a in enumerate(self.arguments) if not a.shape and not a.element.is_float}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """One array, or a tuple of them if the function does not have exactly one result."""
+        if kwargs or len(args) != len(self.arguments):
+            args = self._in_order(args, kwargs)
+        if indices := self._indices:
+            args = tuple(
+                [np.asarray(v) if type(v) is int and i in indices else v for i, v in enumerate(args)]
+            )
+        if (launch := self._dispatcher.known_launch(args)) is None:
+            launch, args = self._dispatcher.launch_for(args)
+        results = launch(args)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> list["KernelTime"]:
+        """Run once, and return each kernel's name, source location and seconds."""
+        from shapewise.runtime.native import Launch
+
+        if self._variants.backend != "native":
+            raise ShapewiseError(f"only the native backend has a profile, not {self._variants.backend}")
+        launch, ready = self._dispatcher.bind(self._dispatcher.admitted(self._in_order(args, kwargs)))
+        assert isinstance(launch, Launch)
+        return launch.profile(ready)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        names = [argument.name for argument in self.arguments]
+        if len(args) > len(names):
+            raise ShapewiseError(
+                f"the program takes {len(names)} arguments ({', '.join(names)}), not {len(args)}"
+            )
+        for name in kwargs:
+            if name in names[: len(args)]:
+                raise ShapewiseError(f"argument '{name}' is given twice")
+            if name not in names and any(argument.name == name for argument in self._variants.arguments):
+                raise ShapewiseError(f"argument '{name}' is bound as a constant")
+            if name not in names:
+                raise ShapewiseError(unknown_name("argument", name, names))
+        if missing := [name for name in names[len(args) :] if name not in kwargs]:
+            raise ShapewiseError(f"argument '{missing[0]}' is missing")
+        return (*args, *[kwargs[name] for name in names[len(args) :]])
+
+
+def _copied_constants(arguments: Sequence[Argument], constants: Mapping[str, Any]) -> dict[int, Array]:
+    if not isinstance(constants, Mapping):
+        raise ShapewiseError(
+            f"constants must map argument names to arrays, not be a {type(constants).__name__}"
+        )
+    index_of, copies = {argument.name: i for i, argument in enumerate(arguments)}, {}
+    for name, value in constants.items():
+        if name not in index_of:
+            raise ShapewiseError(unknown_name("argument", name, index_of))
+        if (argument := arguments[index_of[name]]).is_updated:
+            raise ShapewiseError(f"argument '{name}' is updated in place, so it cannot be a constant")
+        require_memory((array := admit(argument, value)).nbytes, f"copying constant '{name}'")
+        copies[index_of[name]] = np.array(array, order="C")
+    return copies
+
+
+def compile(
+    path_or_text: str | os.PathLike[str] | ModuleOp,
+    backend: str = "native",
+    policy: PolicySpec = "default",
+    threads: int | None = None,
+    constants: Mapping[str, Any] | None = None,
+    target: str = "host",
+) -> Program:
+    """Read and verify IR from any stage. Its code is generated at the first call with each kind of shape."""
+    if isinstance(path_or_text, ModuleOp):
+        verify_program(module := path_or_text)
+    else:
+        module = read_module(path_or_text)
+    threads = None if threads is None else checked_threads(threads)
+    variants = Variants(module, backend, load_policy(policy, threads), target)
+    return Program(variants, threads, {} if constants is None else constants)

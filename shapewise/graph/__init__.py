@@ -1,0 +1,1 @@
+"""The one graph builder, through which every front end makes IR."""

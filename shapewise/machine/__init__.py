@@ -1,0 +1,1 @@
+"""The CPU as data: its instructions, its limits and what was measured on it."""

@@ -1,0 +1,161 @@
+"""Array files: `.npy`, `.npz` and `.safetensors` in, `.npz` out. Plain files are mapped, not copied."""
+
+import io
+import json
+import math
+import mmap
+import os
+import warnings
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from shapewise.dialects.elements import BF16, BOOL, F8, INTEGERS, Array, Element
+from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.signature import Argument
+from shapewise.machine.memory import require_memory
+from shapewise.storage.files import open_atomically
+
+Path = str | os.PathLike[str]
+
+_MAX_HEADER_BYTES = 1 << 16
+# NumPy has no name for these two, and saves them as raw bytes of their size.
+_RAW_ELEMENTS = {np.dtype("V2"): BF16, np.dtype("V1"): F8}
+_SAFETENSORS_DTYPES: dict[str, str | Element] = {
+    "BOOL": "?",
+    "BF16": BF16,
+    "F8_E4M3": F8,
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+}
+
+
+def load_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of a file by name, read-only. That of an `.npy` takes the name of the file."""
+    try:
+        with open(path, "rb") as stream:
+            if not os.path.isfile(path):
+                raise ShapewiseError("it is not a regular file")
+            start = stream.read(9)
+            if start.startswith(npy.MAGIC_PREFIX):
+                return {os.path.splitext(os.path.basename(path))[0]: _read_npy(_mapped(stream))}
+            if start.startswith(b"PK"):
+                return _read_npz(stream)
+            if start[8:] == b"{":
+                return _read_safetensors(path, _mapped(stream))
+            if start.startswith(b"\x80"):
+                raise ShapewiseError("it is a pickle, which could run any code; save it with numpy.save")
+            raise ShapewiseError("it is no .npy, .npz or .safetensors file" if start else "it is empty")
+    except ShapewiseError as error:
+        problem = error.message
+    except Exception as error:
+        # On damaged bytes, zipfile, zlib, NumPy and safetensors raise a dozen unrelated exceptions.
+        problem = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
+    raise ShapewiseError(f"cannot read {os.fspath(path)}: {problem}")
+
+
+def load_array(path: Path, name: str = "") -> Array:
+    """The only array of a file or, of several, the one with that name."""
+    arrays = load_arrays(path)
+    if len(arrays) != 1 and name not in arrays:
+        raise ShapewiseError(
+            f"{os.fspath(path)} holds {len(arrays)} arrays: {unknown_name('array', name, arrays)}"
+        )
+    return arrays[name] if name in arrays else arrays.popitem()[1]
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # Not numpy.savez, which takes the names as keywords and so cannot save one called "file".
+    with open_atomically(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+
+
+def converted(array: Array, argument: Argument) -> Array:
+    """The array in the argument's dtype. Only NumPy's default types, and indices, are converted."""
+    element, found, name = argument.element, array.dtype.newbyteorder("="), argument.name
+    if found == element.dtype and array.dtype.isnative:
+        return array
+    is_index = found.kind in "iu" and element in INTEGERS and element.bits > 8
+    if found not in (element.dtype, np.float64 if element.is_float else np.int64) and not is_index:
+        raise ShapewiseError(f"argument '{name}' has dtype {found}, but its type is {argument.type}")
+    require_memory(array.size * (element.size + 2), f"converting argument '{name}'")
+    with np.errstate(all="ignore"):
+        result = array.astype(element.dtype)
+    if found == element.dtype:
+        return result
+    if element.is_float:
+        misfits = np.isfinite(array) > np.isfinite(result)
+    else:
+        misfits = (array < element.limits[0]) | (array > element.limits[1])
+    if misfits.any():
+        value = array.flat[int(np.argmax(misfits))]
+        raise ShapewiseError(f"argument '{name}' holds {value}, which does not fit in {element}")
+    warnings.warn(f"argument '{name}' was converted from {found} to {element}", ConversionNote, stacklevel=2)
+    return result
+
+
+class ConversionNote(UserWarning):
+    label = "note"
+
+
+def _mapped(stream: Any) -> mmap.mmap:
+    return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _read_npy(data: Any) -> Array:
+    header = io.BytesIO(data[:_MAX_HEADER_BYTES])
+    is_old = npy.read_magic(header) == (1, 0)
+    shape, is_fortran, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(header)
+    if dtype.hasobject:
+        raise ShapewiseError("it holds pickled objects, which could run any code; save numbers")
+    dtype = _RAW_ELEMENTS[dtype].dtype if dtype in _RAW_ELEMENTS else dtype
+    return _view(data, header.tell(), shape, dtype, is_fortran)
+
+
+def _read_npz(stream: Any) -> dict[str, Array]:
+    with zipfile.ZipFile(stream) as archive:
+        members = archive.infolist()
+        for member in members:
+            if not member.filename.endswith(".npy"):
+                raise ShapewiseError(
+                    f"its entry {member.filename!r} is no array; pickles, as in .pt, are refused"
+                )
+        require_memory(sum(member.file_size for member in members), "unpacking it")
+        return {member.filename.removesuffix(".npy"): _read_npy(archive.read(member)) for member in members}
+
+
+def _read_safetensors(path: Path, data: mmap.mmap) -> dict[str, Array]:
+    from safetensors import safe_open
+
+    # The library validates the file, but would copy each array, and cannot give NumPy an FP8 one.
+    with safe_open(path, "numpy") as file:
+        names = file.keys()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, arrays = json.loads(data[8:start]), {}
+    for name in names:
+        entry = header[name]
+        if entry["dtype"] not in _SAFETENSORS_DTYPES:
+            raise ShapewiseError(f"{name!r} has dtype {entry['dtype']}, which is not supported")
+        stored = _SAFETENSORS_DTYPES[entry["dtype"]]
+        dtype = np.dtype(stored) if isinstance(stored, str) else stored.dtype
+        arrays[name] = _view(data, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
+    return arrays
+
+
+def _view(data: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype, is_fortran: bool = False) -> Array:
+    needed, present = math.prod(shape) * dtype.itemsize, len(data) - offset
+    if min(shape, default=0) < 0 or not dtype.itemsize:
+        raise ValueError(f"shape {list(shape)} of {dtype}")
+    if needed > present:
+        raise ShapewiseError(
+            f"it is truncated: shape {list(shape)} needs {needed:,} bytes, but {present:,} follow"
+        )
+    array = np.ndarray(shape, dtype, data, offset, order="F" if is_fortran else "C")
+    if dtype == BOOL.dtype and array.view(np.uint8).max(initial=0) > 1:
+        raise ValueError("a boolean is neither 0 nor 1")
+    return array

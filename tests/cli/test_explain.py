@@ -1,0 +1,85 @@
+"""`shapewise explain` says what was decided, and why."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from shapewise.cli.main import main
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def explain(capsys):
+    def run(file, *options):
+        assert main(["explain", str(file), *options]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in options else out
+
+    return run
+
+
+def test_each_op_gets_its_line_plan_reason_and_runners_up(explain):
+    file = EXAMPLES / "tiny_mha.mlir"
+    decisions = explain(file, "--json", "--threads", "2")
+    assert [d["op"] for d in decisions] == ["sw.matmul", "sw.attention", "sw.matmul"]
+    attention = decisions[1]
+    assert attention["location"] == f"{file}:10:3"
+    assert attention["source"] == file.read_text().splitlines()[9].strip()
+    assert attention["problem"]["sizes"]["head_size"] == 2
+    assert attention["problem"]["flops"] == 4 * 16 * 8 * 16 * 16 * 2
+    estimates = [attention["estimate"], *(rival["estimate"] for rival in attention["runners_up"])]
+    assert estimates == sorted(estimates)
+    assert len({(rival["fused"], rival["threads"]) for rival in [attention, *attention["runners_up"]]}) == 4
+    assert all(d["reason"] and not d["widened"] for d in decisions)
+
+
+def test_the_text_shows_each_way_to_fuse_and_thread_and_all_shows_every_candidate(explain):
+    options = EXAMPLES / "unaligned_head.mlir", "--threads", "2", "--policy", "unfused"
+    short, long = explain(*options), explain(*options, "--all")
+    plans = [line.split() for line in short.splitlines() if "fused, " in line and "block" in line]
+    assert len({("fused," in words, "threads" in words) for words in plans}) == 4
+    assert "--all lists them" in short and "--all" not in long
+    assert long.count("fused, ") == 1 + len(explain(*options, "--json")[0]["runners_up"])
+
+
+def test_a_widened_index_comes_with_the_range_that_forced_it(explain):
+    (decision,) = explain(EXAMPLES / "huge_gemv.mlir", "--json")
+    highest = max(widening["high"] for widening in decision["widened"])
+    assert 49999 * 50000 <= highest < 50100 * 50000
+    assert f"..{highest}" in explain(EXAMPLES / "huge_gemv.mlir", "--all")
+
+
+def test_a_group_is_one_decision_and_a_near_miss_says_why_it_is_not(explain, tmp_path):
+    file = EXAMPLES / "spelled_out_attention.mlir"
+    (decision,) = explain(file, "--json", "--policy", "fused")
+    assert (decision["op"], decision["fused"], decision["notes"]) == ("sw.attention", True, [])
+    scores = "tensor<1x12x512x512xf32>"
+    second_user = f"%again = sw.softmax %weights : ({scores}) -> {scores}\nfunc.return"
+    (tmp_path / "miss.mlir").write_text(file.read_text().replace("func.return", second_user))
+    assert "not fused as attention: the softmax has a second user" in explain(tmp_path / "miss.mlir")
+
+
+def test_padding_waste_is_reported(explain, tmp_path):
+    text = (EXAMPLES / "skewed_experts.mlir").read_text()
+    (tmp_path / "fixed.mlir").write_text(
+        text.replace("{block", '{plan = #sw.plan<kernel = "blocked">, block')
+    )
+    (decision,) = explain(tmp_path / "fixed.mlir", "--json", "--shape", "ids=16")
+    assert (decision["align_rows"], decision["problem"]["sizes"]["m"]) == (128, 16)
+    assert decision["waste"] > 0.8
+    assert f"{decision['waste']:.1%} of the arithmetic" in explain(
+        tmp_path / "fixed.mlir", "--shape", "ids=16"
+    )
+
+
+def test_a_program_with_nothing_to_decide(explain, tmp_path):
+    (tmp_path / "empty.mlir").write_text("func.func @main() {\n  func.return\n}\n")
+    assert explain(tmp_path / "empty.mlir", "--json") == []
+    assert "no op here needs a plan" in explain(tmp_path / "empty.mlir")
+
+
+def test_a_wrong_shape_is_refused(capsys):
+    assert main(["explain", str(EXAMPLES / "grouped_scales.mlir"), "--shape", "x=4x255"]) == 1
+    assert "argument 'x' has shape [4, 255]" in capsys.readouterr().err

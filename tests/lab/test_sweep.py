@@ -1,0 +1,228 @@
+"""`shapewise sweep` and `tune`. No test depends on how long anything really takes."""
+
+import csv
+import io
+import json
+import random
+import runpy
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shapewise.cli.main import main
+from shapewise.lab import grids, sweep, trial
+from shapewise.lab.cases import file_cases, grid_cases
+from shapewise.lab.timing import race
+from shapewise.passes.plan import plan_module
+from shapewise.source import read_module
+
+ROOT = Path(__file__).parents[2]
+GRID = ["--grid", "attention", "heads=1", "head_size=2", "length=2,3"]
+QUICK = ["--limit", "2", "--seconds", "0", "--threads", "1"]
+
+
+class Machine:
+    """A clock that calls advance by their cost, with noise, on a machine that keeps slowing down."""
+
+    def __init__(self, seed):
+        self.now, self.random = 0.0, random.Random(seed)
+
+    def call(self, cost):
+        self.now += cost * self.random.lognormvariate(0, 0.1) * (1 + self.now / 2)
+
+    def race(self, costs, seeded, heat_size=100):
+        def prepare(key):
+            return lambda: self.call(costs[key])
+
+        return race(range(len(costs)), seeded, prepare, 1, heat_size, lambda: self.now)
+
+
+@pytest.mark.parametrize("heat_size", [4, 100])
+def test_a_race_finds_the_winner_and_the_true_ratio(heat_size):
+    times = Machine(0).race([2e-3] * 10 + [1e-3, 3e-3], [11], heat_size)
+    assert min(times, key=times.get) == 10
+    assert times[11] / times[10] == pytest.approx(3, rel=0.1)
+
+
+def test_noise_among_many_equal_plans_is_not_taken_for_regret():
+    # The least of the forty medians from the heats alone would be some 15% too low.
+    races = [Machine(seed).race([1e-3] * 40, [0]) for seed in range(20)]
+    assert statistics.geometric_mean(times[0] / min(times.values()) for times in races) < 1.04
+
+
+def test_the_shortlist_has_the_picks_and_every_family():
+    candidates = plan_module(read_module(grids.attention(length=32).text), threads=2)[0].candidates
+    families = {(c.fused, c.kernel, c.threads) for c in candidates}
+    dearest = candidates[-1].plan
+    plans = sweep.shortlist(candidates, [dearest], len(families) + 1)
+    assert dearest in plans and len(plans) == len(families) + 1 < len(candidates)
+    assert {(plan.fused, plan.kernel, plan.threads) for plan in plans} == families
+    assert len(sweep.shortlist(candidates, [dearest, candidates[0].plan], 1)) == 2
+    assert len(sweep.shortlist(candidates, [dearest], None)) == len(candidates)
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """Stands in for the timing: unfused plans take 1 ms, and fused ones 4 ms. Lists the races that ran."""
+    ran = []
+
+    def pretend(plans, seeded, prepare, seconds, heat_size):
+        ran.append(plans)
+        return {plan: 4e-3 if plan.fused else 1e-3 for plan in plans}
+
+    monkeypatch.setattr(sweep, "race", pretend)
+    return ran
+
+
+def test_a_real_sweep_reports_every_policy(capsys):
+    assert main(["sweep", *GRID[:-1], "length=3", *QUICK, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (result,) = report["results"]
+    assert result["problem"]["sizes"]["keys"] == 3
+    assert {timed["plan"]["fused"] for timed in result["candidates"]} == {True, False}
+    for name, choice in result["policies"].items():
+        (seconds,) = (timed["seconds"] for timed in result["candidates"] if timed["plan"] == choice["plan"])
+        assert (
+            report["regret"][name]["worst"]
+            == choice["regret"]
+            == seconds / result["candidates"][0]["seconds"]
+        )
+    assert list(report["regret"]) == ["default", "fused", "unfused"]
+
+
+def test_a_wrong_answer_fails_the_sweep_and_writes_no_table(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(trial, "named_outputs", lambda arguments, arrays, result: {"result0": result + 1})
+    assert main(["tune", *GRID[:-1], "length=3", *QUICK, "-o", str(tmp_path / "table.json")]) == 1
+    assert "gives a wrong answer" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_names_stay_text_in_the_table_the_csv_and_the_plot(races, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    name = '=SUM(1,"2") [red]$x^$'
+    (tmp_path / f"{name}.mlir").write_text(grids.attention(length=3).text)
+    files = ["-o", str(tmp_path / "times.csv"), "--plot", str(tmp_path / "plot.svg")]
+    assert main(["sweep", str(tmp_path), *QUICK, "--plans", *files]) == 0
+    assert f"fused 4.00 4.00 {name}" in " ".join(capsys.readouterr().out.split())
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "times.csv").read_text())))
+    assert {row["name"] for row in rows} == {f"'{name}"}
+    assert {(row["fused"], row["over_best"]) for row in rows} == {("False", "1"), ("True", "4")}
+    assert "[red]$x^$" in (tmp_path / "plot.svg").read_text()
+
+
+def test_an_interrupted_sweep_resumes_and_a_finished_one_starts_afresh(races, monkeypatch, capsys):
+    pretend = sweep.race
+
+    def interrupted(*arguments):
+        if races:
+            raise KeyboardInterrupt
+        return pretend(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "race", interrupted)
+        assert main(["sweep", *GRID, *QUICK]) == 130
+    assert "resume" in capsys.readouterr().err
+    assert main(["sweep", *GRID, *QUICK, "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["results"]) == len(races) == 2
+    assert main(["sweep", *GRID, *QUICK]) == 0
+    assert len(races) == 4
+
+
+def test_a_journal_serves_an_edited_policy_and_survives_a_torn_line(races, tmp_path, capsys):
+    policy, journal = tmp_path / "mine.py", tmp_path / "journal"
+
+    def regret(fused):
+        policy.write_text(
+            f"choose = lambda p, t, candidates: next(c for c in candidates if c.fused is {fused})"
+        )
+        options = ["--policy", str(policy), "--journal", str(journal), "--limit", "all", "--json"]
+        assert main(["sweep", *GRID, *options]) == 0
+        return json.loads(capsys.readouterr().out)["regret"]["mine"]["worst"]
+
+    assert (regret(True), regret(False), len(races)) == (4, 1, 2)
+    journal.write_bytes(journal.read_bytes()[:-20])
+    assert (regret(True), regret(False), len(races)) == (4, 1, 3)
+
+
+def test_a_file_that_is_no_journal_is_left_alone(tmp_path, capsys):
+    (tmp_path / "notes").write_text("mine")
+    assert main(["sweep", *GRID, "--journal", str(tmp_path / "notes")]) == 1
+    assert "not the journal of a sweep" in capsys.readouterr().err
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_an_unusable_cache_costs_only_the_resuming(races, monkeypatch, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SHAPEWISE_CACHE_DIR", str(tmp_path / "file"))
+    assert main(["sweep", *GRID, *QUICK]) == 0
+    assert "cannot be resumed" in capsys.readouterr().err
+
+
+def test_tune_saves_winners_that_a_later_compile_picks(races, tmp_path, capsys):
+    file, table = str(ROOT / "examples" / "grouped_scales.mlir"), str(tmp_path / "table.json")
+    assert main(["tune", file, "--shape", "x=30x256", "--limit", "all", "-o", table]) == 0
+    for rows, reason in [(32, "measured fastest"), (300, "not in table.json")]:
+        capsys.readouterr()
+        assert main(["explain", file, "--shape", f"x={rows}x256", "--policy", table, "--json"]) == 0
+        (decision,) = json.loads(capsys.readouterr().out)
+        assert decision["reason"].startswith(reason)
+        assert rows == 300 or not decision["fused"]
+
+
+def test_arrays_beside_a_file_are_its_inputs_and_weights_are_constants(tmp_path):
+    sample = grids.experts(experts=4, rows=50, n=8, k=8, skew=1)
+    (tmp_path / "a.mlir").write_text(sample.text.replace(" {sw.constant}", ""))
+    np.savez(tmp_path / "a.npz", **sample.inputs)
+    measured = trial.Trial(*file_cases([tmp_path], {}), threads=1)
+    assert np.bincount(measured.inputs["group_ids"]).tolist() == [24, 12, 8, 6]
+    assert list(measured.constants) == ["w"]
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ("sweep", 2, "give IR files"),
+        ("sweep --grid atention", 1, "did you mean 'attention'"),
+        ("sweep --grid attention lenght=4", 1, "did you mean 'length'"),
+        ("sweep --grid attention length=4,x", 1, "length takes whole numbers"),
+        ("sweep --grid attention length=4 length=5", 1, "given twice"),
+        ("sweep --grid attention type=f64", 1, "unknown value of type"),
+        ("sweep --grid attention heads=3 kv_heads=2", 1, "attention heads=3 kv_heads=2: "),
+        ("sweep --grid attention batch=1000000 length=100000", 1, "needs"),
+        ("sweep --grid attention --policy fussed", 1, "did you mean 'fused'"),
+        ("sweep --grid attention --limit 0", 2, "--limit"),
+        ("sweep --grid attention --seconds nan", 2, "--seconds"),
+        ("sweep --grid attention --plot a.bmp", 1, "must end in .png"),
+        ("sweep --grid attention -o missing/a.csv", 1, "no such folder"),
+        ("sweep .", 1, "holds no .mlir file"),
+        ("sweep missing.mlir", 1, "cannot read missing.mlir"),
+        ("tune --grid attention -o table.txt", 1, "must end in .json"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_timed(
+    races, monkeypatch, tmp_path, capsys, words, status, message
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(words.split()) == status
+    assert message in capsys.readouterr().err
+    assert not races
+
+
+def test_the_usual_grids_are_valid():
+    assert all(len(list(grid_cases(kind, []))) > 4 for kind in grids.KINDS)
+
+
+def test_no_held_out_shape_is_among_those_for_fitting():
+    samples = runpy.run_path(str(ROOT / "benchmarks" / "lab_shapes.py"))["samples"]
+    fit, held_out = ({sample.text for sample in samples(name).values()} for name in ("fit", "held-out"))
+    assert len(held_out) >= 60 and not fit & held_out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["tiny_mha", "masked_mha_decode", "skewed_experts", "grouped_scales"])
+def test_every_candidate_of_an_example_is_right_and_its_table_is_used(example, tmp_path):
+    file, table = str(ROOT / "examples" / f"{example}.mlir"), str(tmp_path / "table.json")
+    assert main(["tune", file, "--limit", "all", "--seconds", "0", "--threads", "2", "-o", table]) == 0
+    assert main(["run", file, "--policy", table, "--threads", "2", "--check"]) == 0

@@ -1,0 +1,225 @@
+"""`shapewise import`: what it finds, that its files compute what the model does, and what it leaves out."""
+
+import numpy as np
+import pytest
+
+onnx = pytest.importorskip("onnx")
+
+from onnx.reference import ReferenceEvaluator  # noqa: E402
+from onnx_models import floats, model, nbits, node, rng  # noqa: E402
+
+import shapewise as sw  # noqa: E402
+from shapewise.cli.main import main  # noqa: E402
+from shapewise.storage.arrays import load_arrays  # noqa: E402
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def run(proto, *options, status=0):
+        (tmp_path / "model.onnx").write_bytes(
+            proto if isinstance(proto, bytes) else proto.SerializeToString()
+        )
+        assert main(["import", str(tmp_path / "model.onnx"), "-o", str(tmp_path / "out"), *options]) == status
+        return sorted((tmp_path / "out").glob("*.mlir"))
+
+    return run
+
+
+def evaluate(path, **inputs):
+    weights = path.with_suffix(".safetensors")
+    return sw.compile(path, backend="reference")(
+        **inputs, **(load_arrays(weights) if weights.exists() else {})
+    )
+
+
+def expected(proto, **feed):
+    return ReferenceEvaluator(proto).run(None, feed)[0]
+
+
+SPELLINGS = {
+    "divided, mask added": [
+        node("MatMul", "q kt", "dots"),
+        node("Div", "dots two", "scaled"),
+        node("Add", "mask scaled", "scores"),
+        node("Softmax", "scores", "p"),
+    ],
+    "scaled before the product, NaN guarded": [
+        node("Mul", "q two", "q2"),
+        node("Mul", "two kt", "kt2"),
+        node("MatMul", "q2 kt2", "dots"),
+        node("Add", "dots mask", "scores"),
+        node("Softmax", "scores", "raw", axis=3),
+        node("IsNaN", "raw", "bad"),
+        node("Where", "bad zero raw", "p"),
+    ],
+    "softcap, mask selected": [
+        node("MatMul", "q kt", "dots"),
+        node("Div", "dots two", "small"),
+        node("Tanh", "small", "bent"),
+        node("Mul", "bent three", "capped"),
+        node("Where", "mask capped lowest", "scores"),
+        node("Softmax", "scores", "wide"),
+        node("Cast", "wide", "p", to=onnx.TensorProto.FLOAT),
+    ],
+}
+NUMBERS = {
+    name: np.float32(value) for name, value in {"zero": 0, "two": 2, "three": 3, "lowest": -3e38}.items()
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spelled_out_attention(spelling, imported, capsys):
+    mask = rng.random((3, 5)) < 0.8 if "selected" in spelling else floats(3, 5)
+    feed = {"q": floats(2, 2, 3, 4), "k": floats(2, 2, 5, 4), "v": floats(2, 2, 5, 6), "mask": mask}
+    nodes = [node("Transpose", "k", "kt", perm=[0, 1, 3, 2]), *SPELLINGS[spelling], node("MatMul", "p v")]
+    proto = model(nodes, feed, NUMBERS)
+    (path,) = imported(proto)
+    assert capsys.readouterr().out.endswith(": 1 Transpose\n")
+    actual = evaluate(path, **feed | {"mask": mask[None, None]})
+    np.testing.assert_allclose(actual, expected(proto, **feed), atol=1e-5)
+
+
+def test_an_attention_node_keeps_its_options(imported):
+    feed = {
+        "q": floats(1, 4, 2, 8),
+        "k": floats(1, 2, 6, 8),
+        "v": floats(1, 2, 6, 8),
+        "kv_lengths": np.array([5]),
+    }
+    attention = node(
+        "Attention", "q k v - - - kv_lengths", is_causal=1, left_window_size=2, softcap=2.0, scale=0.5
+    )
+    proto = model([attention], feed, opset=25)
+    np.testing.assert_allclose(evaluate(*imported(proto), **feed), expected(proto, **feed), atol=1e-5)
+
+
+def test_shapes_that_the_model_computes_are_followed(imported):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Slice", "shape start end", "outer"),
+        node("Concat", "outer heads", "split", axis=0),
+        node("Reshape", "x split", "parts"),
+        node("Transpose", "parts", "q", perm=[0, 2, 1, 3]),
+        node("Transpose", "parts", "kt", perm=[0, 2, 3, 1]),
+        node("MatMul", "q kt", "scores"),
+        node("Softmax", "scores", "p", axis=3),
+        node("MatMul", "p q"),
+    ]
+    proto = model(
+        nodes, {"x": ["batch", "length", 12]}, {"start": [0], "end": [2], "heads": [3, -1]}, opset=11
+    )
+    assert "%q: tensor<?x3x?x4xf32>" in imported(proto)[0].read_text()
+    assert "%q: tensor<1x3x?x4xf32>" in imported(proto, "--dim", "batch=1")[0].read_text()
+
+
+def products():
+    w, bias = rng.integers(0, 256, (32, 5), np.uint8), floats(5)
+    factors = {"w": w, "scale": rng.random(5, np.float32) / 64, "zero": rng.integers(100, 150, 5, np.uint8)}
+    integer_chain = [
+        node("DynamicQuantizeLinear", "x", "xq xs xz"),
+        node("Mul", "xs scale", "both"),
+        node("MatMulInteger", "xq w xz zero", "sums"),
+        node("Cast", "sums", "wide", to=onnx.TensorProto.FLOAT),
+        node("Mul", "wide both", "p"),
+    ]
+    add = node("Add", "bias p")
+    yield pytest.param(
+        [node("MatMul", "x w", "p"), add], {"w": floats(32, 5), "bias": bias}, 1e-5, id="matmul"
+    )
+    yield pytest.param(
+        [node("Gemm", "x w bias", transB=1)], {"w": floats(5, 32), "bias": bias}, 1e-5, id="gemm"
+    )
+    yield pytest.param(
+        [node("DequantizeLinear", "w scale zero", "d"), node("MatMul", "x d")], factors, 1e-5, id="dq"
+    )
+    renamed = [node("Identity", "stored", "w"), node("Gemm", "x w")]
+    yield pytest.param(renamed, {"stored": floats(32, 5)}, 1e-5, id="renamed")
+    yield pytest.param([*integer_chain, add], factors | {"bias": bias}, 0.02, id="integer")
+
+
+@pytest.mark.parametrize(("nodes", "constants", "share"), list(products()))
+def test_a_product_comes_with_its_weights(nodes, constants, share, imported, capsys):
+    proto, x = model(nodes, {"x": ["rows", 32]}, constants), floats(3, 32)
+    wanted = expected(proto, x=x)
+    np.testing.assert_allclose(evaluate(*imported(proto), x=x), wanted, atol=share * np.abs(wanted).max())
+    assert "left out" not in capsys.readouterr().out
+
+
+def test_four_bit_weights(imported):
+    product, constants = nbits(5, 48, 32, 4, zero_points="packed", bias=True)
+    proto, x = model([product], {"x": ["rows", 48]}, constants), floats(3, 48)
+    (wanted,) = (
+        pytest.importorskip("onnxruntime").InferenceSession(proto.SerializeToString()).run(None, {"x": x})
+    )
+    np.testing.assert_allclose(evaluate(*imported(proto), x=x), wanted, atol=1e-4)
+
+
+def test_repeats_are_written_once_and_the_rest_is_listed(imported, capsys):
+    nodes = [
+        node("MatMul", "x w", "a"),
+        node("Relu", "a", "b"),
+        node("MatMul", "b u", "c"),
+        node("Gemm", "c w", "d", alpha=2.0),
+        node("Softmax", "d"),
+    ]
+    proto = model(nodes, {"x": [2, 4]}, {"w": floats(4, 4), "u": floats(4, 4)})
+    assert len(imported(proto)) == 1
+    report = capsys.readouterr().out
+    for line in (
+        "(2 in the model)",
+        "1 Relu",
+        "1 Gemm: it has alpha",
+        "1 Softmax: it does not stand between",
+    ):
+        assert line in report
+    assert len(imported(proto, "--all")) == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["../../up", "/root", 'a"\nfunc.func @x() {', "\x1b[2Jé\u2028", "..", "n" * 999]
+)
+def test_names_stay_text(name, imported, tmp_path, capsys):
+    nodes = [onnx.helper.make_node("MatMul", [name, "w"], ["p"], name=name), node(name, "p")]
+    (path,) = imported(model(nodes, {name: [2, 4]}, {"w": floats(4, 3)}))
+    assert {file.parent for file in tmp_path.rglob("*.*")} == {tmp_path, tmp_path / "out"}
+    assert evaluate(path, x=floats(2, 4)).shape == (2, 3)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 2
+    assert all(line.isprintable() for line in lines)
+
+
+PRODUCT = model([node("MatMul", "x w")], {"x": ["batch", 4]}, {"w": floats(4, 3)})
+
+
+@pytest.mark.parametrize(
+    ("proto", "options", "message"),
+    [
+        (b"", [], "holds no graph"),
+        (PRODUCT.SerializeToString()[:60], [], "not a readable ONNX model"),
+        (model([node("Relu", "x")], {"x": [2]}), [], "found no attention or matmul"),
+        (PRODUCT, ["--dim", "btach=1"], "did you mean 'batch'"),
+    ],
+    ids=["empty", "truncated", "nothing to take", "misspelt dimension"],
+)
+def test_bad_input_is_an_error(proto, options, message, imported, capsys):
+    assert not imported(proto, *options, status=1)
+    error = capsys.readouterr().err
+    assert "model.onnx: error:" in error
+    assert message in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "product"), [("model.onnx", "matmul"), ("model_quantized.onnx", "qmatmul")])
+def test_minilm(file, product, tmp_path, capsys):
+    source = pytest.importorskip("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+    assert main(["import", source, "-o", str(tmp_path)]) == 0
+    left_out = capsys.readouterr().out.partition("left out")[2]
+    assert "MatMul" not in left_out
+    assert "Softmax" not in left_out
+    paths = sorted(tmp_path.glob("*.mlir"))
+    assert [path.name.split("_")[1] for path in paths] == [product, "attention", product, product]
+    for path in paths:
+        assert main(["explain", str(path)]) == 0
+        assert main(["run", str(path), "--check"]) == 0
+        if (weights := path.with_suffix(".safetensors")).exists():
+            assert main(["run", str(path), "--inputs", str(weights), "--check"]) == 0
