@@ -1,7 +1,5 @@
 """The ways that float operands reach the microkernel."""
 
-from collections.abc import Sequence
-
 from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weights
@@ -9,20 +7,18 @@ from shapewise.lowering.kernels.product.frame import Block, Multiplier, RowTile,
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.contract import (
-    Tile,
     contract,
     dot_columns,
     dot_products,
-    tile_of,
 )
 from shapewise.lowering.loops.indices import Size, constant_part
 from shapewise.lowering.loops.staging import Rows, stage_row
 from shapewise.lowering.loops.vectors import Vec
-from shapewise.lowering.loops.views import CACHE_LINE, View
+from shapewise.lowering.loops.views import CACHE_LINE
 from shapewise.machine.target import SUMS_IN_FLIGHT
 
 MAX_DIRECT_ROWS = 8
-_UNROLL = 4
+UNROLL = 4
 _ROWS_IN_PLACE = 8  # as many streams as hardware prefetchers follow well
 LONG_STEP = 8192
 """The cache block of a multiplier that reads its weights once: as long as rounding allows."""
@@ -44,7 +40,7 @@ def panels_per_tile(b: Builder, weights: Weights, height: int, sums: int) -> int
     )
 
 
-class _Staging(Multiplier):
+class Staging(Multiplier):
     """Copies each block of x to scratch, as f32 and times `factor`."""
 
     factor: float = 1
@@ -65,7 +61,7 @@ class _Staging(Multiplier):
         return self.x.__getitem__
 
 
-class Blocked(_Staging):
+class Blocked(Staging):
     """For many rows. A block of x and a panel of weights become f32 once, and stay in cache."""
 
     def __init__(self, b: Builder, weights: Weights, plan: Plan) -> None:
@@ -88,7 +84,7 @@ class Blocked(_Staging):
             return self.staged[k].load(vector * self.b.lanes)
 
         sums = contract(
-            self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, _UNROLL
+            self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, UNROLL
         )
         self.add(block, tile, sums)
 
@@ -96,49 +92,12 @@ class Blocked(_Staging):
         """The first few tiles each fetch a share of the next panel, at a pace that memory can keep."""
         b, weights = self.b, self.weights
         if b.range(weights.columns).high * b.range(weights.depth).high * 4 > b.target.l1_bytes:
-            offset, pace = constant_part(k) % _UNROLL, ceil_div(_UNROLL, b.clamp(tile.tiles, 1, _UNROLL))
-            progress = (b.min(tile.number, _UNROLL - 1) * (block.depth // _UNROLL) + k // _UNROLL) * pace
+            offset, pace = constant_part(k) % UNROLL, ceil_div(UNROLL, b.clamp(tile.tiles, 1, UNROLL))
+            progress = (b.min(tile.number, UNROLL - 1) * (block.depth // UNROLL) + k // UNROLL) * pace
             weights.prefetch(block.next_column, block.next_start + progress, k - offset, offset)
 
 
-class Streamed(_Staging):
-    """For a few rows. Packed weights are decoded in registers on their one way through."""
-
-    def __init__(self, b: Builder, weights: PackedWeights, plan: Plan) -> None:
-        height, self.weights, self.factor = min(plan.tile_rows, MAX_DIRECT_ROWS), weights, 1 / weights.gain
-        panels = panels_per_tile(b, weights, height, SUMS_IN_FLIGHT)
-        super().__init__(b, plan, height, weights.width * panels, even_step(b, weights, LONG_STEP), panels)
-
-    def multiply(self, block: Block, tile: RowTile) -> None:
-        b, layout = self.b, self.weights.layout
-        size, columns = (
-            layout.block if layout.group else MAX_BLOCK,
-            [block.column + at for at in self.offsets(block)],
-        )
-        with b.loop(0, block.depth, size) as first:
-            x, start = [row.after(first) for row in tile.x], block.start + first
-            depth = size if layout.group else b.min(size, block.depth - first)
-            sums = self._contract(x, columns, start, depth, start // size)
-            self.add(block, tile, sums, [self.weights.scale(column, start // size) for column in columns])
-
-    def _contract(
-        self, x: Sequence[View], columns: Sequence[Size], start: Size, depth: Size, number: Size
-    ) -> Tile:
-        b, weights, per_word = self.b, self.weights, self.weights.layout.per_word
-        zero_points = [weights.zero_point(column, number, weights.gain) for column in columns]
-        words: dict[int, Vec] = {}
-
-        def weight(vector: int, k: Size) -> Vec:
-            if (position := constant_part(k) % per_word) == 0:
-                words[vector] = weights.word(columns[vector], (start + k) // per_word, is_streamed=True)
-            value, zero_point = weights.decode(words[vector], position), zero_points[vector]
-            return value - zero_point if zero_point else value
-
-        initial = tile_of(len(x), len(columns), b.splat(0))
-        return contract(b, initial, depth, lambda i, k: x[i].splat(k), weight, max(per_word, _UNROLL))
-
-
-class Swept(_Staging):
+class Swept(Staging):
     """For a few rows, against weights that lie along N in the caller's memory: read a few rows at a time."""
 
     def __init__(self, b: Builder, weights: DenseWeights, plan: Plan) -> None:
@@ -171,10 +130,3 @@ class Dotted(Multiplier):
         ]
         for sums, part in zip(tile.sums, dot_products(self.b, tile.x, rows, block.depth)):
             accumulate(sums.spaced(block.panels), 0, part)
-
-
-def direct(b: Builder, weights: Weights, plan: Plan) -> Multiplier:
-    """Whichever reads these weights in the order that they lie in."""
-    if isinstance(weights, PackedWeights):
-        return Streamed(b, weights, plan)
-    return Dotted(b, weights, plan) if weights.runs_along_depth else Swept(b, weights, plan)

@@ -14,16 +14,25 @@ from shapewise.lowering.kernels.problem import Kind
 from shapewise.lowering.kernels.product.activations import widen_rows
 from shapewise.lowering.kernels.product.describe import describe_grouped, describe_matmul, describe_qmatmul
 from shapewise.lowering.kernels.product.experts import groups_by_count, groups_by_id, zero_padding
-from shapewise.lowering.kernels.product.frame import Choice, Product, multiply
+from shapewise.lowering.kernels.product.frame import Choice, Multiplier, Product, multiply
 from shapewise.lowering.kernels.product.integer import Integer, quantize_rows
-from shapewise.lowering.kernels.product.multipliers import Blocked, direct
+from shapewise.lowering.kernels.product.multipliers import Blocked, Dotted, Swept
 from shapewise.lowering.kernels.product.plans import product_plans
+from shapewise.lowering.kernels.product.streamed import Streamed
 from shapewise.lowering.kernels.product.work import product_work
 from shapewise.lowering.kernels.rows.describe import describe_rows
 from shapewise.lowering.kernels.values import Values, rows_of
+from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical, static
 from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.views import View
+
+
+def direct(b: Builder, weights: Weights, plan: Plan) -> Multiplier:
+    """Whichever reads these weights in the order that they lie in."""
+    if isinstance(weights, PackedWeights):
+        return Streamed(b, weights, plan)
+    return Dotted(b, weights, plan) if weights.runs_along_depth else Swept(b, weights, plan)
 
 
 def float_choices(plan: Plan) -> list[Choice]:
