@@ -39,6 +39,12 @@ class ScoringOp(SwOp):
     def scale_for(self, head_size: int) -> float:
         return 1 / math.sqrt(head_size) if self.scale is None else self.scale
 
+    def check_keys(self, keys: str, values: str) -> None:
+        """Beside f32 queries, they may be narrower."""
+        if element_of(self.named_operands["q"]) is not F32:
+            self.expect_same_element("q", keys)
+        self.expect_same_element(keys, values)
+
     def check_heads(self) -> None:
         for name in "qkv":
             self.expect(name, FLOATS, rank=4)
@@ -46,7 +52,7 @@ class ScoringOp(SwOp):
             self.expect_static(name, 3, "head size")
             if not 1 <= (size := shape_of(getattr(self, name).type)[3]) <= MAX_HEAD_SIZE:
                 raise ShapewiseError(f"the head size of {name} must be in 1..{MAX_HEAD_SIZE}, not {size}")
-        self.expect_same_element("q", "k", "v")
+        self.check_keys("k", "v")
         self.expect("result", FLOATS)
         self.check_scoring()
 
@@ -118,7 +124,7 @@ class CachedAttentionOp(ScoringOp):
             cache: Any = getattr(self, name).type
             if not isinstance(cache.layout, NoneAttr):
                 raise ShapewiseError(f"{name} takes no layout; arrays of any strides are accepted")
-        self.expect_same_element("q", "keys", "values")
+        self.check_keys("keys", "values")
         self.expect("beams", INTEGERS, rank=2)
         if self.keys is self.values:
             raise ShapewiseError("keys and values must be two caches")

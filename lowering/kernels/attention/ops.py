@@ -12,7 +12,7 @@ from shapewise.dialects.attention import (
     ScoringOp,
 )
 from shapewise.dialects.base import MAX_SIZE, SwOp
-from shapewise.dialects.elements import BOOL, I64, element_of
+from shapewise.dialects.elements import BOOL, F32, I64, element_of
 from shapewise.dialects.plan import ATTENTION_KERNELS, PRODUCT_KERNELS, Plan
 from shapewise.lowering.formats.weights import DenseWeights
 from shapewise.lowering.kernels.attention.by_head import attention_by_head
@@ -31,12 +31,12 @@ from shapewise.lowering.kernels.problem import Kind
 from shapewise.lowering.kernels.product.frame import Product, multiply
 from shapewise.lowering.kernels.product.ops import float_choices
 from shapewise.lowering.kernels.rows.describe import describe_softmax
-from shapewise.lowering.kernels.rows.elementwise import copy
 from shapewise.lowering.kernels.rows.softmax import softmax
 from shapewise.lowering.kernels.values import Values, rows_of
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, static
+from shapewise.lowering.loops.staging import vectors
 from shapewise.lowering.loops.views import View
 
 _KERNELS = {"queries": attention_by_queries, "head": attention_by_head}
@@ -79,8 +79,12 @@ def lower_cached_attention(values: Values, op: CachedAttentionOp, plan: Plan) ->
     keys, cached_values = (values[cache].permuted(1, 2, 0, 3) for cache in (op.keys, op.values))
     offset = b.clamp(values[op.offset].with_unit_axis(0).load_index(0), 0, keys.shape[2])
     length = offset + q.shape[2]
-    for new, cache in ((values[op.k], keys), (values[op.v], cached_values)):
-        copy(b, new, cache.window((0, 0, offset, 0), new.shape), "append")
+    with b.parallel("append", values[op.k].shape[:3], 1, 1) as (batch, head, i):
+        for new, cache in ((values[op.k], keys), (values[op.v], cached_values)):
+            for at, count in vectors(b, new.shape[3]):
+                lanes = new[batch, head, i].raw(at, count)
+                lanes = lanes if new.element is cache.element else lanes.to(F32)
+                cache[batch, head, offset + i].store(at, lanes, count)
     slots = _trace_beams(b, values[op.beams], offset, length) if op.beams else None
     mask = values.optional(op.mask, (*q.shape[:3], length))
     scoring = _scoring(op, "lower_right", static(q.shape[3]), op.mask)
