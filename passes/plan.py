@@ -91,7 +91,7 @@ def _record(ops: Sequence[Operation], plan: Plan, reason: str) -> None:
 
 def plan_module(
     module: ModuleOp,
-    policy: PolicySpec = "default",
+    policy: PolicySpec = None,
     threads: int | None = None,
     target: Target | str | None = None,
     shapes: Sequence[Shape] | None = None,
@@ -141,7 +141,7 @@ def plan_leftovers(function: FuncOp, target: Target) -> None:
 class PlanPass(ModulePass):
     name = "sw-plan"
 
-    policy: str = "default"
+    policy: str | None = None
     threads: int | None = None
     target: str | None = None
 

@@ -1,7 +1,7 @@
 """What each tensor of a function becomes: its sizes, and the view that holds it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from xdsl.ir import SSAValue
 
@@ -13,11 +13,14 @@ from shapewise.dialects.glue import ReshapeOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.sizes import Dim, Sizes
 from shapewise.lowering.formats.pack import pack
+from shapewise.lowering.kernels.ports import Sink, Source
 from shapewise.lowering.loops.buffers import constant_view, temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, product
-from shapewise.lowering.loops.staging import Rows
+from shapewise.lowering.loops.staging import Rows, vectors
 from shapewise.lowering.loops.views import View
+
+OpT = TypeVar("OpT", bound=SwOp)
 
 
 class CheckedSizes(Sizes):
@@ -63,6 +66,24 @@ class Values:
         """The buffer that an op is to fill."""
         self.views[value] = self.destination(value)
         return self.views[value]
+
+    def sink(self, *results: SSAValue) -> Sink:
+        """Where a kernel puts one result, or one of the groups of `together`."""
+        (result,) = results
+        return Sink(self.b, self.shapes[result], self.define(result))
+
+    def together(self, ops: Sequence[OpT]) -> list[list[OpT]]:
+        """Siblings, in groups whose results one `Sink.store` must get at once."""
+        return [[op] for op in ops]
+
+    def source(self, value: SSAValue) -> Source:
+        view = self[value]
+
+        def write_row(row: Size, into: View) -> None:
+            for at, count in vectors(self.b, view.shape[-1]):
+                into.store(at, rows_of(view)[1](row).load(at, count), count)
+
+        return Source(view.shape, view, write_row)
 
     def destination(self, value: SSAValue) -> View:
         """A new buffer, laid out so that the transposes and reshapes that follow need no copy."""

@@ -12,8 +12,9 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.plan import Plan, PlanAttr
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target, host_cpu_name
+from shapewise.passes.planning.built_in import DEFAULT
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.policies import Choose, load_policy
+from shapewise.passes.planning.policy import Choose
 
 FORMAT = 1
 MAX_BYTES = 32 << 20
@@ -38,7 +39,7 @@ def table_text(winners: Iterable[tuple[Problem, Plan]], target: Target) -> str:
 
 def load_table(path: str | os.PathLike[str]) -> Choose:
     """The `choose` function of a table. Whatever the table does not settle, the default policy does."""
-    file, default = os.fspath(path), load_policy("default")
+    file, default = os.fspath(path), DEFAULT
     try:
         table = _read_json(file)
         plans = _read_plans(table)

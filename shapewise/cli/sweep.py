@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shapewise.cli import measuring
-from shapewise.dialects.base import BUILT_IN_POLICIES
 from shapewise.lab import plot, report
 from shapewise.lab.results import Result
 from shapewise.machine.target import find_target
@@ -62,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         measuring.check_writable(path)
     if args.plot:
         plot.check_plottable(args.plot)
-    results, complete = measuring.measure(args, _by_name(["default", *(args.policy or BUILT_IN_POLICIES)]))
+    results, complete = measuring.measure(args, _by_name(["default", *(args.policy or ("fused", "unfused"))]))
 
     # Neither a closed pipe nor a full disk may lose what took minutes to measure.
     try:

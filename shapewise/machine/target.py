@@ -9,6 +9,7 @@ from typing import Literal
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.machine.profile import Profile, profile_for
 
 TARGET_ATTRIBUTE = "sw.target"
 SUMS_IN_FLIGHT = 8
@@ -31,6 +32,10 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
+
+    @property
+    def profile(self) -> Profile:
+        return profile_for(self.name)
 
     @property
     def vector_bits(self) -> int:

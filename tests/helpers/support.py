@@ -136,8 +136,9 @@ def against_guard(array, end, writable=False):
 
 
 def python_command(code):
-    """A new interpreter that can import these helpers, and shows where it crashed."""
-    preamble = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    """A new interpreter that can import the tests and their helpers, and shows where it crashed."""
+    folders = [str(path.parent) for path in Path(__file__).parents[1].glob("*/*.py")]
+    preamble = f"import sys; sys.path[:0] = {sorted(set(folders))!r}\n"
     return [sys.executable, "-X", "faulthandler", "-c", preamble + textwrap.dedent(code)]
 
 

@@ -1,0 +1,71 @@
+"""The policies that have names."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+from shapewise.lowering.kernels.families import family_for
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.machine.target import Target
+from shapewise.passes.planning.candidates import Candidate
+from shapewise.passes.planning.fusion import Fusion
+from shapewise.passes.planning.policy import Policy
+
+
+def _summary(candidate: Candidate) -> str:
+    threads = f"{candidate.threads} thread{'s' * (candidate.threads > 1)}"
+    return f"{candidate.estimate * 1e6:,.1f} us {'fused' if candidate.fused else 'unfused'} on {threads}"
+
+
+def _cheapest(problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
+    """Its reason names the best plans that differ from it in fusion alone, or in threads alone."""
+    families: dict[tuple[bool, int], Candidate] = {}
+    for candidate in sorted(candidates, key=lambda candidate: candidate.estimate):
+        families.setdefault((candidate.fused, candidate.threads), candidate)
+    best, *others = families.values()
+    rivals = [
+        _summary(rival) for rival in others if rival.fused == best.fused or rival.threads == best.threads
+    ]
+    against = f", against {' and '.join(rivals)}" if rivals else ""
+    return best.because(f"lowest estimate: {best.estimate * 1e6:,.1f} us{against}")
+
+
+def _forced(
+    fused: bool, threads: int | None, problem: Problem, target: Target, candidates: Sequence[Candidate]
+) -> Candidate:
+    name = "fused" if fused else "unfused"
+    candidates = [c for c in candidates if c.threads == threads] or candidates
+    matching = [c for c in candidates if c.fused == fused]
+    best = min(matching or candidates, key=lambda candidate: candidate.estimate)
+    return best.because(
+        f"the {name} policy's cheapest" if matching else f"this {problem.op} has no {name} form"
+    )
+
+
+def _invariant(problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
+    """A plan that the IR pins may leave none that is invariant."""
+    kept = [c for c in candidates if family_for(problem).is_invariant(problem, target, c)]
+    if not kept:
+        return candidates[0].because("no candidate is invariant")
+    return kept[0].because("the cheapest that gives a row the same bits at any batch size and thread count")
+
+
+def _if_it_gains(fusion: Fusion, target: Target) -> tuple[bool, str]:
+    return (
+        fusion.gain > 0,
+        f"estimated to {'save' if fusion.gain > 0 else 'lose'} {abs(fusion.gain) * 1e6:,.1f} us",
+    )
+
+
+DEFAULT = Policy("default", _cheapest, _if_it_gains)
+
+
+@cache
+def built_in_policy(name: str, threads: int | None) -> Policy:
+    # Fusing keeps the rounding between ops and the order of sums, so it changes no bit.
+    named = (
+        DEFAULT,
+        Policy("invariant", _invariant, _if_it_gains),
+        Policy("fused", partial(_forced, True, threads), lambda fusion, target: True),
+        Policy("unfused", partial(_forced, False, threads), lambda fusion, target: False),
+    )
+    return next(policy for policy in named if policy.name == name)
