@@ -8,7 +8,7 @@ from torch import nn
 
 import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.torch.tensors import as_array, as_tensor, forward_only
+from shapewise.torch.tensors import FLOATS, as_array, as_tensor, autocast, forward_only
 
 UNSUPPORTED = {
     "s_aux": "attention sinks",
@@ -46,7 +46,9 @@ def in_place_of_eager(
     attention_mask: torch.Tensor | None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """The mask alone says what is hidden."""
+    """The mask alone says what is hidden. It is added to the scores, even if it holds integers."""
+    if attention_mask is not None and attention_mask.dtype not in (torch.bool, *FLOATS):
+        attention_mask = attention_mask.float()
     return _attend(query, key, value, attention_mask, None, options), None
 
 
@@ -68,8 +70,7 @@ def _attend(
             if mask.dtype is torch.bool
             else bias + mask
         )
-    if not q.dtype is k.dtype is v.dtype and torch.is_autocast_enabled("cpu"):
-        k, v = k.to(q.dtype), v.to(q.dtype)
+    q, k, v = map(autocast, (q, k, v))
     if q.shape[0] != k.shape[0]:
         # Learned queries come once for the whole batch.
         q, k, v = (x.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for x in (q, k, v))

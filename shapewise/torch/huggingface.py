@@ -18,7 +18,6 @@ _REPLACEMENTS = {
     "sdpa": ("shapewise", attention.in_place_of_sdpa),
     "eager": ("shapewise_masked", attention.in_place_of_eager),
 }
-_OURS = [name for name, _ in _REPLACEMENTS.values()]
 _UNDERSTOOD = {
     *(
         "query",
@@ -39,28 +38,45 @@ _UNDERSTOOD = {
 _OTHER_KERNELS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
 
 
+for _name, _function in _REPLACEMENTS.values():
+    # On import, which unpickling a `_SwitchedConfig` brings about in a new process too.
+    transformers.AttentionInterface.register(_name, _function)
+
+
+class _SwitchedConfig:
+    """The model's config as one attention module sees it: the same, but for naming our function.
+
+    The rest of transformers still sees the stock name, for which it makes masks and batches requests.
+    """
+
+    def __init__(self, config: Any) -> None:
+        self._stock, self._replaced = config, config._attn_implementation
+
+    @property
+    def _attn_implementation(self) -> str:
+        current = self._stock._attn_implementation
+        # Continuous batching renames "eager". A user who asks for another implementation gets it.
+        return (
+            _REPLACEMENTS[self._replaced][0] if current.removeprefix("paged|") == self._replaced else current
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_stock" or name.startswith("__"):
+            # Copying and unpickling look for their hooks before there is a `_stock`.
+            raise AttributeError(name)
+        return getattr(self._stock, name)
+
+
 def switch_attention(model: nn.Module) -> Iterator[tuple[str, str | None]]:
     """Yield the name of each module that uses the attention interface, with the reason if it is skipped."""
     modules = dict(model.named_modules())
-    users = {name: module for name, module in modules.items() if _uses_interface(module)}
-    reasons = {name: _obstacle(module, _owner(name, modules)) for name, module in users.items()}
-    # The choice is stored in a config, so it holds for all the modules that share one, or for none.
-    blocked = {id(getattr(users[name], "config", None)): reason for name, reason in reasons.items() if reason}
-    for name, module in users.items():
-        reason = reasons[name] or blocked.get(id(module.config))
-        if reason is None:
-            _switch(module.config)
-        yield name, reason
-
-
-def _switch(config: Any) -> None:
-    if (current := config._attn_implementation) not in _OURS:
-        name, function = _REPLACEMENTS[current]
-        transformers.AttentionInterface.register(name, function)
-        # Without a mask function under the same name, transformers passes no mask, even for padding.
-        transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()[current])
-        # The public setters would also switch nested configs, which are judged on their own.
-        config._attn_implementation_internal = name
+    for name, module in modules.items():
+        if _uses_interface(module):
+            config = getattr(module, "config", None)
+            config = config._stock if isinstance(config, _SwitchedConfig) else config
+            if not (reason := _obstacle(module, config, _owner(name, modules))):
+                module.config = _SwitchedConfig(config)  # type: ignore[assignment]
+            yield name, reason
 
 
 def _uses_interface(module: nn.Module) -> bool:
@@ -77,10 +93,9 @@ def _owner(name: str, modules: dict[str, nn.Module]) -> nn.Module | None:
     return None
 
 
-def _obstacle(module: nn.Module, owner: nn.Module | None) -> str | None:
-    config = getattr(module, "config", None)
+def _obstacle(module: nn.Module, config: Any, owner: nn.Module | None) -> str | None:
     current = getattr(config, "_attn_implementation", None)
-    if current not in (*_REPLACEMENTS, *_OURS):
+    if current not in _REPLACEMENTS:
         return f"its attention implementation is {current!r}, not 'sdpa' or 'eager'"
     if getattr(config, "output_attentions", False):
         return "its config asks for the attention weights, which shapewise never stores"

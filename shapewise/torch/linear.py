@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.torch.quantize import Scheme, pack
-from shapewise.torch.tensors import as_array, as_tensor, forward_only
+from shapewise.torch.tensors import as_array, as_tensor, autocast, forward_only
 
 
 class SharedLinear(nn.Linear):
@@ -44,7 +44,7 @@ def _shared_product(
         b = as_array(weight).T if transposed else as_array(weight)
         return as_tensor(sw.matmul(as_array(x), b, None if bias is None else as_array(bias)))
 
-    return forward_only(compute, x, weight, bias)
+    return autocast(forward_only(compute, x, weight, bias))
 
 
 class PackedLinear(nn.Module):
@@ -76,7 +76,7 @@ class PackedLinear(nn.Module):
                 sw.qmatmul(as_array(input), self.packed, None if bias is None else as_array(bias))
             )
 
-        return forward_only(compute, input, remnant, bias)
+        return autocast(forward_only(compute, input, remnant, bias))
 
     @property
     def weight(self) -> torch.Tensor:

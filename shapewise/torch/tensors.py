@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from shapewise.dialects.elements import BF16, Array
 from shapewise.dialects.errors import ShapewiseError
@@ -15,6 +16,8 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 def as_array(tensor: torch.Tensor) -> Array:
     if tensor.requires_grad:
         tensor = tensor.detach()
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
     try:
         if tensor.dtype is torch.bfloat16:
             # NumPy has no bfloat16 that PyTorch knows of, so the bits cross as integers.
@@ -28,6 +31,11 @@ def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype == BF16.dtype:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """In the type that `torch.autocast`, if it is on, gives the operands and the result of a product."""
+    return tensor.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else tensor
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -56,4 +64,11 @@ def _run(compute: Callable[[], torch.Tensor], sources: tuple[torch.Tensor | None
         raise ShapewiseError(
             "a trace would record shapewise's results as constants; trace the original model"
         )
+    # Tangents flow even under `no_grad`.
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, sources)):
+        raise ShapewiseError("an accelerated model is for inference only; differentiate the original model")
     return _ForwardOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
+
+
+def _has_tangent(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None

@@ -205,3 +205,36 @@ def test_pytorch_keeps_its_threads_except_between_our_layers():
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tangent_is_refused_and_never_dropped(weights, grad):
+    forward_ad, (_, model), x = torch.autograd.forward_ad, twins(), torch.randn(2, 3, 70)
+    accelerate(model, weights)
+    expected = model(x)
+    with forward_ad.dual_level(), torch.set_grad_enabled(grad):
+        assert torch.equal(model(x), expected)
+        with pytest.raises(sw.ShapewiseError, match="inference only"):
+            model(forward_ad.make_dual(x, torch.ones_like(x)))
+    with pytest.raises(sw.ShapewiseError, match="inference only"):
+        torch.func.jvp(model, (x,), (x,))
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_autocast_gives_the_stock_type(weights):
+    (stock, model), x = twins(), torch.randn(2, 3, 70)
+    accelerate(model, weights)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, actual = stock(x), model(x)
+    assert actual.dtype == torch.bfloat16
+    assert_near(actual, expected, 0.03)
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_a_tensor_with_the_negative_bit(weights):
+    (_, model), x = twins(), torch.randn(2, 3, 70, dtype=torch.complex64).conj().imag
+    accelerate(model, weights)
+    assert x.is_neg()
+    assert torch.equal(model(x), model(x.clone()))

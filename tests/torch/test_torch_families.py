@@ -1,6 +1,8 @@
 """`accelerate` on tiny, random models of many families of transformers: right, or skipped with a reason."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
@@ -128,3 +130,91 @@ def test_training_is_refused():
         model(**inputs, labels=inputs["input_ids"]).loss.backward()
     with pytest.raises(sw.ShapewiseError, match="dropout"):
         model.train()(**inputs)
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    import shapewise as sw
+
+    calls, attention = [], sw.attention
+    monkeypatch.setattr(
+        sw, "attention", lambda *args, **kwargs: calls.append(1) or attention(*args, **kwargs)
+    )
+    return calls
+
+
+def test_a_saved_model_runs_in_a_new_process(tmp_path):
+    _, model = build("llama", DECODER)
+    accelerate(model, "int8")
+    inputs = batch(padding=3)
+    torch.save((model, inputs, model(**inputs).logits.detach()), tmp_path / "saved.pt")
+    script = """
+import sys, torch
+model, inputs, expected = torch.load(sys.argv[1], weights_only=False)
+assert torch.equal(model(**inputs).logits, expected)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "saved.pt"], check=True)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_continuous_batching(implementation, attention_calls):
+    stock, model = build("llama", DECODER, attn_implementation=implementation)
+    accelerate(model, None)
+    options = {
+        "generation_config": transformers.GenerationConfig(
+            max_new_tokens=4, do_sample=False, eos_token_id=-1
+        ),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(
+            num_blocks=8, max_batch_tokens=32
+        ),
+        "progress_bar": False,
+    }
+    expected, actual = (
+        [output.generated_tokens for output in twin.generate_batch([[5, 6, 7], [9, 8]], **options).values()]
+        for twin in (stock, model)
+    )
+    assert actual == expected
+    assert list(map(len, actual)) == [4, 4]
+    assert attention_calls
+
+
+def test_only_the_accelerated_model_is_switched(attention_calls):
+    stock, _ = build("llama", DECODER)
+    model, inputs = type(stock)(stock.config), batch(padding=0)
+    accelerate(model, None)
+    stock(**inputs)
+    assert not attention_calls
+    copy.deepcopy(model)(**inputs)
+    assert len(attention_calls) == 2
+    model.set_attn_implementation("eager")
+    assert len(model(**inputs, output_attentions=True).attentions) == 2
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("rank", [2, 4])
+def test_an_integer_mask_means_what_it_does_to_the_stock_model(implementation, rank):
+    import shapewise as sw
+
+    stock, model = build("llama", DECODER, attn_implementation=implementation)
+    accelerate(model, None)
+    inputs = batch(padding=3)
+    if rank == 4:
+        inputs["attention_mask"] = torch.randint(-3, 3, (2, 1, 7, 7))
+    if (implementation, rank) == ("sdpa", 4):
+        for twin, error in ((stock, RuntimeError), (model, sw.ShapewiseError)):
+            with pytest.raises(error, match="mask"):
+                twin(**inputs)
+    else:
+        expected, actual = (twin(**inputs).logits[:, 3:] for twin in (stock, model))
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_autocast(weights):
+    stock, model = build("llama", DECODER | {"initializer_range": 0.1})
+    accelerate(model, weights)
+    inputs = batch(padding=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, actual = stock(**inputs).logits, model(**inputs).logits
+    assert actual.dtype == expected.dtype
+    assert (actual - expected).norm() < 0.05 * expected.norm()
