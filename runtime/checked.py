@@ -14,7 +14,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from shapewise.dialects import simd
-from shapewise.dialects.elements import I8, Array, element_of
+from shapewise.dialects.elements import Array, element_of
 from shapewise.dialects.errors import ShapewiseError, error_at, fill_message, location_of
 from shapewise.dialects.loops import constant_value
 from shapewise.dialects.signature import arguments_of
@@ -22,6 +22,7 @@ from shapewise.dialects.sizes import UNKNOWN, shape_of
 from shapewise.lowering.loops.ranges import truncated_division
 from shapewise.machine.memory import require_memory
 from shapewise.runtime.checked_buffer import CheckedBuffer, Trap
+from shapewise.runtime.checked_lanes import LANE_HELPERS
 
 # {0}, {1}, ... are the operands; {at} is an access's index; {op} is the op itself.
 EXPRESSIONS: dict[type[Operation], str] = {
@@ -50,7 +51,9 @@ EXPRESSIONS: dict[type[Operation], str] = {
     simd.AddOp: "{0} + {1}",
     simd.SubOp: "{0} - {1}",
     simd.MulOp: "{0} * {1}",
-    simd.DivOp: "{0} / {1}",
+    simd.DivOp: "quotient({0}, {1})",
+    simd.RemOp: "np.fmod({0}, {1})",
+    simd.SqrtOp: "np.sqrt({0})",
     simd.FmaOp: "{0} * {1} + {2}",
     simd.MaxOp: "np.where({0} > {1}, {0}, {1})",
     simd.MinOp: "np.where({0} < {1}, {0}, {1})",
@@ -59,12 +62,13 @@ EXPRESSIONS: dict[type[Operation], str] = {
     simd.XorOp: "{0} ^ {1}",
     simd.ShlOp: "{0} << {1}",
     simd.ShrSignedOp: "{0} >> {1}",
-    simd.ShrUnsignedOp: "({0}.view(np.uint32) >> {1}.view(np.uint32)).view(np.int32)",
+    simd.ShrUnsignedOp: "shift_in_zeros({0}, {1})",
+    simd.AnyOp: "{0}.any()",
     simd.CompareOp: "{0} {comparison} {1}",
     simd.SelectOp: "np.where({0}, {1}, {2})",
     simd.SplatOp: "np.full({lanes}, {0}).astype({dtype})",
     simd.IotaOp: "np.arange({lanes}, dtype={dtype})",
-    simd.ConvertOp: "{0}.astype({dtype})",
+    simd.ConvertOp: "convert({0}, {dtype})",
     simd.BitcastOp: "{0}.view({dtype})",
     simd.ShuffleOp: "np.concatenate(({0}, {1}))[{picks}]",
     simd.DotOp: "dot({0}, {1}, {2})",
@@ -89,13 +93,6 @@ def _divide(a: int, b: int) -> int:
     if b == 0:
         raise Trap("division by zero")
     return truncated_division(a, b)
-
-
-def _dot(sums: Array, a: Array, b: Array) -> Array:
-    exact = sums + (a.astype(np.int64) * b).reshape(len(sums), -1).sum(1)
-    if (exact != (result := exact.astype(sums.dtype))).any() or (b.dtype == I8.dtype and (b == -128).any()):
-        raise Trap("a sum overflows, or b holds -128")
-    return result
 
 
 def _allocate(op: Operation, dynamic: list[int]) -> CheckedBuffer:
@@ -125,8 +122,8 @@ class CheckedCode:
     def __init__(self, function: FuncOp) -> None:
         self._arguments = arguments_of(function)
         self._names: dict[SSAValue, str] = {}
-        helpers = {"overflow": _overflow, "divide": _divide, "dot": _dot, "allocate": _allocate}
-        self._scope: dict[str, Any] = {"np": np, "data": _data, "check": _check, **helpers}
+        helpers = {"overflow": _overflow, "divide": _divide, "allocate": _allocate}
+        self._scope: dict[str, Any] = {"np": np, "data": _data, "check": _check, **helpers, **LANE_HELPERS}
         self._lines: list[tuple[str, Operation]] = [(f"def main({self._list(function.args)}):", function)]
         self._block(function.body.block, 1, ())
         try:

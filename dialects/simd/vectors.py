@@ -1,5 +1,6 @@
 """The ops that compute on vectors."""
 
+from itertools import permutations
 from typing import ClassVar
 
 from xdsl.dialects import builtin
@@ -17,7 +18,11 @@ from shapewise.dialects.elements import (
     I8,
     I16,
     I32,
+    I64,
+    INDEX,
+    INTEGERS,
     U8,
+    U64,
     Element,
     element_of,
     stored_as,
@@ -48,24 +53,30 @@ def _lanewise(name: str, takes: str, elements: tuple[Element, ...], meaning: str
     return irdl_op_definition(type(name, (LanewiseOp,), members))
 
 
-AddOp = _lanewise("add", "vv", (F32,), "a + b on f32.")
-SubOp = _lanewise("sub", "vv", (F32,), "a - b on f32.")
-MulOp = _lanewise("mul", "vv", (F32,), "a * b on f32.")
-DivOp = _lanewise("div", "vv", (F32,), "a / b on f32.")
+WORDS = (I32, I64, U64)
+NUMBERS = (F32, *WORDS)
+"""What arithmetic takes. Integers wrap around."""
+
+AddOp = _lanewise("add", "vv", NUMBERS, "a + b, on f32, i32, i64 or ui64.")
+SubOp = _lanewise("sub", "vv", NUMBERS, "a - b, on f32, i32, i64 or ui64.")
+MulOp = _lanewise("mul", "vv", NUMBERS, "a * b, on f32, i32, i64 or ui64.")
+DivOp = _lanewise("div", "vv", NUMBERS, "a / b, on f32, i32, i64 or ui64. Integers truncate; a / 0 is 0.")
+RemOp = _lanewise("rem", "vv", NUMBERS, "What a / b leaves if it truncates. For integers, a / 0 leaves 0.")
+SqrtOp = _lanewise("sqrt", "v", (F32,), "The square root, on f32.")
 FmaOp = _lanewise("fma", "vvv", (F32,), "a * b + c on f32, rounded once where the CPU can.")
-MaxOp = _lanewise("max", "vv", (F32,), "a if a > b, else b, on f32: NaN in either gives b.")
-MinOp = _lanewise("min", "vv", (F32,), "a if a < b, else b, on f32: NaN in either gives b.")
-AndOp = _lanewise("and", "vv", (I32, BOOL), "Bitwise and, on i32 or i1.")
-OrOp = _lanewise("or", "vv", (I32, BOOL), "Bitwise or, on i32 or i1.")
-XorOp = _lanewise("xor", "vv", (I32, BOOL), "Bitwise exclusive or, on i32 or i1.")
-ShlOp = _lanewise("shl", "vv", (I32,), "Shift left, on i32.")
-ShrSignedOp = _lanewise("shr_signed", "vv", (I32,), "Shift right on i32, copying the sign.")
-ShrUnsignedOp = _lanewise("shr_unsigned", "vv", (I32,), "Shift right on i32, bringing in zeros.")
+MaxOp = _lanewise("max", "vv", NUMBERS, "a if a > b, else b, on f32, i32, i64 or ui64: NaN gives b.")
+MinOp = _lanewise("min", "vv", NUMBERS, "a if a < b, else b, on f32, i32, i64 or ui64: NaN gives b.")
+AndOp = _lanewise("and", "vv", (*WORDS, BOOL), "Bitwise and, on i32, i64, ui64 or i1.")
+OrOp = _lanewise("or", "vv", (*WORDS, BOOL), "Bitwise or, on i32, i64, ui64 or i1.")
+XorOp = _lanewise("xor", "vv", (*WORDS, BOOL), "Bitwise exclusive or, on i32, i64, ui64 or i1.")
+ShlOp = _lanewise("shl", "vv", WORDS, "Shift left, on i32, i64 or ui64.")
+ShrSignedOp = _lanewise("shr_signed", "vv", (I32, I64), "Shift right on i32 or i64, copying the sign.")
+ShrUnsignedOp = _lanewise("shr_unsigned", "vv", WORDS, "Shift right on i32, i64 or ui64, with zeros.")
 
 
 @irdl_op_definition
 class CompareOp(PureOp):
-    """Compares two f32 vectors by `predicate`; NaN gives false."""
+    """Compares two f32, i32, i64 or ui64 vectors by `predicate`; NaN gives false."""
 
     name = "simd.compare"
     TAKES: ClassVar = "vv"
@@ -75,10 +86,22 @@ class CompareOp(PureOp):
         (a, b), mask = self.operands, VectorType(builtin.i1, [lanes_of(self.operands[0])])
         return (
             bool(self.predicate)
-            and element_of(a) is F32
+            and element_of(a) in NUMBERS
             and a.type == b.type
             and self.results[0].type == mask
         )
+
+
+@irdl_op_definition
+class AnyOp(PureOp):
+    """Whether any lane of an i1 vector is true."""
+
+    name = "simd.any"
+    TAKES: ClassVar = "v"
+    GIVES: ClassVar = "b"
+
+    def is_valid(self) -> bool:
+        return element_of(self.operands[0]) is BOOL
 
 
 @irdl_op_definition
@@ -95,7 +118,7 @@ class SelectOp(PureOp):
 
 @irdl_op_definition
 class SplatOp(PureOp):
-    """An f32 in every lane of an f32 vector, or an index in every lane of an f32, i32 or i16 one."""
+    """An f32 in every lane of an f32 vector, or an index in those of an f32, i16, i32 or 64-bit one."""
 
     name = "simd.splat"
     TAKES: ClassVar = "*"
@@ -103,30 +126,38 @@ class SplatOp(PureOp):
     def is_valid(self) -> bool:
         scalar, element = self.operands[0].type, element_of(self.results[0])
         return (
-            element in (F32, I32, I16) if scalar in INDEX_TYPES else scalar == builtin.f32 and element is F32
+            element in (*NUMBERS, I16) if scalar in INDEX_TYPES else scalar == builtin.f32 and element is F32
         )
 
 
 @irdl_op_definition
 class IotaOp(PureOp):
-    """The f32 vector 0, 1, 2, ..."""
+    """The f32 or i32 vector 0, 1, 2, ..."""
 
     name = "simd.iota"
 
     def is_valid(self) -> bool:
-        return element_of(self.results[0]) is F32
+        return element_of(self.results[0]) in (F32, I32)
 
 
-CONVERSIONS = {(source, F32) for source in (F16, BF16, F8, I8, U8, I32)} | {
+_INTERCHANGEABLE = {F32, BOOL, *INTEGERS} - {INDEX}
+CONVERSIONS = {
+    *permutations(_INTERCHANGEABLE, 2),
+    (F16, F32),
+    (BF16, F32),
+    (F8, F32),
     (F32, F16),
     (F32, BF16),
-    (I32, I8),
 }
 
 
 @irdl_op_definition
 class ConvertOp(PureOp):
-    """Widens to f32, rounds f32 to the nearest f16 or bf16, or truncates i32 to i8."""
+    """Converts among f32, i1 and the integers, from any float to f32, or from f32 to f16 or bf16.
+
+    Floats round to the nearest, integers wrap, and i1 is whether a lane is not zero. From f32 to an integer
+    it truncates and saturates, and NaN gives 0.
+    """
 
     name = "simd.convert"
     TAKES: ClassVar = "v"

@@ -3,8 +3,8 @@
 Where a CPU has no instruction for one, LLVM would call a library that is not there, so bit operations do it.
 """
 
-from shapewise.dialects.elements import BF16, F8, F16, F32, Element
-from shapewise.lowering.llvm.writer import Value, Writer, constant
+from shapewise.dialects.elements import BF16, BOOL, F8, F16, F32, Element
+from shapewise.lowering.llvm.writer import Value, Writer, constant, vector
 
 
 def convert(w: Writer, value: Value, source: Element, result: Element) -> Value:
@@ -12,17 +12,23 @@ def convert(w: Writer, value: Value, source: Element, result: Element) -> Value:
         return _to_half(w, value)
     if result is BF16:
         return _to_brain(w, value)
-    if result is not F32:
-        return w.cast_lanes("trunc", value, "i8")
+    if result is BOOL:
+        return w.compare("fcmp une" if source is F32 else "icmp ne", value, 0)
+    if source is F32:
+        name = f"fpto{result.kind[0]}i.sat.v{value.lanes}i{result.bits}.v{value.lanes}f32"
+        return w.intrinsic(name, vector(value.lanes, f"i{result.bits}"), value)
     if source is F16:
         return _from_half(w, value)
     if source is BF16:
         return _as_float(w, w.binary("shl", w.cast_lanes("zext", value, "i32"), 16))
     if source is F8:
         return _from_fp8(w, value)
-    return w.cast_lanes(
-        "sitofp", w.cast_lanes("sext" if source.kind == "signed" else "zext", value, "i32"), "float"
-    )
+    extend = "sext" if source.kind == "signed" else "zext"
+    if result is not F32:
+        return w.cast_lanes(extend if result.bits > source.bits else "trunc", value, f"i{result.bits}")
+    if source.bits < 32:
+        return w.cast_lanes("sitofp", w.cast_lanes(extend, value, "i32"), "float")
+    return w.cast_lanes(f"{source.kind[0]}itofp", value, "float")
 
 
 def _as_float(w: Writer, bits: Value) -> Value:

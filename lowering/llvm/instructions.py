@@ -7,10 +7,11 @@ from xdsl.dialects import arith, scf
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from shapewise.dialects import simd
-from shapewise.dialects.elements import F32, U64, element_of
+from shapewise.dialects.elements import F32, U64, Element, element_of
 from shapewise.dialects.loops import SIGNED_PREDICATES, constant_value
 from shapewise.lowering.llvm import memory
 from shapewise.lowering.llvm.conversions import convert
+from shapewise.lowering.llvm.division import divide
 from shapewise.lowering.llvm.dots import dot
 from shapewise.lowering.llvm.writer import Value, Writer, constant, counting, scalar_type, type_of
 from shapewise.machine.target import Target
@@ -24,10 +25,6 @@ _BINARY: dict[type[Operation], str] = {
     arith.RemSIOp: "srem",
     arith.AndIOp: "and",
     arith.OrIOp: "or",
-    simd.AddOp: "fadd",
-    simd.SubOp: "fsub",
-    simd.MulOp: "fmul",
-    simd.DivOp: "fdiv",
     simd.AndOp: "and",
     simd.OrOp: "or",
     simd.XorOp: "xor",
@@ -35,6 +32,7 @@ _BINARY: dict[type[Operation], str] = {
     simd.ShrSignedOp: "ashr",
     simd.ShrUnsignedOp: "lshr",
 }
+_ARITHMETIC: dict[type[Operation], str] = {simd.AddOp: "add", simd.SubOp: "sub", simd.MulOp: "mul"}
 Rule = Callable[..., Any]
 RULES: dict[type[Operation], Rule] = {}
 
@@ -55,7 +53,9 @@ def as_literal(value: SSAValue) -> Value | None:
     scalar = op.operands[0] if isinstance(op, simd.SplatOp) else value
     if (number := constant_value(scalar)) is not None:
         return constant(type_of(value), float(F32.dtype.type(number)) if element_of(value) is F32 else number)
-    return counting("float", range(simd.lanes_of(value))) if isinstance(op, simd.IotaOp) else None
+    if isinstance(op, simd.IotaOp):
+        return counting(scalar_type(element_of(value)), range(simd.lanes_of(value)))
+    return None
 
 
 class Emitter(Writer):
@@ -127,6 +127,21 @@ class Emitter(Writer):
 @emits(*_BINARY)
 def _binary(e: Emitter, op: Operation, a: Value, b: Value) -> Value:
     return e.binary(_BINARY[type(op)], a, b)
+
+
+@emits(*_ARITHMETIC)
+def _arithmetic(e: Emitter, op: Operation, a: Value, b: Value) -> Value:
+    return e.binary("f" * element_of(op.results[0]).is_float + _ARITHMETIC[type(op)], a, b)
+
+
+@emits(simd.DivOp, simd.RemOp)
+def _divide(e: Emitter, op: Operation, a: Value, b: Value) -> Value:
+    return divide(e, a, b, element_of(op.results[0]), wants_rest=isinstance(op, simd.RemOp))
+
+
+@emits(simd.SqrtOp)
+def _sqrt(e: Emitter, op: Operation, a: Value) -> Value:
+    return e.intrinsic(f"sqrt.v{a.lanes}f32", a.type, a)
 
 
 @emits(arith.MinSIOp, arith.MaxSIOp)
@@ -211,14 +226,26 @@ def _fma(e: Emitter, op: Operation, a: Value, b: Value, c: Value) -> Value:
     return e.intrinsic(f"fmuladd.v{a.lanes}f32", a.type, a, b, c)
 
 
+def _comparison(predicate: str, element: Element) -> str:
+    if element.is_float:
+        return f"fcmp o{predicate}"
+    return "icmp eq" if predicate == "eq" else f"icmp {'u' if element is U64 else 's'}{predicate}"
+
+
 @emits(simd.MaxOp, simd.MinOp)
 def _extreme(e: Emitter, op: Operation, a: Value, b: Value) -> Value:
-    return e.select(e.compare("fcmp ogt" if isinstance(op, simd.MaxOp) else "fcmp olt", a, b), a, b)
+    comparison = _comparison("gt" if isinstance(op, simd.MaxOp) else "lt", element_of(op.results[0]))
+    return e.select(e.compare(comparison, a, b), a, b)
 
 
 @emits(simd.CompareOp)
 def _compare(e: Emitter, op: simd.CompareOp, a: Value, b: Value) -> Value:
-    return e.compare(f"fcmp o{op.predicate}", a, b)
+    return e.compare(_comparison(op.predicate, element_of(op.operands[0])), a, b)
+
+
+@emits(simd.AnyOp)
+def _any(e: Emitter, op: Operation, mask: Value) -> Value:
+    return e.intrinsic(f"vector.reduce.or.v{mask.lanes}i1", "i1", mask)
 
 
 @emits(simd.SplatOp)

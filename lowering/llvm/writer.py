@@ -48,7 +48,7 @@ def type_of(value: SSAValue) -> str:
 
 
 def literal(number: float, scalar: str) -> str:
-    if scalar == "float":
+    if scalar in ("float", "double"):
         return f"0x{struct.pack('>d', number).hex()}"
     bits = int(scalar[1:])
     return str((int(number) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import StringAttr, i1
 from xdsl.ir import Block, Region
 
 from shapewise.dialects import simd
-from shapewise.dialects.elements import F32, Element
+from shapewise.dialects.elements import F32, I32, Element
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import WORK_PER_CLAIM
 from shapewise.lowering.loops.indices import Index, IndexMath, Size, Truth, integer_attribute, product
@@ -27,9 +27,10 @@ class Builder(IndexMath):
     def splat(self, number: float | Index, element: Element = F32, lanes: int | None = None) -> Vec:
         return splat(self, number, element, lanes or self.lanes)
 
-    def lane_numbers(self) -> Vec:
-        value = self.scopes.numbered(simd.IotaOp, (), vector_type(F32, self.lanes), hoist=True)
-        return Vec(self, value, F32, self.lanes)
+    def lane_numbers(self, element: Element = F32) -> Vec:
+        counted = F32 if element is F32 else I32
+        value = self.scopes.numbered(simd.IotaOp, (), vector_type(counted, self.lanes), hoist=True)
+        return Vec(self, value, counted, self.lanes).to(element)
 
     @contextmanager
     def loop(self, start: Size, stop: Size, step: Size = 1) -> Iterator[Size]:

@@ -1,18 +1,63 @@
-"""Exponentials as polynomials, since LLVM would turn a vector exp into scalar calls."""
+"""Elementary functions of f32 vectors, as polynomials, since LLVM would turn them into scalar calls.
+
+The coefficients are minimax fits. An error is relative unless it says otherwise.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
-from shapewise.dialects.elements import F32, I32
-from shapewise.lowering.loops.vectors import Vec
+from shapewise.dialects.elements import F32, I32, I64
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.vectors import Variable, Vec
 
 LOG2_E = math.log2(math.e)
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small number to an integer, and leaves that integer in the low bits."""
+_SIGN = 1 << 31
 
-# Minimax for 2^x on [-1/2, 1/2], exact at 0.
+# 2^x on [-1/2, 1/2], and e^x on the same times ln 2. Both are exact at 0.
 _EXP2 = (1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
-_TANH_OVER_X = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
+_EXP = (1.0, 0.999999707, 0.499991483, 0.166676376, 0.0418980974, 0.00829028345)
+# (log(1 + x) - x) / x^2, for 1 + x within a factor of sqrt(2) of 1.
+_LOG = (
+    -0.499999916,
+    0.333339502,
+    -0.250017552,
+    0.199620721,
+    -0.165705086,
+    0.149179747,
+    -0.14307519,
+    0.08734836,
+)
+# In x^2: (sin(x) - x) / x^3 up to pi/2; then the numerators and denominators of tanh(x) / x and erf(x) / x.
+_SIN = (-0.166666594, 0.00833306185, -0.000198092596, 2.6049795e-06)
+_TANH = (
+    (1.0, 0.133810273, 0.00349559005, 2.06091124e-05, 1.33547e-08),
+    (1.0, 0.467143429, 0.0258769896, 0.00032856379, 7.77657476e-07),
+)
+_ERF = (
+    (1.12837915, 0.189667463, 0.0526681711, 0.0037383745, 0.000285063018, 2.06647077e-06),
+    (1.0, 0.501421194, 0.113819226, 0.0149143339, 0.00115738339, 3.82700377e-05),
+)
+_TURNS_PER_RADIAN = (0, 0x28BE60DB9391054A, 0x7F09D5F47D4D3770, 0x36D8A5664F10E410)
+"""1 / (2 pi) in 64-bit words, the first of them before the point."""
+_SMALL_ANGLE = 2.0**13
+
+
+def _in_parts(number: float, count: int) -> list[float]:
+    """Terms that add up to the number. All but the last have 10 bits, so their multiples are exact."""
+    if count == 1:
+        return [number]
+    fraction, exponent = math.frexp(number)
+    head = math.ldexp(round(fraction * 2**10), exponent - 10)
+    return [head, *_in_parts(number - head, count - 1)]
+
+
+def _plus_multiple(x: Vec, times: Vec, parts: Sequence[float]) -> Vec:
+    for part in parts:
+        x = times.fma(part, x)
+    return x
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -22,16 +67,116 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return total
 
 
+def _clamp(x: Vec, low: float, high: float) -> Vec:
+    """NaN stays NaN."""
+    return x.like(high).min(x.like(low).max(x))
+
+
+def magnitude(x: Vec) -> Vec:
+    return (x.bits_as(I32) & ~_SIGN).bits_as(F32)
+
+
+def times_sign(x: Vec, signed: Vec) -> Vec:
+    """-x where the sign bit of `signed` is set."""
+    return (x.bits_as(I32) ^ (signed.bits_as(I32) & _SIGN)).bits_as(F32)
+
+
+def nearest(x: Vec) -> Vec:
+    """The nearest whole number, and of two the even one."""
+    size = magnitude(x)
+    return (size < 2.0**23).where(times_sign(size + 2.0**23 - 2.0**23, x), x)
+
+
 def exp2(x: Vec) -> Vec:
-    """2^x for x <= 127, within 3e-7 of its value; 0 from -126.5 down, and NaN for NaN."""
+    """2^x for x <= 127, within 3e-7; 0 from -126.5 down, and NaN for NaN."""
     x = x.like(-127).max(x)
     biased = x + (ROUNDER + 127)
     fraction = x - (biased - (ROUNDER + 127))
     return _polynomial(fraction, _EXP2) * (biased.bits_as(I32) << 23).bits_as(F32)
 
 
-def tanh(x: Vec) -> Vec:
-    """Within 1e-6 of its value. Near 0, where the exponential form cancels, a series takes over."""
+def exp(x: Vec) -> Vec:
+    """Within 3e-7, and 0 below 2e-38. The power of two is halved, since 2^128 is no f32."""
+    x = _clamp(x, -87.5, 89)
+    biased = x.fma(LOG2_E, ROUNDER + 126)
+    rest = _plus_multiple(x, biased - (ROUNDER + 126), _in_parts(-math.log(2), 2))
+    return _polynomial(rest, [2 * c for c in _EXP]) * (biased.bits_as(I32) << 23).bits_as(F32)
+
+
+def log(x: Vec) -> Vec:
+    """Within 2e-7 for every normal x."""
+    bits = x.bits_as(I32)
+    exponent = (bits - 0x3F3504F3).shift_right(23, signed=True)  # the bits of sqrt(1/2)
+    rest = (bits - (exponent << 23)).bits_as(F32) - 1
+    of_fraction = (_polynomial(rest, _LOG) * rest).fma(rest, rest)
+    result = _plus_multiple(of_fraction, exponent.to(F32), _in_parts(math.log(2), 2)[::-1])
+    return (x > 0).where((x < math.inf).where(result, x), x.equals(0).where(-math.inf, math.nan))
+
+
+def _sigmoidal(x: Vec, fit: Sequence[Sequence[float]], limit: float) -> Vec:
+    """An odd function that rises to 1, which f32 cannot tell it from past `limit`."""
     square = x * x
-    far = 1 - 2 / (exp2(x.like(60).min(x * (2 * LOG2_E))) + 1)
-    return (square < 0.1).where(x * _polynomial(square, _TANH_OVER_X), far)
+    ratio = x * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
+    return _clamp((square > limit**2).where(x, ratio), -1, 1)
+
+
+def tanh(x: Vec) -> Vec:
+    """Within 5e-7."""
+    return _sigmoidal(x, _TANH, 9)
+
+
+def erf(x: Vec) -> Vec:
+    """Within 5e-7."""
+    return _sigmoidal(x, _ERF, 3.9)
+
+
+def sin(x: Vec) -> Vec:
+    """Within 2e-7, absolute, for every finite x."""
+    return times_sign(_sine(magnitude(x), 0), x)
+
+
+def cos(x: Vec) -> Vec:
+    """Within 2e-7, absolute, for every finite x."""
+    return (magnitude(x) < 2**-12).where(1, _sine(magnitude(x), 1))  # exact at 0
+
+
+def _sine(x: Vec, quarters: int) -> Vec:
+    """sin(x + quarters * pi/2) for x >= 0. Whole half turns are taken off, and each flips the sign."""
+    biased = x.fma(1 / math.pi, quarters / 2) + ROUNDER
+    near = _plus_multiple(x, biased - ROUNDER - quarters / 2, _in_parts(-math.pi, 4))
+    angle = Variable(times_sign(near, biased.bits_as(I32) << 31))
+    with cast(Builder, x.math).when((is_large := x > _SMALL_ANGLE).any()):
+        angle.value = is_large.where(_folded(x, quarters) + (x - x), angle.value)  # infinity gives NaN
+    square = angle.value * angle.value
+    return _clamp((_polynomial(square, _SIN) * square).fma(angle.value, angle.value), -1, 1)
+
+
+def _folded(x: Vec, quarters: int) -> Vec:
+    """The angle within pi/2 of 0 that has the same sine, for a large x.
+
+    In 64-bit fixed point whole turns overflow and vanish, so only one window of 1 / (2 pi) matters.
+    """
+    bits = x.bits_as(I32).to(I64)
+    start = bits.shift_right(23) - (150 - 64)
+    word, shift = start.shift_right(6, signed=True), start & 63
+    high, low = (
+        word.equals(0).where(a, word.equals(1).where(b, word.like(c)))
+        for a, b, c in (_TURNS_PER_RADIAN[:3], _TURNS_PER_RADIAN[1:])
+    )
+    window = (high << shift) | low.shift_right(1).shift_right(63 - shift)
+    turns = (((bits & 0x7FFFFF) | 0x800000) * window).shift_right(32).to(I32) + (quarters << 30)
+    rest = (turns << 1).to(F32) * (math.pi / 2**32)
+    return times_sign(rest, turns + (1 << 30))
+
+
+def power(base: Vec, exponent: Vec) -> Vec:
+    """C's pow, within 3e-7 * (1 + |exponent * log(base)|)."""
+    if (number := exponent.number) in (1, 2, 3, 4, -1, -2):
+        product = math.prod([base] * (int(abs(number)) - 1), start=base)
+        return product if number > 0 else 1 / product
+    size = magnitude(base)
+    result = (size.equals(1) | exponent.equals(0)).where(1, exp(exponent * log(size)))
+    is_whole = nearest(exponent).equals(exponent)
+    is_odd = is_whole & ~nearest(exponent * 0.5).equals(exponent * 0.5)
+    has_no_root = (base < 0) & (base > -math.inf) & ~is_whole
+    return has_no_root.where(math.nan, is_odd.where(times_sign(result, base), result))

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import copysign
 from typing import TypeAlias
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, StringAttr, VectorType, f32, i64
+from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, StringAttr, VectorType, f32, i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from shapewise.dialects import simd
-from shapewise.dialects.elements import BOOL, F32, Element
-from shapewise.lowering.loops.indices import Index, IndexMath
+from shapewise.dialects.elements import BOOL, F32, I32, Element
+from shapewise.dialects.loops import constant_value
+from shapewise.lowering.loops.indices import Condition, Index, IndexMath
 
 
 @cache
@@ -27,12 +29,18 @@ def _lane_list(lanes: tuple[int, ...]) -> Attribute:
 
 
 def splat(math: IndexMath, number: float | Index, element: Element, lanes: int) -> Vec:
+    if element is BOOL:
+        return splat(math, number, I32, lanes).to(BOOL)
     if isinstance(number, Index):
         scalar = math.value(number)
+    elif element is F32 and number == 0 and copysign(1, number) < 0:
+        return splat(math, 1 << 31, I32, lanes).bits_as(F32)  # as attributes, the two zeros are equal
     elif element is F32:
         scalar = math.scopes.numbered(
             arith.ConstantOp, (), f32, hoist=True, value=FloatAttr(float(number), f32)
         )
+    elif element.bits == 64:
+        scalar = math.constant((int(number) + 2**63) % 2**64 - 2**63, i64)
     else:
         scalar = math.constant((int(number) + 2**31) % 2**32 - 2**31)
     value = math.scopes.numbered(simd.SplatOp, (scalar,), vector_type(element, lanes), hoist=True)
@@ -45,6 +53,12 @@ class Vec:
     value: SSAValue
     element: Element
     lanes: int
+
+    @property
+    def number(self) -> float | None:
+        """What every lane holds, if that is a constant."""
+        op = self.value.owner
+        return constant_value(op.operands[0]) if isinstance(op, simd.SplatOp) else None
 
     def like(self, other: Operand) -> Vec:
         """A number or an index in every lane of this type."""
@@ -77,6 +91,13 @@ class Vec:
     def __truediv__(self, other: Operand) -> Vec:
         return self._op(simd.DivOp, other)
 
+    def remainder(self, divisor: Operand) -> Vec:
+        """With the sign of this vector, as C's."""
+        return self._op(simd.RemOp, divisor)
+
+    def sqrt(self) -> Vec:
+        return self._op(simd.SqrtOp)
+
     def __rsub__(self, other: float) -> Vec:
         return self.like(other) - self
 
@@ -92,10 +113,13 @@ class Vec:
     def __xor__(self, other: Operand) -> Vec:
         return self._op(simd.XorOp, other)
 
-    def __lshift__(self, bits: int) -> Vec:
+    def __invert__(self) -> Vec:
+        return self ^ -1
+
+    def __lshift__(self, bits: int | Vec) -> Vec:
         return self._op(simd.ShlOp, bits) if bits else self
 
-    def shift_right(self, bits: int, *, signed: bool = False) -> Vec:
+    def shift_right(self, bits: int | Vec, *, signed: bool = False) -> Vec:
         return self._op(simd.ShrSignedOp if signed else simd.ShrUnsignedOp, bits) if bits else self
 
     def __lt__(self, other: Operand) -> Vec:
@@ -104,15 +128,25 @@ class Vec:
     def __ge__(self, other: Operand) -> Vec:
         return self.like(other)._op(simd.CompareOp, self, element=BOOL, predicate=StringAttr("le"))
 
+    def __gt__(self, other: Operand) -> Vec:
+        return self.like(other) < self
+
+    def __le__(self, other: Operand) -> Vec:
+        return self.like(other) >= self
+
+    def any(self) -> Condition:
+        return Condition(self.math, self.math.scopes.numbered(simd.AnyOp, [self.value], i1))
+
     def equals(self, other: Operand) -> Vec:
         return self._op(simd.CompareOp, other, element=BOOL, predicate=StringAttr("eq"))
 
     def where(self, if_true: Operand, if_false: Operand) -> Vec:
-        """Select f32 lanes by this mask."""
+        """Select lanes by this mask. Between two numbers, the result is f32."""
+        element = next((side.element for side in (if_true, if_false) if isinstance(side, Vec)), F32)
         sides = (
-            s if isinstance(s, Vec) else splat(self.math, s, F32, self.lanes) for s in (if_true, if_false)
+            s if isinstance(s, Vec) else splat(self.math, s, element, self.lanes) for s in (if_true, if_false)
         )
-        return self._op(simd.SelectOp, *sides, element=F32)
+        return self._op(simd.SelectOp, *sides, element=element)
 
     def fma(self, factor: Operand, addend: Operand) -> Vec:
         return self._op(simd.FmaOp, factor, addend)

@@ -5,26 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from built_loops import WAYS, assert_same, every_way, run_built
 from support import values
-from xdsl.dialects.builtin import MemRefType, ModuleOp, UnitAttr
-from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, Region
 
 import shapewise as sw
 from shapewise.dialects import simd
-from shapewise.dialects.elements import ELEMENTS, F32, element_for
+from shapewise.dialects.elements import ELEMENTS, element_for
 from shapewise.dialects.loops import LOOP_OPS
 from shapewise.dialects.panels import weight_panels
-from shapewise.dialects.signature import LOOPS, Argument
 from shapewise.lowering.formats.pack import pack
-from shapewise.lowering.loops.buffers import argument_view, temporary
-from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.elementary import exp2, tanh
+from shapewise.lowering.loops.buffers import temporary
 from shapewise.machine.target import find_target, runnable_targets
 
-# The least target of an architecture has no F16C, no FMA and no masked loads.
-WAYS = {"numpy": {"backend": "numpy"}} | {name: {"target": name} for name in runnable_targets()}
-every_way = pytest.mark.parametrize("way", WAYS)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -61,14 +53,6 @@ def row_by_row(body, expected, *operands):
     return loops(kernel, expected, **inputs), inputs, expected
 
 
-def assert_same(actual, expected):
-    """Bit for bit, but any NaN will do."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    is_nan, bits = expected != expected, f"u{expected.itemsize}"
-    np.testing.assert_array_equal(actual != actual, is_nan)
-    np.testing.assert_array_equal(actual.view(bits)[~is_nan], expected.view(bits)[~is_nan])
-
-
 def run(way, text, inputs):
     return sw.compile(text, **WAYS[way])(**inputs)
 
@@ -82,10 +66,15 @@ def float_cases():
         "sub": a - b,
         "mul": a * b,
         "div": a / b,
+        "rem": np.fmod(a, b),
         "max": np.where(a > b, a, b),
         "min": np.where(a < b, a, b),
     }.items():
         yield name, row_by_row(f"%r = simd.{name} %a, %b : R", expected, a, b)
+    yield "sqrt", row_by_row("%r = simd.sqrt %a : R", np.sqrt(a), a)
+    body = '%m = simd.compare %a, %b {predicate = "lt"} : vector<8xi1>\n%any = simd.any %m : i1\n'
+    body += "%number = arith.select %any, %c1, %c0 : i32\n%r = simd.splat %number : R"
+    yield "any", row_by_row(body, np.float32((a < b).any(1, keepdims=True)), a, b)
     yield "fma", row_by_row("%r = simd.fma %a, %b, %c : R", whole[0] * whole[1] + whole[2], *whole)
     for predicate, holds in {"eq": a == b, "lt": a < b, "le": a <= b}.items():
         body = f'%m = simd.compare %a, %b {{predicate = "{predicate}"}} : vector<8xi1>\n'
@@ -232,17 +221,17 @@ func.func @main(%x: memref<?xf32> {sw.type = tensor<?xf32>, sw.strides = array<i
 def conversion_cases():
     """From every narrow value; and to each of them, from itself, its ties and the floats beside those."""
     for source, result in sorted(simd.CONVERSIONS, key=str):
+        if not (source.is_float and result.is_float):
+            continue  # test_pointwise_vectors.py has them
         if source.size < 4:
             x = np.arange(2**source.bits).astype(f"u{source.size}").view(source.dtype)
-        elif source is F32:
+        else:
             points = np.sort(np.arange(2**15, dtype=np.uint16).view(result.dtype).astype(np.float64))
             past_largest = 2 * (finite := points[np.isfinite(points)])[-1] - finite[-2]
             ties = (finite + np.append(finite[1:], past_largest)) / 2
             bits = np.concatenate([points, ties]).astype(np.float32).view(np.uint32)
             bits = np.concatenate([bits - 1, bits, bits + 1, values(4096, "ui32")])
             x = np.concatenate([bits, bits ^ 2**31]).view(np.float32)
-        else:
-            x = values(4096, source.name)
         x = np.resize(x, (-(-x.size // 16), 16))
         yield f"{source}-to-{result}", row_by_row("%r = simd.convert %a : R", x.astype(result.dtype), x)
 
@@ -300,43 +289,6 @@ def test_the_numpy_runtime_traps(body, message):
         run("numpy", text, {"x": x})
 
 
-def run_built(way, x, shape, element, build):
-    """What `build(b, x, out)` leaves in a new buffer."""
-    block = Block(arg_types=[MemRefType(element_for(x, "x").type, x.shape)])
-    b = Builder(block, find_target(WAYS[way].get("target", "host")))
-    out = temporary(b, shape, element)
-    build(b, argument_view(b, block.args[0], Argument("x", block.arg_types[0])), out)
-    block.add_op(ReturnOp(out.buffer))
-    function = FuncOp("main", (block.arg_types, [out.buffer.type]), Region(block))
-    function.attributes[LOOPS] = UnitAttr()
-    return sw.compile(ModuleOp([function]), **WAYS[way])(x)
-
-
-def applied(way, function, x):
-    def build(b, source, out):
-        with b.parallel("apply", (len(x) // b.lanes,), 1, 1) as (i,):
-            out.store(i * b.lanes, function(source.load(i * b.lanes)))
-
-    return run_built(way, np.float32(x), (len(x),), F32, build)
-
-
-@every_way
-def test_the_error_of_exp2(way):
-    count = 2**12 if way == "numpy" else 2**20
-    x = np.float32([np.linspace(-125, 127, count), np.linspace(-1, 1, count)]).ravel()
-    np.testing.assert_allclose(applied(way, exp2, x), np.exp2(x.astype(np.float64)), rtol=3e-7)
-    edges = applied(way, exp2, [0, -1, 5, -127, -1e4, -3e38, -np.inf, np.nan] * 2)
-    np.testing.assert_array_equal(edges[:8], [1, 0.5, 32, 0, 0, 0, 0, np.nan])
-
-
-@every_way
-def test_the_error_of_tanh(way):
-    count = 2**12 if way == "numpy" else 2**20
-    x = np.float32([np.linspace(0, 12, count), np.geomspace(1e-30, 3e38, count)]).ravel()
-    x = np.concatenate([x, -x, np.float32([np.inf, -np.inf, np.nan, 0] * 4)])
-    np.testing.assert_allclose(applied(way, tanh, x), np.tanh(x.astype(np.float64)), rtol=1e-6)
-
-
 @pytest.mark.parametrize("way", ["numpy", runnable_targets()[0]])
 @pytest.mark.parametrize(
     ("element", "depth", "group", "holds"),
@@ -355,7 +307,12 @@ def test_the_pack_kernel_makes_what_numpy_packs(way, element, depth, group, hold
     source = values((2, 18, 2) if holds == "factors" else (2, columns, depth), element.name)
     expected = layout.pack(source, element)
     stored = layout.stored_element(element)
-    actual = run_built(way, source, expected.shape, stored, lambda b, x, out: pack(b, x, layout, out, 2))
+
+    def build(b, x):
+        pack(b, x, layout, out := temporary(b, expected.shape, stored), 2)
+        return [out]
+
+    actual = run_built(way, build, source)
 
     def real_columns(panels):
         return panels.swapaxes(2, 3).reshape(2, layout.count * width, -1)[:, :columns]

@@ -1,0 +1,35 @@
+"""The vector ops that are more than one NumPy expression."""
+
+from typing import Any
+
+import numpy as np
+
+from shapewise.dialects.elements import Array
+from shapewise.runtime.checked_buffer import Trap
+
+
+def dot(sums: Array, a: Array, b: Array) -> Array:
+    exact = sums + (a.astype(np.int64) * b).reshape(len(sums), -1).sum(1)
+    if (exact != (result := exact.astype(sums.dtype))).any() or (b.dtype == np.int8 and (b == -128).any()):
+        raise Trap("a sum overflows, or b holds -128")
+    return result
+
+
+def quotient(a: Array, b: Array) -> Array:
+    result: Array = a / b if a.dtype == np.float32 else (a - np.fmod(a, b)) // b
+    return result
+
+
+def shift_in_zeros(a: Array, bits: Array) -> Array:
+    unsigned = f"u{a.itemsize}"
+    return (a.view(unsigned) >> bits.view(unsigned)).view(a.dtype)
+
+
+def convert(a: Array, dtype: np.dtype[Any]) -> Array:
+    if a.dtype != np.float32 or dtype.kind not in "iu":
+        return a.astype(dtype)
+    limits = np.iinfo(dtype)
+    return np.array([int(max(limits.min, min(x, limits.max))) for x in np.nan_to_num(a).tolist()], dtype)
+
+
+LANE_HELPERS = {helper.__name__: helper for helper in (dot, quotient, shift_in_zeros, convert)}
