@@ -22,6 +22,7 @@ from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unk
 from shapewise.dialects.signature import LOOPS, tensor_functions
 from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, target_of
 from shapewise.source import print_module, verify_program
+from shapewise.source.arguments import following_arguments
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
 from shapewise.source.verifier import verify_ops
@@ -153,7 +154,7 @@ def _apply(tool: _StockTool, module: ModuleOp, passes: list[ModulePass]) -> None
         if stage.name in PASSES:
             stage.apply(tool.ctx, module)
         else:
-            with _failing_as(f"pass {stage.name}", location_of(module)):
+            with _failing_as(f"pass {stage.name}", location_of(module)), following_arguments(module):
                 stage.apply(tool.ctx, module)
         if args.time_passes:
             print(f"Pass {stage.name} took {time.perf_counter() - start:.4f} seconds", file=sys.stderr)

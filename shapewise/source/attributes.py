@@ -12,6 +12,7 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind
 
 from shapewise.dialects.base import MAX_RANK
 from shapewise.source.lexer import MAX_NESTING, TOO_DEEP, nesting
+from shapewise.source.narrow import from_mlir
 
 MAX_CONSTANT_BYTES = 256 << 20
 MAX_ALIAS_LENGTH = 1 << 20
@@ -28,20 +29,32 @@ class AttributeParser(Parser):
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
         start = self.pos
         self.parse_punctuation("<", " in dense attribute")
-        if self._current_token.kind in (MLIRTokenKind.STRING_LIT, MLIRTokenKind.GREATER):
+        if self._current_token.kind == MLIRTokenKind.GREATER:
             self._resume_from(start)
             return super().parse_dense_int_or_fp_elements_attr(type)
-        literals, shape = self._parse_tensor_literal()
+        digits = self.parse_optional_str_literal()
+        literals, shape = self._parse_tensor_literal() if digits is None else ([], [])
         self.parse_punctuation(">", " in dense attribute")
         if type is None:
             self.parse_punctuation(":", " in dense attribute")
             type = self._parse_dense_literal_type()
+        if digits is not None:
+            return DenseIntOrFPElementsAttr(type, BytesAttr(self._bytes_of(digits, type, start)))
         if shape and shape != list(type.get_shape()):
             self.raise_error(f"the values have shape {shape}, which is not that of {type}", start)
         values = [self._value_of(literal, type.element_type) for literal in literals]
         flat = DenseIntOrFPElementsAttr.from_list(TensorType(type.element_type, [len(values)]), values)
         repeats = 1 if shape else math.prod(type.get_shape())
         return DenseIntOrFPElementsAttr(type, BytesAttr(flat.data.data * repeats))
+
+    def _bytes_of(self, digits: str, type: Any, start: int) -> bytes:
+        if not re.fullmatch("0x(?:[0-9A-Fa-f]{2})*+", digits):
+            self.raise_error("expected 0x and then pairs of hexadecimal digits", start)
+        count, size = math.prod(type.get_shape()), type.element_type.compile_time_size
+        data = from_mlir(bytes.fromhex(digits[2:]), type.element_type, count)
+        if len(data) not in (size, size * count):
+            self.raise_error(f"{len(digits) // 2 - 1:,} bytes are not the values of {type}", start)
+        return data * count if len(data) == size else data
 
     def _value_of(self, literal: Any, element: Any) -> Any:
         if not isinstance(element, AnyFloat) or "0x" not in literal.span.text:

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DictionaryAttr,
+    FileLineColLoc,
+    FusedLoc,
+    IntAttr,
+    LocationAttr,
+    ModuleOp,
+    StringAttr,
+)
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.parser import ParserState, UnresolvedOperand
@@ -19,6 +28,8 @@ from shapewise.dialects.signature import NAME
 from shapewise.dialects.sw import SW
 from shapewise.source.attributes import AttributeParser
 from shapewise.source.lexer import Lexer, check_text
+
+_ALIAS = re.compile(r"^[ \t]*+([#!][\w$.-]++)[ \t]*+=", re.MULTILINE)
 
 
 def parse_module(
@@ -42,11 +53,13 @@ class _Parser(AttributeParser):
         self._record_names = record_names
         self._op_start = 0
         self._argument_names: dict[SSAValue, str] = {}
+        self._read_ahead: dict[int, int] = {}
 
     def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
         if self._current_token.kind == MLIRTokenKind.EOF:
             self.raise_error("the input is empty; expected a func.func", 0)
         try:
+            self._parse_aliases()
             module = super().parse_module(allow_implicit_module)
         except ParseError as error:
             if error.msg == "Could not parse entire input!":
@@ -59,6 +72,37 @@ class _Parser(AttributeParser):
             self.raise_error(f"invalid value: {str(error) or type(error).__name__}", self._op_start)
         self._stamp(module, 0)
         return module
+
+    def _parse_aliases(self) -> None:
+        """mlir-opt defines those of locations after their uses, so aliases are read first."""
+        start = self.pos
+        for match in _ALIAS.finditer(self.lexer.input.content):
+            self._resume_from(match.start(1))
+            super()._parse_alias_def()
+            self._read_ahead[match.start(1)] = self.pos
+        self._resume_from(start)
+
+    def _parse_alias_def(self) -> None:
+        if self.pos in self._read_ahead:
+            self._resume_from(self._read_ahead[self.pos])
+        else:
+            super()._parse_alias_def()
+
+    def _parse_location(self) -> LocationAttr:
+        """Also two forms that xDSL lacks: `fused<metadata>[...]`, and a range, `"file":1:2 to 3:4`."""
+        start = self.pos
+        if self.parse_optional_keyword("fused") and self.parse_optional_punctuation("<"):
+            metadata = self.parse_attribute()
+            self.parse_punctuation(">")
+            parts = self.parse_comma_separated_list(self.Delimiter.SQUARE, self._parse_location)
+            return FusedLoc(tuple(parts), metadata)
+        self._resume_from(start)
+        location = super()._parse_location()
+        if isinstance(location, FileLineColLoc) and self.parse_optional_keyword("to"):
+            self.parse_optional_integer()
+            self.parse_punctuation(":")
+            self.parse_integer()
+        return location
 
     def parse_operation(self) -> Operation:
         start = self._op_start = self.pos

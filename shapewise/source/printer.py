@@ -1,20 +1,25 @@
 """Printing a module so that it reads back the same, here and in `xdsl-opt`."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from io import StringIO
 from itertools import count
 from typing import Any
 
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp, StringAttr, TensorType
+import numpy as np
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp, StringAttr, TensorType, i1
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.printer import Printer
 
 from shapewise.dialects.signature import NAME
+from shapewise.source.narrow import to_mlir
 
 _SSA_NAME = re.compile(r"[0-9]+|[a-zA-Z$._-][a-zA-Z0-9$._-]*")
 _MAX_LISTED_VALUES = 100
+# Only a list of i1 means the same to MLIR and to xDSL, but a long one is slow to read.
+_MAX_LISTED_BOOLEANS = 1 << 14
 
 
 def print_module(module: ModuleOp, *, highlight: bool = False, **options: bool) -> str:
@@ -92,4 +97,6 @@ def _dense_contents(dense: DenseIntOrFPElementsAttr) -> str:
         dense.print_without_type(Printer(stream))
         if "0x" not in (text := stream.getvalue()):
             return text.removeprefix("dense<").removesuffix(">")
-    return f'"0x{data.hex().upper()}"'
+    if dense.get_element_type() == i1 and len(dense) <= _MAX_LISTED_BOOLEANS:
+        return json.dumps(np.frombuffer(data, np.uint8).astype(bool).reshape(dense.get_shape()).tolist())
+    return f'"0x{to_mlir(data, dense.get_element_type()).hex().upper()}"'

@@ -1,6 +1,6 @@
 """From a file, however an editor saved it, to plain text."""
 
-import codecs
+import json
 import os
 import re
 import sys
@@ -11,13 +11,6 @@ from shapewise.dialects.errors import ShapewiseError
 
 MAX_FILE_BYTES = 64 << 20
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # as --syntax-highlight writes
 _ESCAPED_BYTES_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
@@ -53,19 +46,9 @@ def _read_text(stream: BinaryIO, name: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         message = f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB; pass weights as arguments"
         raise ShapewiseError(message, f"{name}:1:1")
-    encoding = _wide_encoding(data)
-    text = data.decode(encoding, "replace") if encoding else data.decode(errors="surrogateescape")
-    return _normalized(text)
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the zero bytes of the ASCII that IR starts with.
-    if re.match(rb"([^\0]\0){2}", data):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(\0[^\0]){2}", data) else None
+    # JSON, like IR, starts with ASCII, so its rule tells the UTF encodings apart even without a mark.
+    encoding = json.detect_encoding(data)
+    return _normalized(data.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace"))
 
 
 def _normalized(text: str) -> str:
