@@ -1,10 +1,8 @@
 """Checking what a caller passes, and bringing it into the form that compiled code expects."""
 
 import math
-from collections.abc import Sequence
-from itertools import combinations
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, is_one
 from shapewise.machine.memory import require_memory
 
 NIBBLES = {"int4": I4, "uint4": U4}
-_MAX_OVERLAP_WORK: Any = 10_000  # deciding overlap exactly can take exponential time
 
 
 class PanelArray(np.ndarray):
@@ -122,7 +119,7 @@ def _fits(array: Array, strides: Shape) -> bool:
     )
 
 
-def strides_to_compile(argument: Argument, array: Array) -> Shape | None:
+def _strides_to_compile(argument: Argument, array: Array) -> Shape | None:
     """Which strides to build into the code: those that the static sizes imply, and a stride of one.
 
     The others are passed at each call, so that slices of any length share one compile.
@@ -140,6 +137,25 @@ def strides_to_compile(argument: Argument, array: Array) -> Shape | None:
         return 1 if is_innermost else UNKNOWN
 
     return tuple(map(built_in, array.shape, array.strides, dense))
+
+
+class Layout(NamedTuple):
+    """What a variant is chosen by."""
+
+    shape: Shape
+    strides: Shape | None
+
+
+def layout_of(argument: Argument, array: Array) -> Layout:
+    return Layout(argument.shape if argument.panels else array.shape, _strides_to_compile(argument, array))
+
+
+def unpacked(argument: Argument, array: Array) -> Array:
+    """The inverse of `conform`."""
+    if not (argument.panels and isinstance(array, PanelArray)):
+        return array
+    plain = argument.panels.unpack(np.asarray(array), argument.element, argument.shape)
+    return plain.T if argument.transposed else plain
 
 
 def conform(argument: Argument, array: Array) -> Array:
@@ -165,22 +181,3 @@ def _with_strides(array: Array, strides: Shape, name: str) -> Array:
             f"argument '{name}' has strides {given}, but the IR fixes them as {list(strides)}"
         )
     return copy
-
-
-def check_no_overlap(arguments: Sequence[Argument], arrays: Sequence[Array]) -> None:
-    """Writing one cache must not change another. Caches interleaved in one array are fine."""
-    updated = [(argument.name, array) for argument, array in zip(arguments, arrays) if argument.is_updated]
-    for (name, array), (other_name, other) in combinations(updated, 2):
-        if overlap(array, other):
-            raise ShapewiseError(
-                f"arguments '{name}' and '{other_name}' are both updated, so they cannot share memory"
-            )
-
-
-def overlap(a: Array, b: Array) -> bool:
-    if a.base is None and b.base is None:
-        return a is b and a.size > 0
-    try:
-        return np.shares_memory(a, b, _MAX_OVERLAP_WORK)
-    except np.exceptions.TooHardError:
-        return True

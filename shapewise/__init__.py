@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from shapewise.api.packing import PackedWeights, pack_weights
     from shapewise.api.program import Program, compile
     from shapewise.dialects.errors import ShapewiseError
-    from shapewise.execution.dispatch import set_num_threads
+    from shapewise.execution.settings import set_num_threads
     from shapewise.lowering.kernels.problem import Problem
     from shapewise.machine.target import Target
     from shapewise.passes.planning.candidates import Candidate
+    from shapewise.passes.planning.policies import set_policy
 
 __all__ = [
     "Candidate",
@@ -28,12 +29,14 @@ __all__ = [
     "pack_weights",
     "qmatmul",
     "set_num_threads",
+    "set_policy",
 ]
 _HOMES = (
     "dialects.errors",
     "machine.target",
     "passes.planning.candidates",
-    "execution.dispatch",
+    "passes.planning.policies",
+    "execution.settings",
     "api.program",
     "api.functions",
     "api.packing",

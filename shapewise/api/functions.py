@@ -12,7 +12,9 @@ from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp
-from shapewise.execution.dispatch import LAYOUT, Settings, remember
+from shapewise.execution.dispatch import LAYOUT
+from shapewise.execution.settings import ambient
+from shapewise.execution.variants import remember
 from shapewise.runtime.arguments import as_array
 
 # For each op: its operands, of which the first few are required, and its options.
@@ -35,7 +37,7 @@ def _call(kind: type[SwOp], operands: tuple[Any, ...], options: tuple[Any, ...],
     given = [operand for operand in operands if operand is not None]
     try:
         signature = packed and packed._signature
-        key: Any = (kind, options, Settings.threads, signature, *map(type, operands), *map(LAYOUT, given))
+        key: Any = (kind, options, ambient(), signature, *map(type, operands), *map(LAYOUT, given))
         launch = _launches.get(key)
     except (AttributeError, TypeError):  # not arrays
         key = launch = None
@@ -48,10 +50,10 @@ def _call(kind: type[SwOp], operands: tuple[Any, ...], options: tuple[Any, ...],
     pairs = enumerate(zip(operand_names, operands))
     arrays = {name: as_array(value, name) for i, (name, value) in pairs if i < required or value is not None}
     dispatcher = dispatcher_for(kind, arrays, dict(zip(option_names, options)), packed)
-    launch, ready = dispatcher.launch_for(given)
-    if key and dispatcher.known_launch(given):
+    (result,) = dispatcher(tuple(given))
+    if key and (launch := dispatcher.known_launch(given)):
         remember(_launches, key, launch)
-    return launch(ready)[0]
+    return result
 
 
 def _sides(window: Any) -> Any:

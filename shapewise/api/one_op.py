@@ -20,7 +20,6 @@ from shapewise.dialects.signature import NAME, annotate_argument
 from shapewise.dialects.sizes import UNKNOWN, Sizes, ir_shape, shape_of
 from shapewise.execution.dispatch import Dispatcher
 from shapewise.execution.variants import Variants
-from shapewise.passes.planning.policies import load_policy
 
 _MAX_PROGRAMS = 256
 _INDICES = ("kv_lengths", "beams", "group_ids", "row_counts")
@@ -126,7 +125,7 @@ def _compiled(signature: Signature) -> Dispatcher:
     for index, name in enumerate(names):
         annotate_argument(function, index, NAME, name)
     op.verify_()
-    return Dispatcher(Variants(ModuleOp([function]), "native", load_policy("default"), "host"), None, {})
+    return Dispatcher(Variants(ModuleOp([function]), "native", "host"), None, None, {})
 
 
 def _make_op(kind: type[SwOp], operands: Mapping[str, SSAValue], attributes: Mapping[str, Any]) -> SwOp:

@@ -13,8 +13,7 @@ from shapewise.dialects.signature import Argument
 from shapewise.execution.dispatch import Dispatcher
 from shapewise.execution.variants import Variants
 from shapewise.machine.memory import require_memory
-from shapewise.passes.plan import checked_threads
-from shapewise.passes.planning.policies import PolicySpec, load_policy
+from shapewise.passes.planning.policies import PolicySpec
 from shapewise.runtime.arguments import admit
 from shapewise.source import read_module, verify_program
 
@@ -25,10 +24,9 @@ if TYPE_CHECKING:
 class Program:
     """What `compile` returns. Call it with arrays, by position or by name."""
 
-    def __init__(self, variants: Variants, threads: int | None, constants: Mapping[str, Any]) -> None:
-        self._variants = variants
-        self._dispatcher = Dispatcher(variants, threads, _copied_constants(variants.arguments, constants))
-        self.module, self.arguments = variants.module, self._dispatcher.arguments
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._variants = dispatcher, dispatcher.variants
+        self.module, self.arguments = self._variants.module, dispatcher.arguments
         self._indices = {i for i, a in enumerate(self.arguments) if not a.shape and not a.element.is_float}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,20 +37,12 @@ class Program:
             args = tuple(
                 [np.asarray(v) if type(v) is int and i in indices else v for i, v in enumerate(args)]
             )
-        if (launch := self._dispatcher.known_launch(args)) is None:
-            launch, args = self._dispatcher.launch_for(args)
-        results = launch(args)
+        results = self._dispatcher(args)
         return results[0] if len(results) == 1 else tuple(results)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list["KernelTime"]:
         """Run once, and return each kernel's name, source location and seconds."""
-        from shapewise.runtime.native import Launch
-
-        if self._variants.backend != "native":
-            raise ShapewiseError(f"only the native backend has a profile, not {self._variants.backend}")
-        launch, ready = self._dispatcher.bind(self._dispatcher.admitted(self._in_order(args, kwargs)))
-        assert isinstance(launch, Launch)
-        return launch.profile(ready)
+        return self._dispatcher.profile(self._in_order(args, kwargs))
 
     def _in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         names = [argument.name for argument in self.arguments]
@@ -91,7 +81,7 @@ def _copied_constants(arguments: Sequence[Argument], constants: Mapping[str, Any
 def compile(
     path_or_text: str | os.PathLike[str] | ModuleOp,
     backend: str = "native",
-    policy: PolicySpec = "default",
+    policy: PolicySpec = None,
     threads: int | None = None,
     constants: Mapping[str, Any] | None = None,
     target: str = "host",
@@ -101,6 +91,6 @@ def compile(
         verify_program(module := path_or_text)
     else:
         module = read_module(path_or_text)
-    threads = None if threads is None else checked_threads(threads)
-    variants = Variants(module, backend, load_policy(policy, threads), target)
-    return Program(variants, threads, {} if constants is None else constants)
+    variants = Variants(module, backend, target)
+    bound = _copied_constants(variants.arguments, {} if constants is None else constants)
+    return Program(Dispatcher(variants, policy, threads, bound))

@@ -5,43 +5,42 @@ checks the arrays and finds their variant.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import combinations
-from operator import attrgetter
-from typing import Any
+from operator import attrgetter, is_
+from typing import TYPE_CHECKING, Any
 
 from shapewise.dialects.elements import Array
-from shapewise.dialects.plan import MAX_THREADS
-from shapewise.dialects.signature import Argument
-from shapewise.execution.variants import Launch, Variants
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.execution.aliasing import Aliasing
+from shapewise.execution.constants import Constants
+from shapewise.execution.settings import Settings, ambient, ambient_policy, ambient_threads
+from shapewise.execution.variants import Launch, Variants, remember
 from shapewise.machine.target import available_cores
 from shapewise.passes.plan import checked_threads
-from shapewise.runtime.arguments import PanelArray, admit, check_no_overlap, conform, overlap
+from shapewise.passes.planning.policies import PolicySpec, load_policy
+from shapewise.runtime.arguments import PanelArray, admit, conform, layout_of, unpacked
+
+if TYPE_CHECKING:
+    from shapewise.runtime.native import KernelTime
 
 LAYOUT = attrgetter("shape", "strides", "dtype")
-_MAX_LAUNCHES = 4096
-
-
-class Settings:
-    threads: int | None = None
-
-
-def set_num_threads(n: int) -> None:
-    """Bound the threads of the functions, and of programs compiled without `threads`."""
-    Settings.threads = checked_threads(n)
-
-
-def remember(launches: dict[Any, Launch], key: Any, launch: Launch) -> None:
-    if len(launches) >= _MAX_LAUNCHES:
-        launches.clear()
-    launches[key] = launch
 
 
 class Dispatcher:
-    def __init__(self, variants: Variants, threads: int | None, constants: Mapping[int, Array]) -> None:
-        self._variants, self._threads, self._constants = variants, threads, constants
-        self.arguments = [argument for i, argument in enumerate(variants.arguments) if i not in constants]
+    def __init__(
+        self, variants: Variants, policy: PolicySpec, threads: int | None, constants: Mapping[int, Array]
+    ) -> None:
+        """Without a policy or threads, each call takes the ambient ones."""
+        self.variants, self._threads = variants, None if threads is None else checked_threads(threads)
+        self._policy = None if policy is None else load_policy(policy, self._threads)
+        self._constants = Constants(variants.arguments, constants)
+        self.arguments = [variants.arguments[i] for i in self._constants.free]
         self._launches: dict[Any, Launch] = {}
-        self._conformed: dict[Argument, Array] = {}
+
+    def __call__(self, values: tuple[Any, ...]) -> list[Array]:
+        if (launch := self.known_launch(values)) is None:
+            values = tuple(map(admit, self.arguments, values))
+            launch = self.known_launch(values) or self._new_launch(values)
+        return launch(values)
 
     def known_launch(self, values: Sequence[Any]) -> Launch | None:
         try:
@@ -49,82 +48,75 @@ class Dispatcher:
         except (AttributeError, TypeError):  # not arrays
             return None
 
-    def launch_for(self, values: Sequence[Any]) -> tuple[Launch, tuple[Array, ...]]:
-        """A launch, and the checked arrays to call it with."""
-        arrays = self.admitted(values)
-        if launch := self.known_launch(arrays):
-            return launch, arrays
-        if self._variants.backend == "reference":
-            return self._run_reference, arrays
-        bound, ready = self.bind(arrays)
-        free = [array for i, array in enumerate(ready) if i not in self._constants]
-        if any(copy is not array for copy, array in zip(free, arrays)):
-            return lambda given: self._copying_back(bound(ready), free, given), arrays
-        constants = {i: ready[i] for i in self._constants}
-        launch = (lambda given: bound(_merged(given, constants))) if constants else bound
-        remember(self._launches, _key(arrays), launch := _rechecking(launch, self.arguments))
-        return launch, arrays
+    def profile(self, values: Sequence[Any]) -> list["KernelTime"]:
+        from shapewise.runtime import native
 
-    def admitted(self, values: Sequence[Any]) -> tuple[Array, ...]:
+        if self.variants.backend != "native":
+            raise ShapewiseError(f"only the native backend has a profile, not {self.variants.backend}")
         arrays = tuple(map(admit, self.arguments, values))
-        check_no_overlap(self.arguments, arrays)
-        return arrays
+        launch, free, bound = self._bind(Aliasing(self.arguments, arrays).separated(arrays))
+        assert isinstance(launch, native.Launch)
+        return launch.profile(self._constants.merged(free, bound))
 
-    def bind(self, free: Sequence[Array]) -> tuple[Launch, tuple[Array, ...]]:
-        """The variant's own launch, and all its arrays, constants included, in the form that it wants."""
-        arrays, most = _merged(free, self._constants), min(Settings.threads or MAX_THREADS, available_cores())
-        variant = self._variants.find(arrays, self._constants, self._threads or (Settings.threads and most))
-        for index, array in self._constants.items():
-            if variant.arguments[index] not in self._conformed:
-                self._conformed[variant.arguments[index]] = conform(variant.arguments[index], array)
-        ready = tuple(
-            self._conformed[argument] if index in self._constants else conform(argument, array)
-            for index, (argument, array) in enumerate(zip(variant.arguments, arrays))
-        )
-        return variant.code.bind(ready, self._threads or most), ready
+    def _new_launch(self, arrays: tuple[Array, ...]) -> Launch:
+        if self.variants.backend == "reference":
+            return self._rechecking(self._run_reference, arrays)
+        run, free, bound = self._bind(arrays)
+        merged = self._constants.merged
 
-    def _copying_back(
-        self, results: list[Array], copies: Sequence[Array], given: Sequence[Array]
-    ) -> list[Array]:
-        for argument, copy, original in zip(self.arguments, copies, given):
-            if argument.is_updated and copy is not original:
-                original[...] = copy
-        return results
+        def on_copies(given: tuple[Array, ...]) -> list[Array]:
+            results = run(merged(free, bound))
+            for argument, copy, original in zip(self.arguments, free, given):
+                if argument.is_updated and copy is not original:
+                    original[...] = copy
+            return results
+
+        if not all(map(is_, free, arrays)):
+            return self._rechecking(on_copies, arrays)
+        launch = self._rechecking((lambda given: run(merged(given, bound))) if bound else run, arrays)
+        return remember(self._launches, _key(arrays), launch)
+
+    def _bind(self, arrays: Sequence[Array]) -> tuple[Launch, tuple[Array, ...], tuple[Array, ...]]:
+        """A variant's own launch, and the free and the bound arrays in the form that it wants."""
+        constants, threads = self._constants, self._threads or ambient_threads()
+        layouts = constants.merged(tuple(map(layout_of, self.arguments, arrays)), tuple(constants.layouts))
+        variant = self.variants.find(layouts, constants.indices, self._policy or ambient_policy(), threads)
+        free = tuple(conform(variant.arguments[i], array) for i, array in zip(constants.free, arrays))
+        bound = constants.conformed(variant.arguments)
+        launch = variant.code.bind(constants.merged(free, bound), threads or available_cores())
+        if Settings.recorder:
+            Settings.recorder.add(self.variants.module, layouts, constants.indices)
+        return launch, free, bound
 
     def _run_reference(self, given: tuple[Array, ...]) -> list[Array]:
         from shapewise.runtime.reference import evaluate
 
-        pairs = zip(self._variants.arguments, _merged(given, self._constants))
-        return evaluate(self._variants.function, [a.T if argument.transposed else a for argument, a in pairs])
+        arguments = self.variants.arguments
+        pairs = zip(arguments, self._constants.merged(given, self._constants.conformed(arguments)))
+        plain = [unpacked(a, array).T if a.transposed else unpacked(a, array) for a, array in pairs]
+        return evaluate(self.variants.function, plain)
+
+    def _rechecking(self, launch: Launch, like: Sequence[Array]) -> Launch:
+        """Adds the checks that arrays of one layout may pass at one call and fail at the next."""
+        arguments = self.arguments
+        updated = [i for i, argument in enumerate(arguments) if argument.is_updated]
+        nibbles = [
+            i for i, a in enumerate(arguments) if a.element.bits == 4 and type(like[i]) is not PanelArray
+        ]
+        if not updated and not nibbles:
+            return launch
+        separated = Aliasing(arguments, like).separated
+
+        def checked(arrays: tuple[Array, ...]) -> list[Array]:
+            for i in updated:
+                if not arrays[i].flags.writeable:
+                    admit(arguments[i], arrays[i])
+            for i in nibbles:
+                admit(arguments[i], arrays[i])
+            return launch(arrays) if (apart := separated(arrays)) is arrays else self(apart)
+
+        return checked
 
 
 def _key(arrays: Sequence[Array]) -> Any:
-    return Settings.threads, *map(type, arrays), *map(LAYOUT, arrays)
-
-
-def _merged(arrays: Sequence[Array], constants: Mapping[int, Array]) -> tuple[Array, ...]:
-    merged = list(arrays)
-    for index in sorted(constants):
-        merged.insert(index, constants[index])
-    return tuple(merged)
-
-
-def _rechecking(launch: Launch, arguments: Sequence[Argument]) -> Launch:
-    """Adds the checks that arrays of one layout may pass at one call and fail at the next."""
-    updated = [i for i, argument in enumerate(arguments) if argument.is_updated]
-    nibbles = [i for i, argument in enumerate(arguments) if argument.element.bits == 4]
-    pairs = list(combinations(updated, 2))
-
-    def checked(arrays: tuple[Array, ...]) -> list[Array]:
-        for i in updated:
-            if not arrays[i].flags.writeable:
-                admit(arguments[i], arrays[i])
-        for i, j in pairs:
-            if overlap(arrays[i], arrays[j]):
-                check_no_overlap(arguments, arrays)
-        for i in nibbles:
-            if type(arrays[i]) is not PanelArray:
-                admit(arguments[i], arrays[i])
-        return launch(arrays)
-
-    return checked if updated or nibbles else launch
+    return ambient(), *map(type, arrays), *map(LAYOUT, arrays)

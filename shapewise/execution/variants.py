@@ -1,28 +1,39 @@
 """The variants of a program: one for each layout of its arguments and each plan that their sizes lead to."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, SymbolRefAttr, UnitAttr
 from xdsl.dialects.func import FuncOp
+from xdsl.traits import SymbolTable
 
 from shapewise.dialects import signature
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
-from shapewise.dialects.signature import Argument, annotate_argument
-from shapewise.dialects.sizes import UNKNOWN, Shape
+from shapewise.dialects.options import to_attribute
+from shapewise.dialects.signature import Argument
+from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lowering.kernels.problem import bucket
 from shapewise.machine.target import find_target
 from shapewise.passes.pipeline import loop_passes, tensor_passes
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.policies import Policy
-from shapewise.runtime.arguments import strides_to_compile
+from shapewise.runtime.arguments import Layout
 from shapewise.source import print_module
 
 BACKENDS = ("native", "numpy", "reference")
 Launch = Callable[[tuple[Array, ...]], list[Array]]
+T = TypeVar("T")
+_MAX_REMEMBERED = 4096
+
+
+def remember(known: dict[Any, T], key: Any, value: T) -> T:
+    if len(known) >= _MAX_REMEMBERED:
+        known.clear()
+    known[key] = value
+    return value
 
 
 class Code(Protocol):
@@ -37,60 +48,51 @@ class Variant:
 
 
 class Variants:
-    def __init__(self, module: ModuleOp, backend: str, policy: Policy, target: str) -> None:
+    def __init__(self, module: ModuleOp, backend: str, target: str) -> None:
         if backend not in BACKENDS:
             raise ShapewiseError(unknown_name("backend", backend, BACKENDS))
-        self.module, self.backend, self.policy = module, backend, policy
+        self.module, self.backend = module, backend
         self.function = signature.entry_function(module)
         self.arguments = signature.arguments_of(self.function)
         # IR that names a target keeps its tiles, but runs on the instructions that this machine has.
         self._machine, self._target = find_target(target), None if target == "host" else target
+        self._is_lowered = signature.LOOPS in self.function.attributes
+        self._is_dynamic = not self._is_lowered and any(UNKNOWN in a.shape for a in self.arguments)
         self._by_bucket: dict[object, Variant] = {}
         self._by_text: dict[str, Variant] = {}
 
-    def find(self, arrays: Sequence[Array], constants: Collection[int], threads: int | None) -> Variant:
+    def find(
+        self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
+    ) -> Variant:
         """Planning is cheap and happens for each bucket of sizes. Code is generated only for a new plan."""
-        pairs = list(zip(self.arguments, arrays))
-        strides = tuple(strides_to_compile(argument, array) for argument, array in pairs)
-        shapes = [argument.shape if argument.panels else array.shape for argument, array in pairs]
-        buckets = [
-            bucket(size)
-            for argument, shape in zip(self.arguments, shapes)
-            for size, declared in zip(shape, argument.shape)
-            if declared is UNKNOWN
-        ]
-        if (key := (threads, strides, *buckets)) not in self._by_bucket:
-            module = self._specialized(strides, constants, shapes, threads)
-            if (text := _fingerprint(module)) not in self._by_text:
-                self._by_text[text] = self._build(module, text)
-            self._by_bucket[key] = self._by_text[text]
-        return self._by_bucket[key]
+        key = (policy, threads, *(layout.strides for layout in layouts), *self._buckets(layouts))
+        if variant := self._by_bucket.get(key):
+            return variant
+        module = self._specialized(layouts, constants, policy, threads)
+        if (text := _fingerprint(module)) not in self._by_text:
+            self._by_text[text] = self._build(module, text)
+        return remember(self._by_bucket, key, self._by_text[text])
+
+    def _buckets(self, layouts: Sequence[Layout]) -> Iterator[int]:
+        """Of every value, since a plan depends on them all: the rest of a slice may be 1 or not."""
+        if self._is_dynamic:
+            shapes = signature.infer_shapes(self.function, [layout.shape for layout in layouts])
+            yield from (bucket(size) for shape in shapes.values() for size in shape)
 
     def _specialized(
-        self,
-        strides: Sequence[Shape | None],
-        constants: Collection[int],
-        shapes: Sequence[Shape],
-        threads: int | None,
+        self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
     ) -> ModuleOp:
-        """A copy of the entry function alone, planned and taken through the tensor passes."""
-        function = self.function.clone()
-        module = ModuleOp([function], dict(self.module.attributes))
-        if signature.LOOPS in function.attributes:
+        """A copy of the entry function and its callees, planned and taken through the tensor passes."""
+        function, *callees = (original.clone() for original in with_callees(self.function))
+        module = ModuleOp([function, *callees], dict(self.module.attributes))
+        if self._is_lowered:
             return module
-        for index, (argument, layout) in enumerate(zip(self.arguments, strides)):
-            annotate_argument(function, index, signature.NAME, argument.name)
-            if layout is not None:
-                annotate_argument(
-                    function, index, signature.STRIDES, [-1 if s is UNKNOWN else s for s in layout]
-                )
-            if index in constants:
-                annotate_argument(function, index, signature.CONSTANT, True)
-        plan_module(module, self.policy, threads, self._target, shapes)
-        for op in function.body.block.ops:
-            op.attributes.pop("reason", None)  # its estimates would make equal code look different
+        annotate(function, self.arguments, layouts, constants)
+        plan_module(module, policy, threads, self._target, [layout.shape for layout in layouts])
         for stage in tensor_passes():
             stage.apply(Context(), module)
+        for op in module.walk():
+            op.attributes.pop("reason", None)  # its estimates would make equal code look different
         return module
 
     def _build(self, module: ModuleOp, text: str) -> Variant:
@@ -109,6 +111,33 @@ class Variants:
         return Variant(NativeCode(text, lowered, self._machine), arguments)
 
 
+def with_callees(entry: FuncOp) -> list[FuncOp]:
+    """The function, then those that it calls, however indirectly."""
+    found = [entry]
+    for function in found:
+        for op in function.walk():
+            for reference in op.properties.values():
+                is_symbol = isinstance(reference, SymbolRefAttr)
+                callee = SymbolTable.lookup_symbol(entry, reference) if is_symbol else None
+                if isinstance(callee, FuncOp) and callee not in found:
+                    found.append(callee)
+    return found
+
+
+def annotate(
+    function: FuncOp, arguments: Sequence[Argument], layouts: Sequence[Layout], constants: Collection[int]
+) -> None:
+    """Write into the arguments' attributes what a call knows of them."""
+    everything = [dict(signature.argument_attributes(function, i)) for i in range(len(arguments))]
+    for attributes, argument, (_, strides) in zip(everything, arguments, layouts):
+        attributes[signature.NAME] = StringAttr(argument.name)
+        if strides is not None:
+            attributes[signature.STRIDES] = to_attribute([-1 if s is UNKNOWN else s for s in strides])
+    for index in constants:
+        everything[index][signature.CONSTANT] = UnitAttr()
+    function.arg_attrs = ArrayAttr(map(DictionaryAttr, everything))
+
+
 def _fingerprint(module: ModuleOp) -> str:
     """All that the generated code depends on, the locations in its messages included."""
-    return print_module(module) + "\n".join(map(location_of, signature.entry_function(module).body.block.ops))
+    return print_module(module) + "\n".join(map(location_of, module.walk()))

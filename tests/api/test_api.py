@@ -130,7 +130,7 @@ MISTAKES = [
     (attention(q=Q.astype(np.int32)), "q .*i32"),
     (attention(q=Q[0]), "q .*rank 4"),
     (attention(q=np.float32(1)), "q .*rank 4"),
-    (attention(k=Q.astype(np.float16)), "f32.*f16"),
+    (attention(k=Q.astype(np.float16)), "types differ"),
     (attention(k=Q[..., :3]), "head sizes differ"),
     (attention(q=Q[..., :0], k=Q[..., :0]), "head size of q"),
     (attention(q=Q[:, :1]), "no multiple of 2 KV heads"),
