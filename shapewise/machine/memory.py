@@ -1,30 +1,42 @@
 """Refusing work that cannot fit in memory, before the system has to."""
 
+import mmap
 import os
-import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.machine.host import ROOT, cgroup_limits
 
 _ALWAYS_FITS = 64 << 20  # not worth asking the system about
+_ADDRESS_SPACE = 1 << 47
 
 
-def _limits() -> Iterator[int]:
-    page = os.sysconf("SC_PAGE_SIZE")
-    yield os.sysconf("SC_PHYS_PAGES") * page
+def available_memory(root: Path = ROOT) -> int:
+    return max(0, min(_limits(root)))
+
+
+def _limits(root: Path) -> Iterator[int]:
+    """Each that this system can tell."""
+    yield _ADDRESS_SPACE
+    with suppress(AttributeError):
+        yield os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     with suppress(OSError, KeyError):
-        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        fields = dict(line.split()[:2] for line in (root / "proc/meminfo").read_text().splitlines())
         yield (int(fields["MemAvailable:"]) + int(fields["SwapFree:"])) << 10
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            yield int(Path("/sys/fs/cgroup", name).read_text())
-    for limit, field in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
-        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            with suppress(OSError):
-                allowed -= int(Path("/proc/self/statm").read_text().split()[field]) * page
-            yield allowed
+    mapped = resident = of_files = data = 0
+    with suppress(OSError):
+        pages = map(int, (root / "proc/self/statm").read_text().split())
+        mapped, resident, of_files, _, _, data, _ = (count * mmap.PAGESIZE for count in pages)
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        yield from (limit - (resident - of_files) for (limit,) in cgroup_limits(controller, name, root=root))
+    with suppress(ImportError):
+        import resource
+
+        for limit, used in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
+            if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+                yield allowed - used
 
 
 def _readable(size: int) -> str:
@@ -32,7 +44,7 @@ def _readable(size: int) -> str:
 
 
 def require_memory(size_in_bytes: int, what: str) -> None:
-    if size_in_bytes > _ALWAYS_FITS and size_in_bytes > (available := max(0, min(_limits()))):
+    if size_in_bytes > _ALWAYS_FITS and size_in_bytes > (available := available_memory()):
         raise ShapewiseError(
             f"{what} needs {_readable(size_in_bytes)} of memory, but {_readable(available)} is available"
         )

@@ -1,14 +1,14 @@
 """The CPUs that code is generated for. A module names its own in the attribute `sw.target`."""
 
-import os
 from dataclasses import dataclass, field, replace
 from functools import cache
-from pathlib import Path
 from typing import Literal
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.machine import host
+from shapewise.machine.host import available_cores, host_cpu_name  # noqa: F401
 from shapewise.machine.profile import Profile, profile_for
 
 TARGET_ATTRIBUTE = "sw.target"
@@ -75,52 +75,11 @@ TARGET_NAMES = ("host", *TARGETS, *_ALIASES)
 @cache
 def runnable_targets() -> tuple[str, ...]:
     """The targets whose instructions this machine executes, best first."""
-    import llvmlite.binding as llvm
-
-    machine = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
-    has = {name for name, present in llvm.get_host_cpu_features().items() if present} | {"sse2", "neon"}
+    machine, has = host.architecture(), host.cpu_features()
     names = [t.name for t in TARGETS.values() if t.architecture == machine and has.issuperset(t.features)]
     if not names:
         raise ShapewiseError(f"native code runs on x86-64 and AArch64, not on {machine}")
     return tuple(names)
-
-
-@cache
-def host_cpu_name() -> str:
-    import llvmlite.binding as llvm
-
-    return str(llvm.get_host_cpu_name())
-
-
-@cache
-def _host_caches() -> dict[str, int]:
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction" and level in "123":
-                sizes[f"l{level}_bytes"] = int(size.removesuffix("K")) << 10
-        except (OSError, ValueError):
-            continue  # the defaults serve
-    return sizes
-
-
-def _quota_cores(root: Path) -> int | None:
-    """The CPU quota of a container, from cgroup v2 or v1."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):
-            continue  # absent, or "max"
-        if quota > 0:
-            return max(1, quota // period)
-    return None
-
-
-def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may use, by its affinity and its quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _quota_cores(cgroup) or cores)
 
 
 def find_target(name: str = "host", cores: int | None = None) -> Target:
@@ -128,8 +87,8 @@ def find_target(name: str = "host", cores: int | None = None) -> Target:
     if name not in TARGET_NAMES:
         raise ShapewiseError(unknown_name("target", name, TARGET_NAMES))
     target = TARGETS[runnable_targets()[0] if name == "host" else _ALIASES.get(name, name)]
-    caches = _host_caches() if target.name in runnable_targets() else {}
-    return replace(target, cores=cores or available_cores(), **caches)  # type: ignore[arg-type]
+    caches = host.cache_sizes() if target.name in runnable_targets() else {}
+    return replace(target, cores=cores or host.usable_threads(), **caches)  # type: ignore[arg-type]
 
 
 def target_of(module: ModuleOp, cores: int | None = None) -> Target:

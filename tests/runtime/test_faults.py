@@ -15,7 +15,6 @@ from front_door import one_op
 from support import plan, run_python, values
 
 import shapewise as sw
-from shapewise.machine.target import available_cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
@@ -196,26 +195,6 @@ def keep_to_the_thread_limits():
 
 def test_thread_limits_and_idle_workers():
     in_new_process(keep_to_the_thread_limits)
-
-
-@pytest.mark.parametrize(
-    ("files", "limit"),
-    [
-        ({"cpu.max": "100000 100000"}, 1),
-        ({"cpu.max": "5000 100000"}, 1),
-        ({"cpu.max": "300000 100000"}, 3),
-        ({"cpu.max": "max 100000"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
-        ({}, 8),
-    ],
-)
-def test_a_cpu_quota_bounds_the_cores(tmp_path, monkeypatch, files, limit):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert available_cores(tmp_path) == limit
 
 
 def huge(*shape, dtype=np.float32):
