@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import MemRefType, TensorType
 from xdsl.ir import Attribute, OpResult, SSAValue
-from xdsl.irdl import IRDLOperation, OptOperandDef
+from xdsl.irdl import IRDLOperation, OptOperandDef, VariadicDef
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -68,7 +69,9 @@ class SwOp(IRDLOperation):
         clauses = [[value] if (value := named.pop(name, None)) else [] for name in cls.clauses()]
         given = {name: value for name, value in named.items() if value is not None and value is not False}
         attributes = {name: to_attribute(value) for name, value in given.items()}
-        return cls.build(operands=[*operands, *clauses], result_types=[result_type], attributes=attributes)
+        fixed, is_variadic = cls.arity()
+        listed = [*operands[:fixed], operands[fixed:]] if is_variadic else operands
+        return cls.build(operands=[*listed, *clauses], result_types=[result_type], attributes=attributes)
 
     @property
     def output(self) -> OpResult:
@@ -80,7 +83,11 @@ class SwOp(IRDLOperation):
 
     @property
     def named_operands(self) -> dict[str, SSAValue]:
-        names = (name for name, _ in self.get_irdl_definition().operands)
+        """Those of a list go by a letter for their place among all: a, b, c."""
+        names, (fixed, is_variadic) = [name for name, _ in self.get_irdl_definition().operands], self.arity()
+        if is_variadic:
+            letters = (chr(97 + i % 26) * (1 + i // 26) for i in range(fixed, len(self.operands)))
+            return dict(zip([*names[:fixed], *letters], self.operands))
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def result_shape(self, sizes: Sizes, shape_for: Callable[[SSAValue], Shape]) -> Shape:
@@ -104,7 +111,7 @@ class SwOp(IRDLOperation):
         self, name: str, elements: Sequence[Element], rank: int | None = None, kind: type = TensorType
     ) -> None:
         """Check the container, element and rank of an operand, if it is present, or of the "result"."""
-        if (value := getattr(self, name)) is None:
+        if (value := getattr(self, name) if hasattr(self, name) else self.named_operands[name]) is None:
             return
         if not isinstance(value.type, kind):
             raise ShapewiseError(
@@ -146,15 +153,28 @@ class SwOp(IRDLOperation):
             raise self.failure(error.message) from None
         self.result_shape(Sizes(), lambda value: shape_of(value.type))
 
+    @classmethod
+    @cache
+    def _attribute_names(cls) -> set[str]:
+        names = {n for base in cls.__mro__ for n, member in vars(base).items() if type(member) is Option}
+        return names - {"pinned"} | {"plan"}
+
     def _check_attributes(self) -> None:
-        known = [
-            n for base in type(self).__mro__ for n, member in vars(base).items() if type(member) is Option
-        ]
-        known[known.index("pinned")] = "plan"
+        known = self._attribute_names()
         for name in self.attributes:
             if name not in known:
                 raise ShapewiseError(unknown_name("attribute", name, known))
             getattr(self, name)
+
+    @classmethod
+    @cache
+    def arity(cls) -> tuple[int, bool]:
+        """How many operands it must have, and whether a list of more may follow."""
+        kinds = [
+            kind for _, kind in cls.get_irdl_definition().operands if not isinstance(kind, OptOperandDef)
+        ]
+        fixed = sum(not isinstance(kind, VariadicDef) for kind in kinds)
+        return fixed, fixed < len(kinds)
 
     @classmethod
     def clauses(cls) -> list[str]:
@@ -163,7 +183,12 @@ class SwOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         start, allowed = parser.pos, cls.clauses()
-        operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+        operands = (
+            parser.parse_optional_undelimited_comma_separated_list(
+                parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
+            )
+            or []
+        )
         clauses: dict[str, SSAValue] = {}
         while (position := parser.pos) and (name := parser.parse_optional_identifier()):
             if name not in allowed:
@@ -179,7 +204,8 @@ class SwOp(IRDLOperation):
         attributes = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
         types = parser.parse_function_type()
-        wanted = len(cls.get_irdl_definition().operands) - len(allowed)
+        fixed, is_variadic = cls.arity()
+        wanted = max(fixed, len(operands)) if is_variadic else fixed
         if not len(operands) == len(types.inputs) == wanted or len(types.outputs) != 1:
             parser.raise_error(
                 f"{cls.name} takes {wanted} operand(s), each with a type, and has one result", start
@@ -192,7 +218,7 @@ class SwOp(IRDLOperation):
     def print(self, printer: Printer) -> None:
         clauses = self.clauses()
         operands = [value for name, value in self.named_operands.items() if name not in clauses]
-        printer.print_string(" ")
+        printer.print_string(" " * bool(operands))
         printer.print_list(operands, printer.print_ssa_value)
         for name, value in self.named_operands.items():
             if name in clauses:

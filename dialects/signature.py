@@ -5,22 +5,27 @@ from dataclasses import dataclass
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, MemRefType, ModuleOp, StringAttr
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, BlockArgument, SSAValue
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Attribute, Block, BlockArgument, SSAValue
 
 from shapewise.dialects.base import SwOp, check_type
+from shapewise.dialects.calls import callee_of
 from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import Element, element_of
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.options import integers_from, to_attribute
 from shapewise.dialects.panels import Panels, panels_of
-from shapewise.dialects.sizes import UNKNOWN, Shape, Sizes, shape_of
+from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, Sizes, shape_of
+from shapewise.dialects.symbols import Symbol, SymbolicSizes
 
 NAME = "sw.name"
 CONSTANT = "sw.constant"
 """The argument is bound once, so sw-pack-weights may ask for it packed."""
 STRIDES = "sw.strides"
 """Its strides in elements, with -1 for one given at the call. Without it, row-major."""
+SIZES = "sw.sizes"
+"""A name for each of its `?` sizes, as in "batch, length". Sizes of one name must be equal."""
 TRANSPOSED = "sw.transposed"
 """The argument is packed as [N, K], and its array arrives as [K, N]."""
 DECLARED = "sw.type"
@@ -37,6 +42,7 @@ class Argument:
     strides: Shape | None = None
     constant: bool = False
     transposed: bool = False
+    size_names: tuple[str, ...] = ()
 
     @property
     def element(self) -> Element:
@@ -100,13 +106,14 @@ def argument_for(value: SSAValue) -> Argument | None:
     name = attributes.get(NAME, StringAttr(value.name_hint or f"arg{value.index}"))
     declared, strides = attributes.get(DECLARED, value.type), None
     try:
-        known = (NAME, CONSTANT, STRIDES, TRANSPOSED, DECLARED)
+        known = (NAME, CONSTANT, STRIDES, SIZES, TRANSPOSED, DECLARED)
         for key in attributes.keys() - known:
             if key.startswith("sw."):
                 raise ShapewiseError(unknown_name("attribute", key, known))
         if not isinstance(name, StringAttr) or not isinstance(declared, builtin.TypeAttribute):
             raise ShapewiseError(f"{NAME} must be a string, and {DECLARED} a type")
         check_type(declared)
+        size_names = _size_names(attributes[SIZES], shape_of(declared)) if SIZES in attributes else ()
         if STRIDES in attributes:
             given = integers_from(-1, len(shape_of(declared)))(attributes[STRIDES])
             strides = tuple(UNKNOWN if stride == -1 else stride for stride in given)
@@ -114,19 +121,81 @@ def argument_for(value: SSAValue) -> Argument | None:
         raise ShapewiseError(f"argument {name}: {STRIDES} must be {wanted}", location_of(function)) from None
     except ShapewiseError as error:
         raise ShapewiseError(f"argument {name}: {error.message}", location_of(function)) from None
-    return Argument(name.data, declared, strides, CONSTANT in attributes, TRANSPOSED in attributes)
+    return Argument(
+        name.data, declared, strides, CONSTANT in attributes, TRANSPOSED in attributes, size_names
+    )
+
+
+def _size_names(attribute: Attribute, shape: Shape) -> tuple[str, ...]:
+    names = [name.strip() for name in attribute.data.split(",")] if isinstance(attribute, StringAttr) else []
+    if len(names) != shape.count(UNKNOWN) or not all(map(str.isidentifier, names)):
+        raise ShapewiseError(f'{SIZES} must give each ? a name, as in "batch, length"')
+    return tuple(names)
 
 
 def arguments_of(function: FuncOp) -> list[Argument]:
     return [argument for value in function.args if (argument := argument_for(value))]
 
 
-def infer_shapes(function: FuncOp, argument_shapes: Sequence[Shape]) -> dict[SSAValue, Shape]:
-    """The shape of every value of a tensor function, given those of its arguments."""
-    shapes: dict[SSAValue, Shape] = dict(zip(function.args, argument_shapes))
-    for op in function.body.block.ops:
-        if isinstance(op, SwOp):
-            shapes[op.output] = op.result_shape(Sizes(), shapes.__getitem__)
-        elif is_constant(op):
-            shapes[op.results[0]] = shape_of(op.results[0].type)
+def unified_shapes(arguments: Sequence[Argument], shapes: Sequence[Shape], sizes: Sizes) -> list[Shape]:
+    """The arguments' shapes, with the first size of each name standing for the later ones."""
+    first: dict[str, tuple[str, Dim]] = {}
+    result = []
+    for argument, shape in zip(arguments, map(list, shapes)):
+        axes = [axis for axis, size in enumerate(argument.shape) if size is UNKNOWN]
+        for axis, name in zip(axes, argument.size_names):
+            owner, size = first.setdefault(name, (argument.name, shape[axis]))
+            names = (f"argument '{n}'".replace("{", "(").replace("}", ")") for n in (owner, argument.name))
+            message = "sizes differ: {} has {{}}, {} has {{}} on axis {}".format(*names, axis)
+            sizes.require(sizes.equal(size, shape[axis]), message, size, shape[axis])
+            shape[axis] = size
+        result.append(tuple(shape))
+    return result
+
+
+def infer_shapes(
+    function: FuncOp, argument_shapes: Sequence[Shape], sizes: Sizes | None = None
+) -> dict[SSAValue, Shape]:
+    """The shape of every value of a tensor function, given those of its arguments.
+
+    The values of a function that it calls have the shapes of the first call.
+    """
+    sizes = sizes or Sizes()
+    calls: dict[object, dict[SSAValue, Shape]] = {}
+    shapes = dict(zip(function.args, unified_shapes(arguments_of(function), argument_shapes, sizes)))
+
+    def visit(block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, SwOp):
+                shapes[op.output] = op.result_shape(sizes, shapes.__getitem__)
+            elif is_constant(op):
+                shapes[op.results[0]] = shape_of(op.results[0].type)
+            elif isinstance(op, FusionOp):
+                visit(op.body.block)
+                shapes.update(zip(op.results, map(shapes.__getitem__, op.end.operands)))
+            elif isinstance(op, CallOp):
+                callee, given = callee_of(op), tuple(shapes[value] for value in op.operands)
+                if (callee, given) not in calls:
+                    calls[callee, given] = infer_shapes(callee, given, sizes)
+                    shapes.update(calls[callee, given] | shapes)
+                shapes.update(zip(op.results, map(calls[callee, given].__getitem__, returned(callee))))
+
+    visit(function.body.block)
     return shapes
+
+
+def symbolic_shapes(function: FuncOp) -> dict[SSAValue, Shape]:
+    """The shape of every value, in terms of a symbol for each `?` of the arguments."""
+    given = [
+        tuple(
+            Symbol.named(f"{value.index}.{axis}") if size is UNKNOWN else size
+            for axis, size in enumerate(shape_of(value.type))
+        )
+        for value in function.args
+    ]
+    return infer_shapes(function, given, SymbolicSizes())
+
+
+def returned(function: FuncOp) -> Sequence[SSAValue]:
+    assert function.body.block.last_op
+    return function.body.block.last_op.operands

@@ -1,31 +1,15 @@
 """The `sw` dialect: attention, products and their glue, on tensors."""
 
-from xdsl.ir import Dialect
+from xdsl.ir import Dialect, Operation
 
-from shapewise.dialects.attention import AttentionOp, CachedAttentionOp, HeadMatmulOp, MaskedSoftmaxOp
-from shapewise.dialects.glue import ElementwiseOp, PadOp, ReshapeOp, SliceOp, SoftmaxOp, TransposeOp
+from shapewise.dialects import attention, fusion, glue, pointwise, products
 from shapewise.dialects.panels import PanelsAttr
 from shapewise.dialects.plan import PlanAttr
-from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, PackOp, QMatmulOp
 
-SW = Dialect(
-    "sw",
-    [
-        AttentionOp,
-        CachedAttentionOp,
-        MatmulOp,
-        QMatmulOp,
-        GroupedMatmulOp,
-        SoftmaxOp,
-        ElementwiseOp,
-        ReshapeOp,
-        TransposeOp,
-        SliceOp,
-        PadOp,
-        HeadMatmulOp,
-        MaskedSoftmaxOp,
-        DequantizeOp,
-        PackOp,
-    ],
-    [PlanAttr, PanelsAttr],
-)
+_OPS = {
+    member.name: member
+    for module in (attention, products, pointwise, glue, fusion)
+    for member in vars(module).values()
+    if isinstance(member, type) and issubclass(member, Operation) and "name" in vars(member)
+}
+SW = Dialect("sw", list(_OPS.values()), [PlanAttr, PanelsAttr])

@@ -12,8 +12,8 @@ from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.glue import ElementwiseOp, SoftmaxOp
 from shapewise.dialects.plan import ATTENTION_KERNELS, PRODUCT_KERNELS
+from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp, QMatmulOp
 from shapewise.dialects.signature import infer_shapes
 from shapewise.dialects.sizes import shape_of

@@ -3,17 +3,22 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from shapewise.dialects.attention import CachedAttentionOp
+from shapewise.dialects.attention import AttentionOp, CachedAttentionOp, HeadMatmulOp, MaskedSoftmaxOp
 from shapewise.dialects.base import SwOp
+from shapewise.dialects.calls import flattened
 from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import BF16, F16, F32, Array, element_of
 from shapewise.dialects.errors import error_at, location_of
+from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp, PadOp
+from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.dialects.signature import LOOPS, infer_shapes
 from shapewise.dialects.sizes import Shape
 from shapewise.machine.memory import require_memory
@@ -25,17 +30,18 @@ TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}
 INT8_ACTIVATIONS_TOLERANCE = 2e-2
 
 # Every other op only moves elements.
-_ARITHMETIC: dict[str, Callable[..., Iterator[Block]]] = {
-    "sw.attention": attention.attention,
-    "sw.cached_attention": attention.cached_attention,
-    "sw.head_matmul": attention.head_matmul,
-    "sw.masked_softmax": attention.masked_softmax,
-    "sw.matmul": products.matmul,
-    "sw.qmatmul": products.qmatmul,
-    "sw.dequantize": products.dequantize,
-    "sw.grouped_matmul": products.grouped_matmul,
-    "sw.softmax": glue.softmax,
-    "sw.elementwise": glue.elementwise,
+MEANINGS: dict[type[SwOp], Callable[..., Iterator[Block]]] = {
+    AttentionOp: attention.attention,
+    CachedAttentionOp: attention.cached_attention,
+    HeadMatmulOp: attention.head_matmul,
+    MaskedSoftmaxOp: attention.masked_softmax,
+    MatmulOp: products.matmul,
+    QMatmulOp: products.qmatmul,
+    DequantizeOp: products.dequantize,
+    GroupedMatmulOp: products.grouped_matmul,
+    SoftmaxOp: glue.softmax,
+    ElementwiseOp: glue.elementwise,
+    ReduceOp: glue.reduce,
 }
 
 
@@ -60,7 +66,7 @@ def trace(
     """The results, and the arguments as they are afterwards. Without rounding, every value is f32."""
     if LOOPS in function.attributes:
         raise error_at(function, "the reference runs tensor ops, but this IR is already loops")
-    arrays = [np.asarray(array) for array in arrays]
+    function, arrays = flattened(function), [np.asarray(array) for array in arrays]
     shapes = infer_shapes(function, [array.shape for array in arrays])
     values: dict[SSAValue, Value] = dict(zip(function.args, map(Value, arrays)))
     *body, end = function.body.ops
@@ -68,11 +74,13 @@ def trace(
         if (constant := constant_array(op.results[0])) is not None:
             values[op.results[0]] = Value(constant)
     ops = [op for op in body if isinstance(op, SwOp)]
-    _check_integers(ops, shapes, dict(values))
+    checked = _check_integers(ops, shapes, dict(values))
 
     uses_left = Counter([*function.args, *end.operands, *(value for op in ops for value in op.operands)])
     with np.errstate(all="ignore"):
         for op in ops:
+            if op not in checked:
+                _check_ranges(op, shapes, values)
             values[op.output] = _run(op, shapes[op.output], values, round_intermediates)
             for operand in op.operands:
                 uses_left[operand] -= 1
@@ -81,29 +89,45 @@ def trace(
     return [values[result] for result in end.operands], [values[argument] for argument in function.args]
 
 
-def _check_integers(ops: list[SwOp], shapes: Mapping[SSAValue, Shape], values: dict[SSAValue, Value]) -> None:
-    """No integer comes from arithmetic, so all can be checked before a cache is written."""
+def _check_integers(
+    ops: list[SwOp], shapes: Mapping[SSAValue, Shape], values: dict[SSAValue, Value]
+) -> set[SwOp]:
+    """Integers that are given, or only moved, are checked before a cache is written. Returns their users."""
+    checked = set()
     for op in ops:
-        operands = op.named_operands.items()
-        integers = {name: values[value].array for name, value in operands if not element_of(value).is_float}
-        check_ranges(op, {name: shapes[value] for name, value in operands}, integers)
-        if not element_of(op.output).is_float:
+        if all(value in values or element_of(value).is_float for value in op.operands):
+            _check_ranges(op, shapes, values)
+            checked.add(op)
+        if (
+            isinstance(op, LayoutOp)
+            and not element_of(op.output).is_float
+            and values.keys() >= set(op.operands)
+        ):
             values[op.output] = _run(op, shapes[op.output], values, rounded=True)
+    return checked
+
+
+def _check_ranges(op: SwOp, shapes: Mapping[SSAValue, Shape], values: Mapping[SSAValue, Value]) -> None:
+    operands = op.named_operands.items()
+    integers = {name: values[value].array for name, value in operands if not element_of(value).is_float}
+    check_ranges(op, {name: shapes[value] for name, value in operands}, integers)
 
 
 def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Value], rounded: bool) -> Value:
     operands = {name: values[value] for name, value in op.named_operands.items()}
     arrays = {name: operand.array for name, operand in operands.items()}
     element = element_of(op.output)
-    if op.name in _ARITHMETIC or op.name == "sw.pad":
+    if type(op) in MEANINGS or isinstance(op, PadOp | ConcatOp | GatherOp | IotaOp):
         require_memory(math.prod(shape) * element.size, f"the result of {op.name} at {location_of(op)}")
-    if op.name not in _ARITHMETIC:
-        return replace(operands["source"], array=glue.moved(op, shape, **arrays))
+    if type(op) not in MEANINGS:
+        return reduce(_with_errors_of, operands.values(), Value(glue.moved(op, shape, *arrays.values())))
 
-    result, largest_sum = np.zeros(shape, (element if rounded else F32).dtype), 0.0
-    for where, exact, sums in _ARITHMETIC[op.name](op, shape, **arrays):
+    result, largest_sum = np.zeros(shape, (element if rounded or not element.is_float else F32).dtype), 0.0
+    for where, exact, sums in MEANINGS[type(op)](op, shape, **arrays):
         result[where] = _round(exact, result.dtype)
         largest_sum = max(largest_sum, largest(np.asarray(sums)))
+    if not element.is_float:
+        return Value(result)
     if isinstance(op, CachedAttentionOp):
         for cache, new in ((op.keys, op.k), (op.values, op.v)):
             values[cache] = _with_errors_of(values[cache], values[new])

@@ -1,16 +1,26 @@
 """Softmax, arithmetic, and the ops that only move elements."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.elements import Array
-from shapewise.dialects.glue import ElementwiseOp, PadOp, SliceOp, SoftmaxOp, TransposeOp
+from shapewise.dialects.elements import BOOL, Array, Element, element_of
+from shapewise.dialects.glue import BroadcastOp, ConcatOp, GatherOp, IotaOp, PadOp, SliceOp, TransposeOp
+from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.sizes import Shape
-from shapewise.runtime.reference.blocks import Block, loader, tiles
+from shapewise.runtime.reference.blocks import Block, take, tiles
 
-_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
+    **{"floordiv": np.floor_divide, "mod": np.mod, "max": np.maximum, "min": np.minimum},
+    **{"neg": np.negative, "abs": np.abs, "round": np.rint, "sqrt": np.sqrt, "sin": np.sin, "cos": np.cos},
+    **{"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf, [np.float64])},
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
+    **{"gt": np.greater, "ge": np.greater_equal, "where": np.where, "cast": np.asarray},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
+}
 
 
 def normalized(scores: Array) -> Array:
@@ -27,24 +37,64 @@ def softmax(op: SoftmaxOp, shape: Shape, source: Array) -> Iterator[Block]:
         yield Block(rows, weights, weights)
 
 
-def elementwise(op: ElementwiseOp, shape: Shape, a: Array, b: Array) -> Iterator[Block]:
+def _exact(array: Array) -> Array:
+    """Integers keep their own type, since they wrap in it."""
+    return array if array.dtype.kind in "biu" else array.astype(np.float64)
+
+
+def elementwise(op: ElementwiseOp, shape: Shape, **operands: Array) -> Iterator[Block]:
     for index in tiles(shape):
-        left, right = loader(a)(index), loader(b)(index)
-        values = np.asarray(_ARITHMETIC[op.kind](left, right))
-        yield Block(index, values, np.abs(left) + np.abs(right) if op.kind in ("add", "sub") else values)
+        inputs = [_exact(take(array, index)) for array in operands.values()]
+        values = _converted(np.asarray(_FUNCTIONS[op.kind](*inputs)), element_of(op.output))
+        cancels = op.kind in ("add", "sub") and op.element.is_float
+        yield Block(index, values, np.abs(inputs[0]) + np.abs(inputs[1]) if cancels else values)
 
 
-def moved(op: SwOp, shape: Shape, source: Array) -> Array:
-    """The result of a reshape, transpose, slice, pad or pack: a view, where there is one."""
-    if isinstance(op, TransposeOp):
-        return source.transpose(op.permutation)
-    if isinstance(op, SliceOp):
-        return np.asarray(source[_window(op.corner, shape)])
-    if isinstance(op, PadOp):
-        result = np.zeros(shape, source.dtype)
-        result[_window(op.corner, source.shape)] = source
-        return result
-    return source.reshape(shape)
+def _converted(values: Array, element: Element) -> Array:
+    """A float becomes an integer by truncation: the nearest that the type holds, and 0 for NaN."""
+    if element.is_float:
+        return values.astype(np.float64)
+    if values.dtype.kind != "f" or element is BOOL:
+        return values.astype(element.dtype)
+    low, high = element.limits
+    inside = np.where((values > low) & (values < high), values, 0).astype(element.dtype)
+    return np.where(values <= low, low, np.where(values >= high, high, inside))
+
+
+def reduce(op: ReduceOp, shape: Shape, source: Array) -> Iterator[Block]:
+    element = element_of(op.source)
+    for rows in tiles(shape[:-1], source.shape[-1]):
+        block = _exact(source[rows])
+        if op.kind == "sum":
+            yield Block(rows, block.sum(-1, block.dtype, keepdims=True), np.abs(block).sum(-1))
+        else:
+            top = block.max(-1, keepdims=True, initial=-np.inf if element.is_float else element.limits[0])
+            yield Block(rows, top, top)
+
+
+def moved(op: SwOp, shape: Shape, *arrays: Array) -> Array:
+    """The result of an op that does no arithmetic: a view, where there is one."""
+    match op:
+        case IotaOp():
+            return (np.arange(shape[0]) + op.first([a.shape for a in arrays])).astype(
+                element_of(op.output).dtype
+            )
+        case ConcatOp():
+            return np.concatenate(arrays, op.axis)
+        case GatherOp():
+            return np.asarray(arrays[0][arrays[1].astype(np.int64)])
+        case TransposeOp():
+            return arrays[0].transpose(op.permutation)
+        case BroadcastOp():
+            return np.broadcast_to(arrays[0], shape)
+        case SliceOp():
+            rest = arrays[0][tuple(slice(start, None, step) for start, step in zip(op.corner, op.spacing))]
+            return np.asarray(rest[tuple(map(slice, shape))])
+        case PadOp():
+            result = np.zeros(shape, arrays[0].dtype)
+            result[_window(op.corner, arrays[0].shape)] = arrays[0]
+            return result
+    return arrays[0].reshape(shape)
 
 
 def _window(corner: tuple[int, ...], shape: Shape) -> tuple[slice, ...]:

@@ -13,7 +13,7 @@ import shapewise as sw
 from shapewise.dialects.attention import AttentionOp
 from shapewise.dialects.elements import F32, Array, Element, element_for
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.glue import ElementwiseOp, SoftmaxOp
+from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.sizes import UNKNOWN, Shape, Sizes
 from shapewise.onnx.builder import FunctionBuilder

@@ -9,7 +9,8 @@ from xdsl.ir import SSAValue
 
 from shapewise.dialects.elements import FLOATS, Array, element_for, element_of
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.glue import ElementwiseOp, PadOp, ReshapeOp, SliceOp, SoftmaxOp, TransposeOp
+from shapewise.dialects.glue import PadOp, ReshapeOp, SliceOp, TransposeOp
+from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.sizes import UNKNOWN, Shape, shape_of
 from shapewise.onnx.builder import FunctionBuilder

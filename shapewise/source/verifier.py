@@ -5,17 +5,25 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from xdsl.dialects.builtin import MemRefType, ModuleOp, NoneAttr, TensorType
-from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation
 
 from shapewise.dialects import signature
 from shapewise.dialects.base import SwOp, check_type
+from shapewise.dialects.calls import callee_of
 from shapewise.dialects.constants import constant_array, is_constant
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
+from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.panels import panels_of
 from shapewise.machine.target import TARGET_ATTRIBUTE, target_of
 
-_ARGUMENT_ATTRIBUTES = (signature.NAME, signature.CONSTANT, signature.STRIDES, signature.TRANSPOSED)
+_ARGUMENT_ATTRIBUTES = (
+    signature.NAME,
+    signature.CONSTANT,
+    signature.STRIDES,
+    signature.SIZES,
+    signature.TRANSPOSED,
+)
 
 
 def verify_ops(module: ModuleOp) -> None:
@@ -72,7 +80,7 @@ def _check_ops_are_supported(function: FuncOp) -> None:
     if len(function.body.blocks) > 1:
         raise error_at(function, "a function must have a single block")
     for op in function.body.ops:
-        if not isinstance(op, SwOp | ReturnOp) and not is_constant(op):
+        if not isinstance(op, SwOp | FusionOp | CallOp | ReturnOp) and not is_constant(op):
             raise ShapewiseError(
                 f"op {op.name!r} is not supported; a program is made of sw ops and arith.constant",
                 location_of(op),
@@ -114,7 +122,15 @@ def _check_tensor_function(function: FuncOp) -> None:
         if not isinstance(result, TensorType) or panels_of(result):
             raise ShapewiseError(f"results must be plain tensors, not {result}")
     for op in function.body.ops:
-        if not isinstance(op, SwOp):
+        if isinstance(op, CallOp):
+            callee = callee_of(op)
+            given = (op.operand_types, op.result_types)
+            if signature.LOOPS in callee.attributes or given != (
+                callee.function_type.inputs.data,
+                callee.function_type.outputs.data,
+            ):
+                raise error_at(op, f"its types must be those of {op.callee}, a function of tensor ops")
+        elif not isinstance(op, SwOp | FusionOp):
             with _blaming(op):
                 _check_attribute_names(op.attributes, ())
                 for constant in op.results:

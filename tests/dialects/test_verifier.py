@@ -3,6 +3,7 @@
 import pytest
 from front_door import one_op
 
+from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sw import SW
 from shapewise.source import new_context, read_module
@@ -25,6 +26,11 @@ VALID = {
     "transpose": {"source": "2x3xf32", "result": "3x2xf32", "attributes": "permutation = array<i64: 1, 0>"},
     "slice": {"source": "4x4xf32", "result": "2x2xf32"},
     "pad": {"source": "2x2xf32", "result": "4x4xf32"},
+    "reduce": {"source": "2x3xi32", "result": "2x1xi32", "attributes": 'kind = "max"'},
+    "broadcast": {"source": "1x3xf32", "b": "?xi1", "result": "?x3xf32", "attributes": 'sizes = "2 * b0"'},
+    "iota": {"result": "4xi64"},
+    "gather": {"table": "9x3xf16", "ids": "2x?xi64", "result": "2x?x3xf16"},
+    "concat": {"a": "2x3xf32", "b": "?x3xf32", "result": "?x3xf32"},
     "head_matmul": {"a": "2x4x3x5xf32", "b": "2x2x5x6xf32", "result": "2x4x3x6xf32"},
     "masked_softmax": {"scores": "2x4x3x5xf32", "result": "2x4x3x5xf32"},
     "dequantize": {"w": "4x8xi8", "scales": "4x1xf32", "result": f"4x8xf32, {PANELS}"},
@@ -87,6 +93,20 @@ FAULTS = [
     ("slice", {"attributes": "offsets = array<i64: 3, 0>"}, "reaches 5 on axis 0"),
     ("slice", {"attributes": "offsets = array<i64: 1>"}, "one rank"),
     ("pad", {"attributes": "offsets = array<i64: 0, 3>"}, "reaches 5 on axis 1"),
+    ("slice", {"attributes": "steps = array<i64: 4, 1>"}, "reaches 5 on axis 0"),
+    ("slice", {"attributes": "offsets = array<i64: -5, 0>"}, "reaches -1 on axis 0"),
+    ("slice", {"attributes": "steps = array<i64: 0, 1>"}, "not 0"),
+    ("elementwise", {"attributes": 'kind = "exp"'}, "takes 1 operand"),
+    ("elementwise", {"attributes": 'kind = "lt"'}, "result must hold i1"),
+    ("elementwise", {"c": "3xf32", "attributes": 'kind = "where"'}, "condition must hold i1"),
+    ("reduce", {"result": "2xi32"}, "must have rank 2"),
+    ("broadcast", {"attributes": ""}, "must give each"),
+    ("broadcast", {"attributes": 'sizes = "b1"'}, "no axis of an operand"),
+    ("broadcast", {"attributes": 'sizes = "b0 ** 9"'}, "no axis of an operand"),
+    ("broadcast", {"attributes": 'sizes = "__import__"'}, "must be formulas"),
+    ("iota", {"result": "4xf32"}, "result must hold"),
+    ("gather", {"ids": "2x?xf32"}, "ids must hold"),
+    ("concat", {"b": "?x4xf32"}, "sizes on axis 1 differ"),
     ("head_matmul", {"attributes": "transpose_b"}, "inner sizes differ"),
     ("masked_softmax", {"scores": "2x4x3x5xf16"}, "scores must hold f32"),
     ("dequantize", {"result": "4x8xf32"}, "must be packed"),
@@ -95,7 +115,7 @@ FAULTS = [
 
 
 def test_every_op_has_a_valid_form_and_a_fault():
-    assert {op.name for op in SW.operations} == {f"sw.{op}" for op, _, _ in FAULTS}
+    assert {op.name for op in SW.operations if issubclass(op, SwOp)} == {f"sw.{op}" for op, _, _ in FAULTS}
     for op, parts in VALID.items():
         # Not read_module: a program cannot return the packed results of the private ops.
         verify_ops(parse_module(new_context(), one_op(op, **parts), "valid"))

@@ -3,8 +3,9 @@
 import operator
 from dataclasses import replace
 
-from shapewise.dialects.glue import ElementwiseOp, LayoutOp, PadOp, SliceOp, SoftmaxOp, TransposeOp
+from shapewise.dialects.glue import LayoutOp, PadOp, SliceOp, TransposeOp
 from shapewise.dialects.plan import KERNELS, Plan
+from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
 from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.family import Family, OpRules
 from shapewise.lowering.kernels.problem import Kind, Problem
