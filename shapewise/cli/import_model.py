@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         from shapewise.onnx.extract import extract
-        from shapewise.onnx.graph import Graph, load_model
+        from shapewise.onnx.files import load_model
+        from shapewise.onnx.graph import Graph
     except ModuleNotFoundError as error:
         raise ShapewiseError(str(error)) from None
 

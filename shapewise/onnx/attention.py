@@ -93,7 +93,7 @@ class Attention:
             past = past_keys.shape[2]
         (batch, heads, queries, _), keys = q.shape, k.shape[2]
         if mask is not None:
-            mask = _full_length(mask, keys)
+            mask = _full_length(mask, keys if self.node.opset >= 24 else 0)
             Sizes().broadcasts_to("attn_mask", mask.shape, (batch, heads, queries, keys))
         if lengths is not None and (lengths.shape != (batch,) or lengths.dtype.kind != "i"):
             raise ShapewiseError(f"nonpad_kv_seqlen must hold one integer for each of the {batch} batch rows")
@@ -203,7 +203,7 @@ def _hidden(mask: Array) -> Array:
 
 
 def _full_length(mask: Array, keys: int) -> Array:
-    """A mask that is shorter than the keys hides the rest."""
+    """From opset 24 on, a mask that is shorter than the keys hides the rest."""
     mask = mask.astype(np.float32) if mask.dtype.kind in "iu" else mask
     if not mask.ndim or mask.shape[-1] >= keys:
         return mask

@@ -1,7 +1,9 @@
 """ONNX's backend interface: check a model, split it into steps, and run them in order."""
 
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from onnx.backend import base
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.onnx.attention import Attention
+from shapewise.onnx.files import load_model
 from shapewise.onnx.graph import Graph, Node, printable
 from shapewise.onnx.quantized import dequantizing_nodes
 from shapewise.onnx.segment import Segment
@@ -97,9 +100,13 @@ class Backend(base.Backend):
         return True
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+    def prepare(
+        cls, model: onnx.ModelProto | str | os.PathLike[str], device: str = "CPU", **kwargs: Any
+    ) -> PreparedModel:
+        if isinstance(model, str | os.PathLike):
+            model = load_model(Path(model))
         if not isinstance(model, onnx.ModelProto):
-            raise ShapewiseError(f"expected a model from onnx.load, not a {type(model).__name__}")
+            raise ShapewiseError(f"expected a path, or a model from onnx.load, not a {type(model).__name__}")
         if not cls.supports_device(device):
             raise ShapewiseError(f"device {device!r} is not supported, only 'CPU'")
         _check_options(kwargs, _OPTIONS + _TEST_RUNNER_OPTIONS)

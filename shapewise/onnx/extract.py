@@ -10,7 +10,7 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.onnx import find_attention, find_products
 from shapewise.onnx.builder import FunctionBuilder
-from shapewise.onnx.graph import NBITS, Graph, Node, printable
+from shapewise.onnx.graph import NBITS, QGEMM, Graph, Node, printable
 from shapewise.onnx.shapes import ModelShapes
 
 # Attention goes first, since it claims the products around a Softmax.
@@ -20,6 +20,8 @@ _FINDERS = {
     "MatMul": find_products.matmul,
     "Gemm": find_products.gemm,
     "MatMulInteger": find_products.matmul_integer,
+    "QLinearMatMul": find_products.qlinear,
+    QGEMM: find_products.qlinear,
     NBITS: find_products.matmul_nbits,
 }
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.elements import F32, Array, Element, element_for
@@ -9,9 +10,10 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.onnx.builder import FunctionBuilder
-from shapewise.onnx.graph import Graph, Node
+from shapewise.onnx.graph import QGEMM, Graph, Node
 from shapewise.onnx.quantized import (
     QuantizedWeights,
+    dequantize,
     dequantizing_nodes,
     read_dequantize,
     read_linear,
@@ -28,6 +30,9 @@ class _Product:
         self.nodes = [node]
 
     def constant(self, name: str) -> Array:
+        if node := self.graph.producer(name, "DequantizeLinear"):
+            self.nodes.append(node)
+            return dequantize(node, *(self.constant(name) for name in node.inputs if name))
         if name not in self.graph.constants:
             raise ShapewiseError("its quantized weights or its bias are not constants")
         return self.graph.constants[name]
@@ -101,6 +106,10 @@ def gemm(
     product, get = _Product(graph, shapes, node, builder), node.attributes.get
     if get("alpha", 1) != 1 or get("transA") or (node.input(2) and get("beta", 1) != 1):
         raise ShapewiseError("it has alpha, beta or transA")
+    if (nodes := dequantizing_nodes(graph, node.inputs[1])) and nodes[0].inputs[0] in graph.constants:
+        product.nodes += nodes
+        quantized = read_dequantize(nodes, product.constant, transposed=bool(get("transB")))
+        return product.quantized(node.inputs[0], quantized, node.outputs[0], node.input(2))
     if (weights := graph.constants.get(node.inputs[1])) is None or weights.ndim != 2:
         raise ShapewiseError("its weights are not a constant matrix")
     weights = weights if get("transB") else weights.T
@@ -132,3 +141,20 @@ def matmul_integer(
     zero_points = product.constant(node.input(3)) if node.input(3) else None
     weights = replace(read_linear(product.constant(node.inputs[1]), scale, zero_points), activations="int8")
     return product.quantized(quantize.inputs[0], weights, rescale.outputs[0])
+
+
+def qlinear(
+    graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder
+) -> tuple[SSAValue, list[Node]]:
+    """QLinearMatMul or QGemm, from the dequantized input to the result before it is quantized."""
+    product, get = _Product(graph, shapes, node, builder), node.attributes.get
+    if get("alpha", 1) != 1 or get("transA"):
+        raise ShapewiseError("it has alpha or transA")
+    x_scale, values, scales, zero_points = (product.constant(node.input(i)) for i in (1, 3, 4, 5))
+    transposed = bool(get("transB"))
+    weights = read_linear(values, scales, zero_points, int(not transposed), transposed=transposed)
+    has_bias = node.op == QGEMM and node.input(6)
+    bias = product.constant(node.input(6)).astype(np.float32) * x_scale * scales if has_bias else None
+    rows = (shapes.shape(node.input(0)) or (UNKNOWN, UNKNOWN))[:-1]
+    x = builder.argument("x", F32, (*rows, weights.values.shape[1]))
+    return weights.multiply(builder, x, bias), product.nodes

@@ -4,19 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.onnx.files import printable, without_functions
 
 NBITS = "com.microsoft.MatMulNBits"
+QGEMM = "com.microsoft.QGemm"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +36,9 @@ class Node:
         """The name of an input; empty if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else ""
 
+    def axis(self, rank: int, default: int = 0) -> int:
+        return checked_axis(self.attributes.get("axis", default), rank)
+
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Put the node's name in front of errors."""
@@ -56,7 +58,8 @@ class Declared:
 
 class Graph:
     def __init__(self, model: onnx.ModelProto) -> None:
-        graph = (onnx.inliner.inline_local_functions(model) if model.functions else model).graph
+        model = without_functions(model)
+        graph = model.graph
         if graph.sparse_initializer:
             raise ShapewiseError("sparse initializers are not supported")
         opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
@@ -113,16 +116,10 @@ class Graph:
                 defined.add(name)
 
 
-def load_model(path: Path) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf")
-    except OSError as error:
-        raise ShapewiseError(f"cannot read the model: {error.strerror or error}", str(path)) from None
-    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise ShapewiseError(f"not a readable ONNX model: {printable(str(error))}", str(path)) from None
-    if not model.HasField("graph"):
-        raise ShapewiseError("not an ONNX model: it holds no graph", str(path))
-    return model
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ShapewiseError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
 
 
 def declared_type(proto: onnx.TypeProto) -> Declared | None:
@@ -136,11 +133,6 @@ def declared_type(proto: onnx.TypeProto) -> Declared | None:
     return Declared(
         helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None
     )
-
-
-def printable(text: str) -> str:
-    """Text from a model, on one line and with no control characters."""
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def _domain(name: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from onnx import helper
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.elements import I4, I8, U4, U8, Array, Element
@@ -52,6 +53,33 @@ class QuantizedWeights:
         )
 
 
+def dequantize(node: Node, x: Any, scale: Any, zero_point: Any = None) -> Any:
+    """DequantizeLinear itself, of arrays or of traced tensors."""
+    values = x.astype(np.float32)
+    if zero_point is not None:
+        values = values - spread_factors(node, zero_point.astype(np.float32), x.shape)
+    wanted = node.attributes.get("output_dtype")
+    dtype = helper.tensor_dtype_to_np_dtype(wanted) if wanted else scale.dtype
+    return (values * spread_factors(node, scale.astype(np.float32), x.shape)).astype(dtype)
+
+
+def spread_factors(node: Node, factors: Any, shape: tuple[Any, ...]) -> Any:
+    """Scales or zero points for a whole tensor, along an axis or in blocks, ready to broadcast."""
+    if all(size == 1 for size in factors.shape):
+        return factors.reshape(())
+    axis, block = node.axis(len(shape), 1), node.attributes.get("block_size", 0)
+    wanted = (
+        (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :]) if block > 0 else (shape[axis],)
+    )
+    if tuple(factors.shape) != wanted:
+        raise ShapewiseError(
+            f"its factors have shape {list(factors.shape)}, but the input needs {list(wanted)}"
+        )
+    if block > 0:
+        return np.take(factors, np.arange(shape[axis]) // block, axis)
+    return factors.reshape(wanted + (1,) * (len(shape) - axis - 1))
+
+
 def dequantizing_nodes(graph: Graph, name: str) -> list[Node]:
     """The DequantizeLinear that makes a value, and then the Transpose between them if there is one."""
     transpose = graph.producer(name, "Transpose")
@@ -61,9 +89,9 @@ def dequantizing_nodes(graph: Graph, name: str) -> list[Node]:
     return [node for node in (source, transpose) if node] if source else []
 
 
-def read_dequantize(nodes: list[Node], known: Known) -> QuantizedWeights:
-    """The right operand of a product, given its `dequantizing_nodes`."""
-    node, transposed = nodes[0], len(nodes) > 1
+def read_dequantize(nodes: list[Node], known: Known, transposed: bool = False) -> QuantizedWeights:
+    """The right operand of a product, which may transpose it, given its `dequantizing_nodes`."""
+    node, transposed = nodes[0], transposed != (len(nodes) > 1)
     zero_points = known(node.input(2)) if node.input(2) else None
     axis, block = node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
     return read_linear(known(node.inputs[0]), known(node.inputs[1]), zero_points, axis, block, transposed)

@@ -271,3 +271,12 @@ def test_a_missing_extra_is_named(extra):
         f"shapewise[{extra}]"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.parametrize("opset", [23, 24])
+def test_a_mask_of_one_column_broadcasts_until_opset_24_pads_it(opset, backend):
+    q, k, v = floats(1, 2, 3, 4), floats(1, 2, 5, 4), floats(1, 2, 5, 4)
+    inputs = [q, k, v, np.ones((3, 1), bool)]
+    (y,) = Backend.run_node(node("Attention", "q k v mask"), inputs, opset_version=opset, backend=backend)
+    weights = np.exp(q @ k.mT / 2) * (np.arange(5) < (5 if opset == 23 else 1))
+    np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)

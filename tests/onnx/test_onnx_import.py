@@ -1,5 +1,7 @@
 """`shapewise import`: what it finds, that its files compute what the model does, and what it leaves out."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from onnx_models import floats, model, nbits, node, rng  # noqa: E402
 
 import shapewise as sw  # noqa: E402
 from shapewise.cli.main import main  # noqa: E402
+from shapewise.onnx import Backend  # noqa: E402
 from shapewise.storage.arrays import load_arrays  # noqa: E402
 
 
@@ -223,3 +226,56 @@ def test_minilm(file, product, tmp_path, capsys):
         assert main(["run", str(path), "--check"]) == 0
         if (weights := path.with_suffix(".safetensors")).exists():
             assert main(["run", str(path), "--inputs", str(weights), "--check"]) == 0
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize("op", ["Gemm", "MatMul"])
+def test_a_statically_quantized_linear_layer(op, form, per_channel, imported, tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    w, bias, x = floats(32, 64), 4 * floats(32), floats(3, 64)
+    if op == "Gemm":
+        proto = model([node(op, "x w bias", transB=1)], {"x": ["rows", 64]}, {"w": w, "bias": bias}, opset=17)
+    else:
+        proto = model([node(op, "x w")], {"x": ["rows", 64]}, {"w": w.T}, opset=17)
+    samples, path = iter([{"x": x}]), tmp_path / "quantized.onnx"
+    reader = types.SimpleNamespace(get_next=lambda: next(samples, None))
+    quantization.quantize_static(proto, path, reader, quantization.QuantFormat[form], per_channel=per_channel)
+    (piece,) = imported(path.read_bytes())
+    assert "sw.qmatmul" in piece.read_text()
+    np.testing.assert_allclose(evaluate(piece, x=x), x @ w.T + bias * (op == "Gemm"), atol=0.4)
+
+
+def test_external_data_as_the_hugging_face_cache_holds_it(tmp_path, capsys):
+    (blobs := tmp_path / "blobs").mkdir(), (snapshot := tmp_path / "snapshots" / "main").mkdir(parents=True)
+    w, x = floats(4, 3), floats(2, 4)
+    proto = model([node("MatMul", "x w")], {"x": ["batch", 4]}, {"w": w})
+    onnx.save(proto, snapshot / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    for name, blob in (("model.onnx", "01ab"), ("data", "02cd")):
+        (snapshot / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    command = ["import", str(snapshot / "model.onnx"), "-o", str(tmp_path / "out")]
+    assert main(command) == 0
+    np.testing.assert_allclose(evaluate(*(tmp_path / "out").glob("*.mlir"), x=x), x @ w, atol=1e-5)
+    (y,) = Backend.prepare(snapshot / "model.onnx", backend="reference").run([x])
+    np.testing.assert_allclose(y, x @ w, atol=1e-5)
+
+    (blobs / "02cd").rename(tmp_path / "elsewhere")
+    assert main(command) == 1
+    assert "'data' is missing" in capsys.readouterr().err
+    (blobs / "02cd").symlink_to(tmp_path / "elsewhere")
+    assert main(command) == 1
+    assert "outside the model's folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own_opset", ["", ', "" : 17'])
+def test_an_opset_that_a_function_imports(own_opset, imported):
+    proto = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["local" : 1{own_opset}]>
+        main (float[2, 3, 4] x, float[4, 5] w) => (float[2, 3, 5] y) {{ y = local.layer(x, w) }}
+        <domain: "local", opset_import: ["" : 18]>
+        layer (a, b) => (c) {{ p = MatMul(a, b) c = Softmax(p) }}""")
+    x, w = floats(2, 3, 4), floats(4, 5)
+    np.testing.assert_allclose(evaluate(*imported(proto), a=x, b=w), x @ w, atol=1e-5)
+    (y,) = Backend.run_model(proto, [x, w], backend="reference")
+    np.testing.assert_allclose(y, np.exp(x @ w) / np.exp(x @ w).sum(-1, keepdims=True), atol=1e-5)
