@@ -10,18 +10,19 @@ import signal
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from statistics import median
 from typing import Any
 
 import numpy as np
-from engines import ENGINES
-from workloads import Workload
+from engines import ENGINES, Variants
 
 ROUNDS = 5
 BURST_SECONDS = 0.08
+Engine = Callable[[Any, int], Variants]
+"""Takes a piece of work, which has an `answer` and a `tolerance`, and a number of threads."""
 
 
 def burst(call: Callable[[], Any], seconds: float = BURST_SECONDS) -> float:
@@ -41,7 +42,7 @@ def interleaved(calls: Sequence[Callable[[], Any]], rounds: int, seconds: float)
     return [list(times) for times in zip(*([burst(call, seconds) for call in calls] for _ in range(rounds)))]
 
 
-def _serve(engine: str, threads: int, pipe: Connection) -> None:
+def _serve(label: str, engine: Engine, threads: int, pipe: Connection) -> None:
     calls: dict[str, Callable[[], Any]] = {}
     while True:
         message = pipe.recv()
@@ -51,24 +52,24 @@ def _serve(engine: str, threads: int, pipe: Connection) -> None:
         work, answer = message
         calls, notes = {}, []
         try:
-            for name, call in ENGINES[engine](work, threads):
+            for name, call in engine(work, threads):
                 result = np.asarray(call(), np.float64).reshape(answer.shape)
                 error = np.linalg.norm(result - answer) / np.linalg.norm(answer)
                 if error <= work.tolerance:
                     calls[name] = call
                 else:
-                    notes.append(f"{engine}/{name}: relative error {error:.1e}")
+                    notes.append(f"{label}/{name}: relative error {error:.1e}")
         except Exception as failure:  # one engine's refusal must not end the comparison
-            notes.append(f"{engine}: {type(failure).__name__}: {str(failure)[:120]}")
+            notes.append(f"{label}: {type(failure).__name__}: {str(failure)[:120]}")
         pipe.send(notes)
 
 
 class Worker:
-    def __init__(self, label: str, engine: str, threads: int) -> None:
+    def __init__(self, label: str, engine: Engine, threads: int) -> None:
         context = multiprocessing.get_context("spawn")
         self.label = label
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(engine, threads, far_end))
+        self.process = context.Process(target=_serve, args=(label, engine, threads, far_end))
         self.process.start()
         far_end.close()
 
@@ -82,9 +83,10 @@ class Worker:
 
 
 @contextmanager
-def workers(threads: int) -> Iterator[list[Worker]]:
-    """One for each engine, and "alone": shapewise on one thread."""
-    started = [Worker("alone", "shapewise", 1), *(Worker(engine, engine, threads) for engine in ENGINES)]
+def workers(threads: int, engines: Mapping[str, Engine] | None = None) -> Iterator[list[Worker]]:
+    """One for each engine. By default those of the kernels, and "alone": shapewise on one thread."""
+    started = [] if engines else [Worker("alone", ENGINES["shapewise"], 1)]
+    started += [Worker(label, engine, threads) for label, engine in (engines or ENGINES).items()]
     try:
         yield started
     finally:
@@ -92,7 +94,7 @@ def workers(threads: int) -> Iterator[list[Worker]]:
             worker.process.kill()
 
 
-def race(work: Workload, entrants: list[Worker]) -> dict[str, float]:
+def race(work: Any, entrants: list[Worker]) -> dict[str, float]:
     """Each worker's seconds per call, with its fastest variant."""
     answer = work.answer()
     for worker in entrants:
