@@ -13,7 +13,13 @@ MAX_THREADS = 1024
 WORK_PER_CLAIM = 1 << 16
 """Threads claim tasks in batches of about this many multiply-adds, which outweigh a contended atomic."""
 ATTENTION_KERNELS = ("queries", "head")
-PRODUCT_KERNELS = ("blocked", "direct", "adaptive")
+
+
+class ProductKernel:
+    BLOCKED, DIRECT, ADAPTIVE = "blocked", "direct", "adaptive"
+
+
+PRODUCT_KERNELS = (ProductKernel.BLOCKED, ProductKernel.DIRECT, ProductKernel.ADAPTIVE)
 KERNELS = (*ATTENTION_KERNELS, *PRODUCT_KERNELS, "rowwise")
 
 

@@ -1,6 +1,6 @@
 """What each tensor of a function becomes: its sizes, and the view that holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 from xdsl.ir import SSAValue
@@ -48,6 +48,8 @@ class Values:
         self.views: dict[SSAValue, View] = {}
         self.whole_shapes: dict[SSAValue, tuple[Size, ...]] = {}
         """The shape that each buffer was allocated with."""
+        self.prepared: dict[Hashable, Rows] = {}
+        """Rows that a kernel has converted for one product, and that others may share."""
         self._destinations: dict[SSAValue, View] = {}
         self._packed: dict[tuple[SSAValue, Panels], View] = {}
 

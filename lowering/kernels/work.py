@@ -25,6 +25,8 @@ class Work:
     """The average task's size over a whole one's."""
     overlaps: bool = True
     """Whether it computes while memory is on its way."""
+    input_passes: float = 1
+    """How often a prologue would compute each row."""
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, **counts: float) -> "Work":

@@ -44,11 +44,11 @@ def temporary(b: Builder, shape: Sequence[Size], element: Element = F32) -> View
     return _dense_view(b, b.scopes.append(op).results[0], element, shape)
 
 
-def scratch(b: Builder, name: str, *shape: int) -> View:
-    """An f32 buffer of the worker that runs the current task."""
-    op = b.scopes.append(memref.AllocaOp.get(F32.type, shape=shape), b.scopes.top_of_kernel)
+def scratch(b: Builder, name: str, *shape: int, element: Element = F32) -> View:
+    """A buffer of the worker that runs the current task."""
+    op = b.scopes.append(memref.AllocaOp.get(element.type, shape=shape), b.scopes.top_of_kernel)
     op.results[0].name_hint = name
-    return _dense_view(b, op.results[0], F32, shape)
+    return _dense_view(b, op.results[0], element, shape)
 
 
 def constant_view(b: Builder, array: Array, element: Element) -> View:

@@ -8,8 +8,9 @@ from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.lanes import sum_each
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
-from shapewise.machine.target import SUMS_IN_FLIGHT
+from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
+UNROLL = 4
 Tile: TypeAlias = list[list[Vec]]
 Loader: TypeAlias = Callable[[int, Size], Vec]
 """Gives the operand of one row, or one column, of the tile at one step."""
@@ -29,10 +30,14 @@ def contract(
     steps: Size,
     left: Loader,
     right: Loader,
-    unroll: int = 4,
+    unroll: int = UNROLL,
     combine: Callable[[Vec, Vec, Vec], Vec] = multiply_add,
+    ahead: Callable[[Size], None] = lambda step: None,
 ) -> Tile:
-    """`initial[row][column]` plus, over all steps, `left(row, step) * right(column, step)`."""
+    """`initial[row][column]` plus, over all steps, `left(row, step) * right(column, step)`.
+
+    `ahead` runs before each step, to prefetch.
+    """
     sums = [[Variable(value) for value in row] for row in initial]
     rows, columns = range(len(sums)), range(len(sums[0]))
 
@@ -41,6 +46,7 @@ def contract(
 
     # The shorter side waits in registers, and the longer one passes through a single register.
     for step in b.unrolled(steps, unroll):
+        ahead(step)
         if len(columns) <= len(rows):
             rights = [right(column, step) for column in columns]
             for row in rows:
@@ -92,11 +98,11 @@ def dot_products(
     return results
 
 
-def dot_columns(b: Builder, rows: int) -> int:
+def dot_columns(target: Target, rows: int) -> int:
     """How many `rights` to give `dot_products` beside this many `lefts`."""
-    columns = b.lanes
+    columns = target.lanes
     while columns > 1 and (
-        rows * columns + min(rows, columns) >= b.target.registers or columns > SUMS_IN_FLIGHT
+        rows * columns + min(rows, columns) >= target.registers or columns > SUMS_IN_FLIGHT
     ):
         columns //= 2
     return columns

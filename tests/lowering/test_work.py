@@ -2,33 +2,13 @@
 
 import numpy as np
 import pytest
+from counting import decision_for, multiply_adds
 from front_door import one_op
-from support import plan, run_checked, values
-
-import shapewise as sw
-from shapewise.dialects import simd
-from shapewise.passes.plan import plan_module
-from shapewise.runtime import checked
-from shapewise.source import read_module
-
-
-@pytest.fixture
-def multiply_adds(monkeypatch):
-    """Runs a program, checks it, and returns how many vector multiply-adds it took."""
-    counted = []
-    monkeypatch.setitem(checked.EXPRESSIONS, simd.FmaOp, f"np.count_one({checked.EXPRESSIONS[simd.FmaOp]})")
-    monkeypatch.setattr(np, "count_one", lambda vector: counted.append(1) or vector, raising=False)
-
-    def count(text, **inputs):
-        counted.clear()
-        run_checked(sw.compile(text, "numpy"), inputs)
-        return len(counted)
-
-    return count
+from support import plan, values
 
 
 @pytest.mark.parametrize("kernel", ["queries", "head"])
-def test_hidden_key_blocks_are_skipped(multiply_adds, kernel):
+def test_hidden_key_blocks_are_skipped(kernel):
     heads, tiles = "1x1x192x2xf32", plan(kernel, tile_rows=4, block_rows=16, block_columns=16)
     inputs = dict(zip("qkv", values((3, 1, 1, 192, 2))))
 
@@ -53,7 +33,7 @@ def rows_for(ids):
 ADAPTIVE = plan("adaptive", tile_rows=6, block_rows=48, block_columns=64)
 
 
-def test_padding_rows_and_empty_groups_cost_no_arithmetic(multiply_adds):
+def test_padding_rows_and_empty_groups_cost_no_arithmetic():
     ids = [0, 0, 0, 2]
     assert multiply_adds(experts(ADAPTIVE), **rows_for([-1] * 50)) == 0
     aligned = [0, 0, 0, *[-1] * 125, 2, *[-1] * 127]
@@ -62,7 +42,7 @@ def test_padding_rows_and_empty_groups_cost_no_arithmetic(multiply_adds):
     )
 
 
-def test_rows_past_the_counts_cost_no_arithmetic(multiply_adds):
+def test_rows_past_the_counts_cost_no_arithmetic():
     text = one_op(
         "grouped_matmul", "4x?x32xf32", ADAPTIVE, x="4x?x16xf32", w="4x32x16xf32", row_counts="4xi64"
     )
@@ -73,9 +53,9 @@ def test_rows_past_the_counts_cost_no_arithmetic(multiply_adds):
     assert few == many > 0
 
 
-def test_the_row_tile_follows_the_rows(multiply_adds):
+def test_the_row_tile_follows_the_rows():
     """deepseek-ai/DeepGEMM #85"""
-    (decision,) = plan_module(read_module(experts("")))
+    decision = decision_for(experts(""))
     fixed = next(candidate for candidate in decision.candidates if candidate.align_rows == 128)
     assert decision.chosen.align_rows == 1
 

@@ -140,7 +140,7 @@ class _Task:
         self._mix(row, start, count)
 
     def _score(self, row: Size, start: Size, count: Size) -> None:
-        b, head, width = self.b, self.head, dot_columns(self.b, self.height)
+        b, head, width = self.b, self.head, dot_columns(self.b.target, self.height)
         queries, runs = [self.queries[row + i] for i in range(self.height)], min(width, self.runs)
         each = width // runs
         with b.loop(0, count, each) as first, b.loop(0, self.runs, runs) as first_run:

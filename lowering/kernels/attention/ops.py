@@ -28,8 +28,7 @@ from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.attention.work import attention_work
 from shapewise.lowering.kernels.family import Family, OpRules, each_within
 from shapewise.lowering.kernels.problem import Kind
-from shapewise.lowering.kernels.product.frame import Product, multiply
-from shapewise.lowering.kernels.product.ops import float_choices
+from shapewise.lowering.kernels.product.frame import Product, into_rows, multiply_matrices
 from shapewise.lowering.kernels.rows.describe import describe_softmax
 from shapewise.lowering.kernels.rows.softmax import softmax
 from shapewise.lowering.kernels.values import Values, rows_of
@@ -110,19 +109,19 @@ def _trace_beams(b: Builder, beams: View, offset: Size, length: Size) -> View:
 
 def lower_head_matmul(values: Values, op: HeadMatmulOp, plan: Plan) -> None:
     b, left, right, out = values.b, values[op.a], values[op.b], values.define(op.result)
-    batch, kv_heads, keys, size = right.shape
+    _, kv_heads, keys, size = right.shape
     group, lengths = left.shape[1] // kv_heads, _lengths(values, op.kv_lengths, keys)
 
     def product_at(point: Sequence[Size]) -> Product:
         matrix = right[point].window((0, 0), (lengths(point[0]), size))
         heads = (point[0], point[1] * group, 0, 0)
         (rows, x), (_, results) = (rows_of(t.window(heads, (1, group, *t.shape[2:]))) for t in (left, out))
-        return Product(rows, x, DenseWeights(matrix if op.transpose_b else matrix.transposed), results)
+        return Product(
+            rows, x, [DenseWeights(matrix if op.transpose_b else matrix.transposed)], into_rows(results)
+        )
 
-    extent = (group * left.shape[2], out.shape[3], left.shape[3])
-    multiply(
-        b, "scores" if op.transpose_b else "mix", (batch, kv_heads), extent, product_at, float_choices(plan)
-    )
+    kernel, weights = ("scores", right) if op.transpose_b else ("mix", right.transposed)
+    multiply_matrices(b, kernel, plan, weights, group * left.shape[2], product_at)
 
 
 def lower_masked_softmax(values: Values, op: MaskedSoftmaxOp, plan: Plan) -> None:

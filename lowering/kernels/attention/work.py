@@ -4,7 +4,8 @@ from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.kernels.problem import Kind, Problem
-from shapewise.lowering.kernels.product.work import Product, multiply_work
+from shapewise.lowering.kernels.product.tiling import Order
+from shapewise.lowering.kernels.product.work import dense_work
 from shapewise.lowering.kernels.work import Work, slots, softmax_work
 from shapewise.machine.target import Target
 
@@ -88,14 +89,11 @@ def _by_head(a: _Attention, target: Target, plan: Plan) -> Work:
 
 
 def _unfused(a: _Attention, target: Target, plan: Plan) -> list[Work]:
+    element = ELEMENTS[a.problem.types["k"]]
     kernels = [
-        multiply_work(
-            Product(a.heads, a.rows, a.keys, a.head_size, "along_k", a.element_bytes), target, plan
-        ),
+        dense_work(a.heads, a.rows, a.keys, a.head_size, Order.ALONG_K, element, target, plan),
         softmax_work(a.heads * a.rows, a.keys, target),
-        multiply_work(
-            Product(a.heads, a.rows, a.value_size, a.keys, "along_n", a.element_bytes), target, plan
-        ),
+        dense_work(a.heads, a.rows, a.value_size, a.keys, Order.ALONG_N, element, target, plan),
     ]
     for work in kernels:
         work.useful *= a.problem.visible_keys / max(1, a.keys)

@@ -1,12 +1,11 @@
 """Laying rows of x out like packed weights: in f32, a block at a time, with zeros in the padding."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from shapewise.dialects.panels import Panels
-from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size, Truth, identical
-from shapewise.lowering.loops.staging import Rows
+from shapewise.lowering.loops.indices import Size, identical
+from shapewise.lowering.loops.views import View
 
 
 def block_inputs(b: Builder, layout: Panels) -> Iterator[tuple[Size, Size, Size]]:
@@ -20,27 +19,14 @@ def block_inputs(b: Builder, layout: Panels) -> Iterator[tuple[Size, Size, Size]
             yield block, first, b.clamp(b.min(layout.group - within, layout.depth - first), 0, layout.block)
 
 
-def widen_rows(
-    b: Builder,
-    x: Rows,
-    rows: Size,
-    layout: Panels,
-    threads: int,
-    scales: tuple[Rows, int] | None = None,
-    is_needed: Callable[[Size], Truth] = lambda row: True,
-) -> Rows:
-    """`scales` gives each row's factors, and how many inputs share one."""
-    widened = temporary(b, (rows, layout.padded_depth))
-    with (
-        b.parallel("widen rows", (rows,), threads, layout.padded_depth * 8) as (row,),
-        b.when(is_needed(row)),
-    ):
-        source, out = x(row), widened[row]
-        for place, size, first, count in _runs(b, layout, scales[1] if scales else max(1, layout.depth)):
-            scale = scales[0](row).splat(first // scales[1]) if scales and not identical(count, 0) else 1
-            for at, lanes in b.tiles(size, b.lanes):
-                out.store(place + at, source.load(first + at, b.min(lanes, count - at)) * scale, lanes)
-    return widened.__getitem__
+def widen_row(
+    b: Builder, source: View, out: View, layout: Panels, scales: tuple[View, int] | None = None
+) -> None:
+    """`scales` gives the row's factors, and how many inputs share one."""
+    for place, size, first, count in _runs(b, layout, scales[1] if scales else max(1, layout.depth)):
+        scale = scales[0].splat(first // scales[1]) if scales and not identical(count, 0) else 1
+        for at, lanes in b.tiles(size, b.lanes):
+            out.store(place + at, source.load(first + at, b.min(lanes, count - at)) * scale, lanes)
 
 
 def _runs(b: Builder, layout: Panels, group: int) -> Iterator[tuple[Size, Size, Size, Size]]:

@@ -1,4 +1,4 @@
-"""Reading the `Problem` of a product off the IR."""
+"""Reading a product off the IR: its `Problem`, what it can fuse with, and its `Operands`."""
 
 import math
 from collections.abc import Mapping
@@ -7,13 +7,18 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.constants import is_constant
+from shapewise.dialects.elements import ELEMENTS, Element
 from shapewise.dialects.glue import SliceOp, TransposeOp
-from shapewise.dialects.panels import panels_of
+from shapewise.dialects.panels import Panels, panels_of, weight_panels
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
 from shapewise.dialects.signature import argument_for
 from shapewise.dialects.sizes import UNKNOWN, is_one, shape_of
+from shapewise.lowering.formats.weights import PackedWeights, Weights
 from shapewise.lowering.kernels.family import ValueShapes, types_of
 from shapewise.lowering.kernels.problem import Kind, Problem
+from shapewise.lowering.kernels.product.tiling import Operands, Order
+from shapewise.lowering.loops.builder import Builder
+from shapewise.machine.target import Target
 
 
 def is_bound_once(value: SSAValue) -> bool:
@@ -43,15 +48,20 @@ def describe_matmul(op: MatmulOp, shapes: ValueShapes) -> Problem:
     m, n = a[-2] if len(a) > 1 else 1, b[-2 if op.transpose_b else -1] if len(b) > 1 else 1
     batch = math.prod(shapes[op.result]) // max(1, m * n)
     if op.streams_a and not packs_weights(op):
-        weights = "along_n" if _unit_axis(op.a) == len(a) - 2 else "along_k"
+        weights = Order.ALONG_N if _unit_axis(op.a) == len(a) - 2 else Order.ALONG_K
         return Problem(
-            Kind.MATMUL, product_sizes(batch, n, m, a[-1]), as_x_and_w(types, "b", "a"), {"weights": weights}
+            Kind.MATMUL,
+            product_sizes(batch, n, m, a[-1]),
+            as_x_and_w(types, "b", "a"),
+            {"weights": weights.value},
         )
     if len(b) > 1 and math.prod(b[:-2]) == 1:
         batch, m = 1, batch * m
     is_along_n = len(b) > 1 and _unit_axis(op.b) == len(b) - (2 if op.transpose_b else 1)
-    weights = "packed" if packs_weights(op) else "along_n" if is_along_n else "along_k"
-    return Problem(Kind.MATMUL, product_sizes(batch, m, n, a[-1]), as_x_and_w(types), {"weights": weights})
+    weights = Order.PACKED if packs_weights(op) else Order.ALONG_N if is_along_n else Order.ALONG_K
+    return Problem(
+        Kind.MATMUL, product_sizes(batch, m, n, a[-1]), as_x_and_w(types), {"weights": weights.value}
+    )
 
 
 def _unit_axis(value: SSAValue) -> int | None:
@@ -72,7 +82,7 @@ def describe_grouped(op: GroupedMatmulOp, shapes: ValueShapes) -> Problem:
     rows = math.prod(shapes[op.x][:-1])
     if op.expected_rows is not None:
         rows = min(rows, max(1, op.expected_rows) * experts)
-    options: dict[str, Any] = {"weights": "packed"} | (
+    options: dict[str, Any] = {"weights": Order.PACKED.value} | (
         {"group_size": op.block_shape[-1]} if op.scales else {}
     )
     return Problem(
@@ -83,4 +93,62 @@ def describe_grouped(op: GroupedMatmulOp, shapes: ValueShapes) -> Problem:
 def describe_qmatmul(op: QMatmulOp, shapes: ValueShapes) -> Problem:
     sizes = product_sizes(1, math.prod(shapes[op.x][:-1]), *shapes[op.w])
     options = {"group_size": op.group_size or max(1, sizes["k"]), "activations": op.activations}
-    return Problem(Kind.QMATMUL, sizes, types_of(op), options | {"weights": "packed"})
+    return Problem(Kind.QMATMUL, sizes, types_of(op), options | {"weights": Order.PACKED.value})
+
+
+def asks_for_int8(op: Operation) -> bool:
+    return isinstance(op, QMatmulOp) and op.activations == "int8"
+
+
+def has_one_matrix(op: MatmulOp | QMatmulOp) -> bool:
+    """Whether every row of the first operand meets the same weights."""
+    if isinstance(op, QMatmulOp) or panels_of(op.b.type):
+        return True
+    shape = shape_of(op.b.type)
+    return not op.streams_a and len(shape) > 1 and all(map(is_one, shape[:-2]))
+
+
+def shared_input(op: MatmulOp | QMatmulOp) -> SSAValue | None:
+    x = op.operands[0]
+    return x if has_one_matrix(op) and shape_of(x.type)[-1] is not UNKNOWN else None
+
+
+def why_not_siblings(a: MatmulOp | QMatmulOp, b: MatmulOp | QMatmulOp) -> str:
+    def needs(op: MatmulOp | QMatmulOp) -> tuple[object, ...]:
+        layout = op.weight_layout(1) if isinstance(op, QMatmulOp) else None
+        converts = layout and (asks_for_int8(op) or layout.padded_depth != layout.depth)
+        return asks_for_int8(op), converts and layout and (layout.group, layout.block)
+
+    if type(a) is not type(b) or packs_weights(a) != packs_weights(b):
+        return "their weights are of different kinds"
+    return "" if needs(a) == needs(b) else "they need x in different forms"
+
+
+def _packed_operands(layout: Panels, element: Element, may_quantize: bool) -> Operands:
+    depth, block = layout.padded_depth, layout.block if layout.group else 0
+    return Operands(
+        layout.columns, depth, Order.PACKED, element, layout.width, block, depth != layout.depth, may_quantize
+    )
+
+
+def operands_of(b: Builder, weights: Weights, may_quantize: bool = False) -> Operands:
+    """As the emitter finds them."""
+    if isinstance(weights, PackedWeights):
+        return _packed_operands(weights.layout, weights.element, may_quantize)
+    order = Order.ALONG_K if weights.runs_along_depth else Order.ALONG_N
+    return Operands(
+        b.range(weights.columns).high,
+        b.range(weights.depth).high,
+        order,
+        weights.matrix.element,
+        weights.width,
+    )
+
+
+def problem_operands(problem: Problem, target: Target) -> Operands:
+    """As the planner expects them."""
+    columns, depth, element = problem.sizes["n"], problem.sizes["k"], ELEMENTS[problem.types["w"]]
+    if (order := Order(problem.options["weights"])) is not Order.PACKED:
+        return Operands(columns, depth, order, element, target.panel_width)
+    layout = weight_panels(target.panel_width, element, columns, depth, problem.options.get("group_size"))
+    return _packed_operands(layout, element, problem.options.get("activations") == "int8")

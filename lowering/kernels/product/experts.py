@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shapewise.dialects.elements import I64
+from shapewise.lowering.kernels.product.frame import Store
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size
-from shapewise.lowering.loops.staging import Rows, vectors
+from shapewise.lowering.loops.staging import vectors
 from shapewise.lowering.loops.views import View
 
 
@@ -54,7 +55,8 @@ def groups_by_id(b: Builder, ids: View, experts: int) -> Groups:
     )
 
 
-def zero_padding(b: Builder, groups: Groups, out: Rows, rows: Size, columns: Size, threads: int) -> None:
+def zero_padding(b: Builder, groups: Groups, store: Store, rows: Size, columns: Size, threads: int) -> None:
     with b.parallel("zero padding", (rows,), threads, columns) as (row,), b.when(groups.is_padding(row) < 0):
+        store_row = store(row)
         for at, count in vectors(b, columns):
-            out(row).store(at, b.splat(0), count)
+            store_row(at, count, [b.splat(0)])

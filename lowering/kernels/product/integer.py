@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from shapewise.dialects.elements import F32, I8, I16, I32, U8
 from shapewise.dialects.panels import Panels
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.weights import PackedWeights, Weights
+from shapewise.lowering.formats.weights import PackedWeights
 from shapewise.lowering.kernels.product.activations import block_inputs
-from shapewise.lowering.kernels.product.frame import Block, Multiplier, RowTile, accumulate
-from shapewise.lowering.kernels.product.multipliers import (
-    LONG_STEP,
+from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile, accumulate
+from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
-    even_step,
-    panels_per_tile,
+    RUNS_PER_STREAM,
+    Cover,
+    Operands,
+    Tiling,
 )
-from shapewise.lowering.loops.buffers import temporary
+from shapewise.lowering.kernels.work import Work
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.contract import Tile, contract, tile_of
 from shapewise.lowering.loops.elementary import ROUNDER
@@ -26,50 +27,60 @@ from shapewise.lowering.loops.lanes import across_lanes
 from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
-from shapewise.machine.target import SUMS_IN_FLIGHT
+from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
 _QUAD = 4
 _SMALLEST_SCALE = 1.1754944e-38
 # 16 bits hold this many pair sums of a 4-bit weight and an activation: 8 * 2 * 15 * 127 < 2^15.
 _QUADS_PER_SHORT_SUM = 8
-_INPUTS_PER_CACHE_BLOCK = 2048
+_RUNS_PER_CACHE_BLOCK = 8
 
 
-def quantize_rows(b: Builder, x: Rows, rows: Size, layout: Panels, threads: int) -> Rows:
+def quantized_words(layout: Panels) -> int:
+    return layout.padded_depth // _QUAD + 2 * layout.blocks
+
+
+def quantize_row(b: Builder, source: View, out: View, layout: Panels) -> None:
     quads = layout.padded_depth // _QUAD
-    quantized = temporary(b, (rows, quads + 2 * layout.blocks), I32)
-    with b.parallel("quantize", (rows,), threads, layout.padded_depth * 16) as (row,):
-        source, out = x(row), quantized[row]
-        for block, first, count in block_inputs(b, layout):
-            largest, poison = Variable(b.splat(0)), Variable(b.splat(0))
-            for at, size in b.tiles(count, b.lanes):
-                value = source.load(first + at, size)
-                largest.value = value.max(0 - value).max(largest.value)
-                poison.value = value.fma(0, poison.value)  # NaN if any input is not finite
-            scale = b.splat(_SMALLEST_SCALE).max(across_lanes(largest.value, Vec.max) * (1 / 127))
-            inverse, total = 1 / scale, Variable(poison.value)
-            for at, size in b.tiles(layout.block, b.lanes):
-                value = source.load(first + at, b.min(size, count - at))
-                rounded = (value * inverse).max(-127).min(127) + ROUNDER
-                total.value += rounded - ROUNDER
-                words = rounded.bits_as(I32).to(I8).bits_as(I32)
-                out.store((block * layout.block + at) // _QUAD, words, size // _QUAD)
-            block_sum = across_lanes(total.value, Vec.__add__)
-            factors = block_sum.fma(0, scale).shuffle([0, b.lanes], block_sum)
-            out.store(quads + 2 * block, factors.bits_as(I32))
-    return quantized.__getitem__
+    for block, first, count in block_inputs(b, layout):
+        largest, poison = Variable(b.splat(0)), Variable(b.splat(0))
+        for at, size in b.tiles(count, b.lanes):
+            value = source.load(first + at, size)
+            largest.value = value.max(0 - value).max(largest.value)
+            poison.value = value.fma(0, poison.value)  # NaN if any input is not finite
+        scale = b.splat(_SMALLEST_SCALE).max(across_lanes(largest.value, Vec.max) * (1 / 127))
+        inverse, total = 1 / scale, Variable(poison.value)
+        for at, size in b.tiles(layout.block, b.lanes):
+            value = source.load(first + at, b.min(size, count - at))
+            rounded = (value * inverse).max(-127).min(127) + ROUNDER
+            total.value += rounded - ROUNDER
+            words = rounded.bits_as(I32).to(I8).bits_as(I32)
+            out.store((block * layout.block + at) // _QUAD, words, size // _QUAD)
+        block_sum = across_lanes(total.value, Vec.__add__)
+        factors = block_sum.fma(0, scale).shuffle([0, b.lanes], block_sum)
+        out.store(quads + 2 * block, factors.bits_as(I32))
 
 
-class Integer(Multiplier):
-    """Multiplies rows from `quantize_rows`. Weights go from their words straight into byte dot products."""
+class Integer(Multiplier[PackedWeights]):
+    """Multiplies rows from `quantize_row`. Weights go from their words straight into byte dot products."""
 
-    def __init__(self, b: Builder, weights: Weights, plan: Plan) -> None:
-        assert isinstance(weights, PackedWeights)
-        self.weights, self.layout, height = weights, weights.layout, min(plan.tile_rows, MAX_DIRECT_ROWS)
-        panels = panels_per_tile(b, weights, height, SUMS_IN_FLIGHT // 2)
-        step = even_step(b, weights, LONG_STEP if plan.block_rows <= height else _INPUTS_PER_CACHE_BLOCK)
-        super().__init__(b, height, weights.width * panels, step, panels)
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        height = min(plan.tile_rows, MAX_DIRECT_ROWS)
+        panels = operands.panels_per_tile(height, SUMS_IN_FLIGHT // 2, target)
+        step = operands.runs(RUNS_PER_STREAM if plan.block_rows <= height else _RUNS_PER_CACHE_BLOCK, target)
+        return Tiling(plan.block_rows, height, operands.width * panels, step, panels)
 
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        quads = cover.vectors * operands.depth / _QUAD
+        is_split = operands.element.bits == 8 and target.byte_dot in ("pairs", "none")
+        work.add(byte_dot=cover.rows * quads * (1 + is_split), decode=cover.passes * quads)
+        work.add(move=2 * cover.rows * cover.vectors * operands.depth / operands.block)
+
+    def __init__(self, b: Builder, weights: PackedWeights, tiling: Tiling) -> None:
+        super().__init__(b, weights, tiling)
+        self.layout = weights.layout
         bits, byte_dot = weights.element.bits, b.target.byte_dot
         self.has_short_sums = bits == 4 and byte_dot == "pairs"
         self.bytes = U8 if byte_dot == "vnni" or self.has_short_sums else I8

@@ -1,45 +1,47 @@
-"""Lowering the products: find their rows and weights, and pick the multiplier that the plan names."""
+"""Lowering the products: find their rows, their weights and where their results go."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shapewise.dialects.elements import F8, element_of
-from shapewise.dialects.panels import Panels, panels_of
+from shapewise.dialects.elements import F8, F32, element_of
+from shapewise.dialects.panels import panels_of
 from shapewise.dialects.plan import PRODUCT_KERNELS, Plan
 from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
 from shapewise.lowering.formats.pack import dequantize
 from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weights
 from shapewise.lowering.kernels.family import Family, OpRules, each_within
+from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.kernels.problem import Kind
-from shapewise.lowering.kernels.product.activations import widen_rows
-from shapewise.lowering.kernels.product.describe import describe_grouped, describe_matmul, describe_qmatmul
+from shapewise.lowering.kernels.product.activations import widen_row
+from shapewise.lowering.kernels.product.describe import (
+    asks_for_int8,
+    describe_grouped,
+    describe_matmul,
+    describe_qmatmul,
+    has_one_matrix,
+    operands_of,
+    shared_input,
+    why_not_siblings,
+)
 from shapewise.lowering.kernels.product.experts import groups_by_count, groups_by_id, zero_padding
-from shapewise.lowering.kernels.product.frame import Choice, Multiplier, Product, multiply
-from shapewise.lowering.kernels.product.integer import Integer, quantize_rows
-from shapewise.lowering.kernels.product.multipliers import Blocked, Dotted, Swept
-from shapewise.lowering.kernels.product.plans import product_plans
-from shapewise.lowering.kernels.product.streamed import Streamed
+from shapewise.lowering.kernels.product.frame import (
+    Product,
+    RowStore,
+    Store,
+    into_rows,
+    multiply_experts,
+    multiply_matrices,
+    multiply_siblings,
+)
+from shapewise.lowering.kernels.product.inputs import Recipe, input_for
+from shapewise.lowering.kernels.product.plans import is_invariant, product_plans
+from shapewise.lowering.kernels.product.schedule import product_schedule
 from shapewise.lowering.kernels.product.work import product_work
 from shapewise.lowering.kernels.rows.describe import describe_rows
 from shapewise.lowering.kernels.values import Values, rows_of
-from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size, identical, static
-from shapewise.lowering.loops.staging import Rows
+from shapewise.lowering.loops.indices import Size, product, static
+from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import View
-
-
-def direct(b: Builder, weights: Weights, plan: Plan) -> Multiplier:
-    """Whichever reads these weights in the order that they lie in."""
-    if isinstance(weights, PackedWeights):
-        return Streamed(b, weights, plan)
-    return Dotted(b, weights, plan) if weights.runs_along_depth else Swept(b, weights, plan)
-
-
-def float_choices(plan: Plan) -> list[Choice]:
-    if plan.kernel == "direct":
-        return [(direct, plan)]
-    few: list[Choice] = [(direct, replace(plan, tile_rows=rows, block_rows=rows)) for rows in (1, 2, 4)]
-    return [*(few if plan.kernel == "adaptive" and plan.align_rows == 1 else []), (Blocked, plan)]
 
 
 def _packed_weights(values: Values, op: WeightedOp, plan: Plan) -> PackedWeights:
@@ -55,71 +57,98 @@ def _packed_weights(values: Values, op: WeightedOp, plan: Plan) -> PackedWeights
     )
 
 
-def _float_rows(values: Values, x: View, layout: Panels, plan: Plan) -> Rows:
-    """The rows of x, padded like the weights."""
-    count, rows = rows_of(x)
-    return (
-        rows
-        if layout.padded_depth == layout.depth
-        else widen_rows(values.b, rows, count, layout, plan.threads)
-    )
+def _matrices(values: Values, op: MatmulOp) -> View:
+    """Its second operand, as [..., N, K]."""
+    w = values[op.b]
+    return w.with_unit_axis(0) if len(w.shape) == 1 else w if op.transpose_b else w.transposed
 
 
-def _multiply_rows(
-    values: Values, op: MatmulOp | QMatmulOp, x: Rows, weights: Weights, choices: list[Choice]
-) -> None:
-    """Every row of the result, whatever its leading axes, against one matrix."""
-    out = values.define(op.result)
-    bias = values.optional(op.bias, out.shape)
-    rows, results = rows_of(out)
-    product = Product(rows, x, weights, results, rows_of(bias)[1] if bias else None)
-    multiply(values.b, "matmul", (), (rows, weights.columns, weights.depth), lambda _: product, choices)
+def _one_matrix(values: Values, op: MatmulOp | QMatmulOp, plan: Plan) -> Weights:
+    if isinstance(op, QMatmulOp) or panels_of(op.b.type):
+        return _packed_weights(values, op, plan)
+    w = _matrices(values, op)
+    return DenseWeights(w[(0,) * (len(w.shape) - 2)])
+
+
+def _store_rows(values: Values, ops: Sequence[MatmulOp | QMatmulOp]) -> Store:
+    """Adds each op's bias, and hands the results on together."""
+    sink = values.sink(*(op.result for op in ops))
+    biases = [values.optional(op.bias, sink.shape) for op in ops]
+
+    def store_row(row: Size) -> RowStore:
+        addends = [rows_of(bias)[1](row) if bias else None for bias in biases]
+        plain, point = sink.view and into_rows(rows_of(sink.view)[1])(row), sink.point(row)
+
+        def store(column: Size, count: Size, sums: Sequence[Vec]) -> None:
+            sums = [
+                total + bias.load_broadcast(column, count) if bias else total
+                for total, bias in zip(sums, addends)
+            ]
+            if plain:
+                plain(column, count, sums)
+            else:
+                sink.store([*point, column], -1, count, *sums)
+
+        return store
+
+    return store_row
+
+
+def lower_siblings(values: Values, ops: Sequence[MatmulOp | QMatmulOp], plan: Plan) -> None:
+    """Every row of one x, whatever its leading axes, against one matrix for each op."""
+    b, x = values.b, ops[0].operands[0]
+    weights = {op: _one_matrix(values, op, plan) for op in ops}
+    schedules = {
+        op: product_schedule(operands_of(b, weights[op], asks_for_int8(op)), b.target, plan) for op in ops
+    }
+    rows, inputs = product(values.shapes[x][:-1]), input_for(values, x, weights[ops[0]], schedules[ops[0]])
+    products = [
+        (
+            Product(rows, inputs, [weights[op] for op in group], _store_rows(values, group)),
+            [schedules[op] for op in group],
+        )
+        for group in values.together(ops)
+    ]
+    multiply_siblings(b, "matmul", products)
 
 
 def lower_matmul(values: Values, op: MatmulOp, plan: Plan) -> None:
-    x = values[op.a]
-    if panels_of(op.b.type):
-        packed = _packed_weights(values, op, plan)
-        _multiply_rows(values, op, _float_rows(values, x, packed.layout, plan), packed, float_choices(plan))
+    if has_one_matrix(op):
+        lower_siblings(values, [op], plan)
         return
-    w = values[op.b]
-    is_vector = len(w.shape) == 1
-    w = w.with_unit_axis(0) if is_vector else w if op.transpose_b else w.transposed
-    if not op.streams_a and not is_vector and all(identical(size, 1) for size in w.shape[:-2]):
-        matrix = w[(0,) * (len(w.shape) - 2)]
-        _multiply_rows(values, op, rows_of(x)[1], DenseWeights(matrix), float_choices(plan))
-        return
-
-    def as_matrices(result: View) -> View:
-        result = result.with_unit_axis(len(result.shape)) if is_vector else result
-        result = result.with_unit_axis(len(result.shape) - 1) if len(values.shapes[op.a]) == 1 else result
-        return result.transposed if op.streams_a else result
-
-    out = as_matrices(values.define(op.result))
-    bias = as_matrices(values[op.bias].broadcast(values.shapes[op.result])) if op.bias else None
-    x = x.with_unit_axis(0) if len(x.shape) == 1 else x
-    x, w = (
-        operand.broadcast((*out.shape[:-2], *operand.shape[-2:]))
-        for operand in ((w, x) if op.streams_a else (x, w))
+    x, w, sink = values[op.a], _matrices(values, op), values.sink(op.result)
+    bias, has_rows, has_columns = (
+        values.optional(op.bias, sink.shape),
+        len(x.shape) > 1,
+        len(values.shapes[op.b]) > 1,
     )
-    *batch, rows, columns = out.shape
-    w = replace(w, shape=(*batch, columns, x.shape[-1]))
+    batch = sink.shape[: len(sink.shape) - has_rows - has_columns]
+    x = x if has_rows else x.with_unit_axis(0)
+    x, w = (
+        matrices.broadcast((*batch, *matrices.shape[-2:]))
+        for matrices in ((w, x) if op.streams_a else (x, w))
+    )
+    w = replace(w, shape=(*w.shape[:-1], x.shape[-1]))
+    lanes_axis = -1 - (op.streams_a and has_columns)
 
     def product_at(point: Sequence[Size]) -> Product:
-        addend = bias[point].__getitem__ if bias else None
-        return Product(rows, x[point].__getitem__, DenseWeights(w[point]), out[point].__getitem__, addend)
+        def store_row(row: Size) -> RowStore:
+            def store(column: Size, count: Size, sums: Sequence[Vec]) -> None:
+                i, j = (column, row) if op.streams_a else (row, column)
+                place, total = [*point, *[i] * has_rows, *[j] * has_columns], sums[0]
+                if bias:
+                    total += line_through(bias, place, lanes_axis).load_broadcast(0, count)
+                sink.store(place, lanes_axis, count, total)
 
-    multiply(values.b, "matmul", batch, (rows, columns, x.shape[-1]), product_at, float_choices(plan))
+            return store
+
+        return Product(x.shape[-2], x[point].__getitem__, [DenseWeights(w[point])], store_row)
+
+    multiply_matrices(values.b, "matmul", plan, w, x.shape[-2], product_at)
 
 
 def lower_qmatmul(values: Values, op: QMatmulOp, plan: Plan) -> None:
-    x, weights = values[op.x], _packed_weights(values, op, plan)
-    if op.activations == "int8" and plan.kernel == "direct":
-        count, rows = rows_of(x)
-        quantized = quantize_rows(values.b, rows, count, weights.layout, plan.threads)
-        _multiply_rows(values, op, quantized, weights, [(Integer, plan)])
-    else:
-        _multiply_rows(values, op, _float_rows(values, x, weights.layout, plan), weights, float_choices(plan))
+    lower_siblings(values, [op], plan)
 
 
 def lower_dequantize(values: Values, op: DequantizeOp, plan: Plan) -> None:
@@ -127,31 +156,35 @@ def lower_dequantize(values: Values, op: DequantizeOp, plan: Plan) -> None:
 
 
 def lower_grouped_matmul(values: Values, op: GroupedMatmulOp, plan: Plan) -> None:
-    b, weights, out = values.b, _packed_weights(values, op, plan), values.define(op.result)
-    experts, (count, results) = static(values.shapes[op.w][0]), rows_of(out)
+    b, weights, sink = values.b, _packed_weights(values, op, plan), values.sink(op.result)
+    experts, (count, x) = static(values.shapes[op.w][0]), rows_of(values[op.x])
     if op.group_ids:
         groups = groups_by_id(b, values[op.group_ids], experts)
     else:
-        groups = groups_by_count(b, values[op.named_operands["row_counts"]], out.shape[1])
-    source, layout = values[op.x], weights.layout
-    x = rows_of(source)[1]
-    if op.row_scales or source.element is F8 or layout.padded_depth != layout.depth:
-        scales = (rows_of(values[op.row_scales])[1], op.block_shape[-1]) if op.row_scales else None
-        x = widen_rows(b, x, count, layout, plan.threads, scales, lambda row: groups.is_padding(row) >= 0)
-    zero_padding(b, groups, results, count, weights.columns, plan.threads)
+        groups = groups_by_count(b, values[op.named_operands["row_counts"]], sink.shape[1])
+    schedule, given = product_schedule(operands_of(b, weights), b.target, plan), x
 
-    def product_at(point: Sequence[Size]) -> Product:
-        (expert,) = point
+    def widen(row: Size, into: View) -> None:
+        with b.when(groups.is_padding(row) >= 0):
+            scales = (rows_of(values[op.row_scales])[1](row), op.block_shape[-1]) if op.row_scales else None
+            widen_row(b, given(row), into, weights.layout, scales)
+
+    def store_row(row: Size) -> RowStore:
+        point = sink.point(row)
+        return lambda column, count, sums: sink.store([*point, column], -1, count, *sums)
+
+    def product_of(expert: Size) -> Product:
         return Product(
             groups.count(expert),
             lambda i: x(groups.row(expert, i)),
-            weights.expert(expert),
-            lambda i: results(groups.row(expert, i)),
+            [weights.expert(expert)],
+            lambda i: store_row(groups.row(expert, i)),
         )
 
-    multiply(
-        b, "experts", (experts,), (None, weights.columns, weights.depth), product_at, float_choices(plan)
-    )
+    if op.row_scales or element_of(op.x) is F8 or schedule.converts_x:
+        x = Recipe("widen rows", weights.depth, F32, widen).in_memory(b, count, plan.threads)
+    zero_padding(b, groups, store_row, count, weights.columns, plan.threads)
+    multiply_experts(b, schedule, experts, product_of)
 
 
 def _guard_grouped(values: Values, op: GroupedMatmulOp) -> None:
@@ -162,12 +195,15 @@ def _guard_grouped(values: Values, op: GroupedMatmulOp) -> None:
 PRODUCT = Family(
     kinds=(Kind.MATMUL, Kind.QMATMUL, Kind.GROUPED_MATMUL),
     ops={
-        MatmulOp: OpRules(describe_matmul, lower_matmul),
-        QMatmulOp: OpRules(describe_qmatmul, lower_qmatmul),
+        MatmulOp: OpRules(describe_matmul, lower_matmul, has_epilogue=True, prologue=shared_input),
+        QMatmulOp: OpRules(describe_qmatmul, lower_qmatmul, has_epilogue=True, prologue=shared_input),
         DequantizeOp: OpRules(describe_rows, lower_dequantize),
-        GroupedMatmulOp: OpRules(describe_grouped, lower_grouped_matmul, _guard_grouped),
+        GroupedMatmulOp: OpRules(describe_grouped, lower_grouped_matmul, _guard_grouped, has_epilogue=True),
     },
     kernels=lambda problem, fused: PRODUCT_KERNELS,
     plans=product_plans,
     work=product_work,
+    is_invariant=is_invariant,
+    emit_siblings=lower_siblings,
+    why_not_siblings=why_not_siblings,
 )

@@ -2,40 +2,63 @@
 
 from collections.abc import Sequence
 
-from shapewise.dialects.panels import MAX_BLOCK
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.weights import PackedWeights
-from shapewise.lowering.kernels.product.frame import Block, RowTile
-from shapewise.lowering.kernels.product.multipliers import (
-    LONG_STEP,
+from shapewise.lowering.kernels.product.multiplier import Block, RowTile, Staging
+from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
-    UNROLL,
-    Staging,
-    even_step,
-    panels_per_tile,
+    RUNS_PER_STREAM,
+    Cover,
+    Operands,
+    Tiling,
 )
-from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.contract import Tile, contract, tile_of
+from shapewise.lowering.kernels.work import Work
+from shapewise.lowering.loops.contract import UNROLL, Tile, contract, tile_of
 from shapewise.lowering.loops.indices import Size, constant_part
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import View
-from shapewise.machine.target import SUMS_IN_FLIGHT
+from shapewise.machine.target import SUMS_IN_FLIGHT, Target
+
+_ROWS_TO_HIDE_DECODING = 8  # weights are decoded on other ports, while the rows are multiplied
 
 
-class Streamed(Staging):
+class Streamed(Staging[PackedWeights]):
     """For a few rows. Packed weights are decoded in registers on their one way through."""
 
-    def __init__(self, b: Builder, weights: PackedWeights, plan: Plan) -> None:
-        height, self.weights, self.factor = min(plan.tile_rows, MAX_DIRECT_ROWS), weights, 1 / weights.gain
-        panels = panels_per_tile(b, weights, height, SUMS_IN_FLIGHT)
-        super().__init__(b, plan, height, weights.width * panels, even_step(b, weights, LONG_STEP), panels)
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        height = min(plan.tile_rows, MAX_DIRECT_ROWS)
+        panels, step = (
+            operands.panels_per_tile(height, SUMS_IN_FLIGHT, target),
+            operands.runs(RUNS_PER_STREAM, target),
+        )
+        return Tiling(
+            plan.block_rows,
+            height,
+            operands.width * panels,
+            step,
+            panels,
+            operands.block or operands.run(target),
+        )
+
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        weights = cover.vectors * operands.depth
+        if operands.element.bits <= 8:
+            work.add(decode=max(0, cover.passes - cover.rows / _ROWS_TO_HIDE_DECODING) * weights)
+        else:
+            work.add(load=cover.passes * weights)
+        work.add(
+            multiply=cover.rows * weights, move=cover.rows * weights / cover.tiling.terms + cover.x_vectors
+        )
+
+    @property
+    def factor(self) -> float:
+        return 1 / self.weights.gain
 
     def multiply(self, block: Block, tile: RowTile) -> None:
         b, layout = self.b, self.weights.layout
-        size, columns = (
-            layout.block if layout.group else MAX_BLOCK,
-            [block.column + at for at in self.offsets(block)],
-        )
+        size, columns = self.tiling.terms, [block.column + at for at in self.offsets(block)]
         with b.loop(0, block.depth, size) as first:
             x, start = [row.after(first) for row in tile.x], block.start + first
             depth = size if layout.group else b.min(size, block.depth - first)

@@ -1,0 +1,107 @@
+"""The sums of one task: its cache blocks, panels and row tiles. They gather in f32 scratch."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from shapewise.dialects.panels import ceil_div, round_up
+from shapewise.lowering.formats.weights import Weights
+from shapewise.lowering.kernels.product.multiplier import Block, RowTile
+from shapewise.lowering.kernels.product.schedule import Method, ProductSchedule
+from shapewise.lowering.kernels.product.tiling import Tiling
+from shapewise.lowering.loops.buffers import scratch
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.indices import Size, static
+from shapewise.lowering.loops.staging import Rows, vectors
+from shapewise.lowering.loops.vectors import Vec
+from shapewise.lowering.loops.views import CACHE_LINE, View
+
+
+class Task(NamedTuple):
+    first_row: Size
+    rows: Size
+    first_column: Size
+    columns: Size
+
+
+def sum_task(b: Builder, schedule: ProductSchedule, x: Rows, weights: Weights, task: Task) -> View:
+    """`x @ weights.T` over the task's columns. `x` gives the task's rows, from 0."""
+    tilings = [method.tiling for method in schedule.methods]
+    width = math.lcm(b.lanes, *(tiling.width for tiling in tilings))
+    rows = max(round_up(tiling.block_rows, tiling.height) for tiling in tilings)
+    sums, served = _sums(b, rows, round_up(schedule.block_columns, width)), 0
+    for method in schedule.methods:
+        with b.when((served == 0 or task.rows > served) & (task.rows <= method.tiling.block_rows)):
+            _sum_with(b, method, x, weights, task, round_up(task.rows, schedule.align_rows), sums)
+        served = method.tiling.block_rows
+    return sums
+
+
+def _sums(b: Builder, rows: int, columns: int) -> View:
+    # A spare line keeps the rows of a tile out of each other's cache sets.
+    return scratch(b, "sums", rows, columns + CACHE_LINE // 4).window((), (rows, columns))
+
+
+def _sum_with(
+    b: Builder, method: Method, x: Rows, weights: Weights, task: Task, rows: Size, sums: View
+) -> None:
+    multiplier, tiling = method.multiplier(b, weights, method.tiling), method.tiling
+    panels, tiles = ceil_div(task.columns, tiling.width), ceil_div(rows, tiling.height)
+    _update(b, sums, tiles * tiling.height, lambda row, at: b.splat(0))
+    for start in _cache_blocks(b, method, weights.depth, sums, task.rows):
+        depth = b.min(tiling.depth_step, weights.depth - start)
+        staged = multiplier.rows(lambda row: x(b.min(row, task.rows - 1)), rows, start, depth)
+        with b.loop(0, panels) as panel:
+            is_last, at = panel + 1 >= panels, panel * multiplier.piece
+            following = (
+                task.first_column + b.select(is_last, 0, at + multiplier.piece),
+                start + b.select(is_last, depth, 0),
+            )
+            multiplier.prepare(
+                block := Block(task.first_column + at, start, depth, panel, panels, *following)
+            )
+            for top, height in _row_tiles(b, rows, tiling):
+                tile = (
+                    [staged(top + i) for i in range(height)],
+                    [sums[top + i].after(at) for i in range(height)],
+                )
+                multiplier.multiply(block, RowTile(*tile, top // tiling.height, tiles))
+
+
+def _cache_blocks(b: Builder, method: Method, depth: Size, sums: View, rows: Size) -> Iterator[Size]:
+    """The first input of each. Long sums go in two levels, which are joined after the last."""
+    earlier, is_long = _sums(b, *map(static, sums.shape)), depth > method.span
+
+    def total(row: Size, at: Size) -> Vec:
+        return earlier[row].load(at) + sums[row].load(at)
+
+    with b.when(is_long):
+        _update(b, earlier, rows, lambda row, at: b.splat(0))
+    with b.loop(0, depth, method.tiling.depth_step) as start:
+        with b.when(is_long & (start > 0) & b.equal(start % method.span, 0)):
+            _update(b, earlier, rows, total)
+            _update(b, sums, rows, lambda row, at: b.splat(0))
+        yield start
+    with b.when(is_long):
+        _update(b, sums, rows, total)
+
+
+def _update(b: Builder, sums: View, rows: Size, value: Callable[[Size, Size], Vec]) -> None:
+    with b.loop(0, rows) as row:
+        for at, _ in vectors(b, sums.shape[1]):
+            sums[row].store(at, value(row, at))
+
+
+def _row_tiles(b: Builder, rows: Size, tiling: Tiling) -> Iterator[tuple[Size, int]]:
+    """(first row, height) of each tile. If the rows are static, the last fits exactly."""
+    if isinstance(rows, int):
+        yield from ((top, static(count)) for top, count in b.tiles(rows, tiling.height))
+        return
+    tallest, *shorter = *tiling.heights, 0
+    whole = (rows + tallest - 1 - shorter[0]) // tallest * tallest
+    with b.loop(0, whole, tallest) as top:
+        yield top, tallest
+    for height, below in pairwise(shorter):
+        with b.when((rows - whole > below) & (rows - whole <= height)):
+            yield whole, height

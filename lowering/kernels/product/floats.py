@@ -1,0 +1,127 @@
+"""The multipliers for many float rows, and for a few against weights in the caller's memory."""
+
+from shapewise.dialects.elements import F32
+from shapewise.dialects.panels import ceil_div, round_up
+from shapewise.dialects.plan import Plan
+from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weights
+from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile, Staging, accumulate
+from shapewise.lowering.kernels.product.tiling import (
+    MAX_DIRECT_ROWS,
+    RUNS_PER_STREAM,
+    Cover,
+    Operands,
+    Order,
+    Tiling,
+)
+from shapewise.lowering.kernels.work import Work, slots
+from shapewise.lowering.loops.buffers import scratch
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.contract import UNROLL, contract, dot_columns, dot_products
+from shapewise.lowering.loops.indices import Size, constant_part
+from shapewise.lowering.loops.vectors import Vec
+from shapewise.machine.target import SUMS_IN_FLIGHT, Target
+
+_ROWS_IN_PLACE = 8  # as many streams as hardware prefetchers follow well
+
+
+class Blocked(Staging[Weights]):
+    """For many rows. A block of x and a panel of weights become f32 once, and stay in cache."""
+
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        height = min(plan.tile_rows, target.tile_height(operands.width // target.lanes))
+        return Tiling(plan.block_rows, height, operands.width, operands.run(target))
+
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        across, depth = cover.tiling.width // target.lanes, operands.depth
+        panels, weights = cover.vectors / across, cover.row_blocks * cover.vectors * depth
+        if operands.order is Order.ALONG_K:
+            work.add(transpose=weights)
+        elif operands.order is Order.PACKED and operands.element is F32 and not operands.block:
+            work.add(fetch=weights)
+        else:
+            work.add(stage=weights, move=weights / 2 * (operands.element.bits == 4))  # splitting bytes in two
+        steps = sum(count * slots(height, across) for height, count in cover.tiles.items())
+        work.add(
+            multiply=steps * panels * depth, broadcast=cover.rows * panels * depth, stage=cover.x_vectors
+        )
+        work.add(tile=cover.passes * panels * ceil_div(depth, cover.tiling.depth_step))
+
+    def __init__(self, b: Builder, weights: Weights, tiling: Tiling) -> None:
+        super().__init__(b, weights, tiling)
+        self.staged = scratch(b, "panel", round_up(tiling.depth_step, b.lanes), self.width)
+        self.in_place = weights if isinstance(weights, PackedWeights) and weights.is_plain_f32 else None
+
+    def prepare(self, block: Block) -> None:
+        if not self.in_place:
+            self.weights.stage(self.b, block.column, block.start, block.depth, self.staged)
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        def weight(vector: int, k: Size) -> Vec:
+            if self.in_place:
+                return self.in_place.word(block.column + vector * self.b.lanes, block.start + k)
+            return self.staged[k].load(vector * self.b.lanes)
+
+        def prefetch(k: Size) -> None:
+            self._prefetch_next_panel(block, tile, k)
+
+        sums = contract(
+            self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, ahead=prefetch
+        )
+        self.add(block, tile, sums)
+
+    def _prefetch_next_panel(self, block: Block, tile: RowTile, k: Size) -> None:
+        """The first few tiles each fetch a share, at a pace that memory can keep."""
+        b, weights = self.b, self.weights
+        if b.range(weights.columns).high * b.range(weights.depth).high * 4 > b.target.l1_bytes:
+            offset, pace = constant_part(k) % UNROLL, ceil_div(UNROLL, b.clamp(tile.tiles, 1, UNROLL))
+            progress = (b.min(tile.number, UNROLL - 1) * (block.depth // UNROLL) + k // UNROLL) * pace
+            weights.prefetch(block.next_column, block.next_start + progress, k - offset, offset)
+
+
+class Swept(Staging[DenseWeights]):
+    """For a few rows, against weights that lie along N in the caller's memory: read a few rows at a time."""
+
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        height = min(plan.tile_rows, MAX_DIRECT_ROWS)
+        width = operands.width * operands.panels_per_tile(height, SUMS_IN_FLIGHT, target)
+        return Tiling(plan.block_rows, height, width, max(_ROWS_IN_PLACE, target.lanes))
+
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        weights = cover.vectors * operands.depth
+        work.add(multiply=cover.rows * weights, load=cover.passes * weights)
+        work.add(move=cover.rows * weights / cover.tiling.depth_step + cover.x_vectors)
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        def weight(vector: int, k: Size) -> Vec:
+            return self.weights.load(block.column + vector * self.b.lanes, block.start + k)
+
+        sums = contract(self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, 1)
+        self.add(block, tile, sums)
+
+
+class Dotted(Multiplier[DenseWeights]):
+    """For a few rows, against weights that lie along K in the caller's memory: K goes in the lanes."""
+
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        height = min(plan.tile_rows, MAX_DIRECT_ROWS)
+        width = dot_columns(target, height)
+        return Tiling(plan.block_rows, height, width, operands.runs(RUNS_PER_STREAM, target), pieces=width)
+
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        weights = cover.vectors * round_up(operands.depth, target.lanes)
+        work.computed = cover.rows * weights * target.lanes
+        work.add(multiply=cover.rows * weights, load=cover.passes * weights)
+        work.add(lane_sum=cover.rows * cover.vectors * target.lanes, tile=cover.passes * cover.vectors)
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        rows = [
+            self.weights.row(block.column + i * block.panels).after(block.start) for i in range(self.width)
+        ]
+        for sums, part in zip(tile.sums, dot_products(self.b, tile.x, rows, block.depth)):
+            accumulate(sums.spaced(block.panels), 0, part)

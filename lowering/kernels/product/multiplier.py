@@ -1,0 +1,104 @@
+"""What the accumulation asks of a way to bring operands to the microkernel."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from shapewise.dialects.panels import round_up
+from shapewise.dialects.plan import Plan
+from shapewise.lowering.formats.weights import Weights
+from shapewise.lowering.kernels.product.tiling import Cover, Operands, Tiling
+from shapewise.lowering.kernels.work import Work
+from shapewise.lowering.loops.buffers import scratch
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.contract import Tile, tile_of
+from shapewise.lowering.loops.indices import Size
+from shapewise.lowering.loops.staging import Rows, stage_row
+from shapewise.lowering.loops.vectors import Vec
+from shapewise.lowering.loops.views import CACHE_LINE, View
+from shapewise.machine.target import Target
+
+WeightsT = TypeVar("WeightsT", bound=Weights)
+
+
+class Block(NamedTuple):
+    """The weights of one tile's columns over one cache block's inputs, and where the next ones start."""
+
+    column: Size
+    start: Size
+    depth: Size
+    panel: Size
+    """Its number among the `panels` of the task."""
+    panels: Size
+    next_column: Size
+    next_start: Size
+
+
+class RowTile(NamedTuple):
+    """Some rows of x and of the sums, from the block's first input and column on."""
+
+    x: Sequence[View]
+    sums: Sequence[View]
+    number: Size
+    """Its number among the `tiles` that share the block."""
+    tiles: Size
+
+
+def accumulate(sums: View, at: Size, part: Vec, scale: Vec | None = None) -> None:
+    before = sums.raw(at, lanes=part.lanes)
+    sums.store(at, part.fma(scale, before) if scale else part + before)
+
+
+class Multiplier(Generic[WeightsT]):
+    """The schedule takes its `tile`, which both `count` and an instance's code then follow."""
+
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        raise NotImplementedError
+
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        raise NotImplementedError
+
+    def __init__(self, b: Builder, weights: WeightsT, tiling: Tiling) -> None:
+        self.b, self.weights, self.tiling = b, weights, tiling
+        self.width, self.piece = tiling.width, tiling.width // tiling.pieces
+
+    def offsets(self, block: Block) -> list[Size]:
+        """Where each of a tile's vectors starts, from the block's column."""
+        lanes = range(0, self.width, self.b.lanes)
+        return [lane // self.piece * self.piece * block.panels + lane % self.piece for lane in lanes]
+
+    def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
+        """Prepare x for a cache block. A tile may ask for rows past `count`."""
+        return lambda row: x(row).after(start)
+
+    def prepare(self, block: Block) -> None:
+        """Do what all the row tiles of a block share."""
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        raise NotImplementedError
+
+    def zeros(self, tile: RowTile) -> Tile:
+        return tile_of(len(tile.x), self.width // self.b.lanes, self.b.splat(0))
+
+    def add(self, block: Block, tile: RowTile, parts: Tile, scales: Sequence[Vec | None] = ()) -> None:
+        for sums, row in zip(tile.sums, parts):
+            for lane, part, scale in zip(self.offsets(block), row, scales or [None] * len(row)):
+                accumulate(sums, lane, part, scale)
+
+
+class Staging(Multiplier[WeightsT]):
+    """Copies each block of x to scratch, as f32 and times `factor`."""
+
+    @property
+    def factor(self) -> float:
+        return 1
+
+    def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
+        b, tiling, size = self.b, self.tiling, round_up(self.tiling.depth_step, self.b.lanes)
+        # A spare line keeps the rows of a tile out of each other's cache sets.
+        size += CACHE_LINE // 4 * (size % 128 == 0)
+        staged = scratch(b, "x", round_up(tiling.block_rows, tiling.height), size)
+        with b.loop(0, round_up(count, tiling.height)) as row:
+            stage_row(b, x(row).after(start), depth, staged[row], self.factor)
+        return staged.__getitem__

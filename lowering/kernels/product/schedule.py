@@ -1,0 +1,85 @@
+"""A plan resolved for one product: all that its work count and its emitter both need."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from shapewise.dialects.panels import ceil_div, round_up
+from shapewise.dialects.plan import Plan, ProductKernel
+from shapewise.lowering.kernels.product.floats import Blocked, Dotted, Swept
+from shapewise.lowering.kernels.product.integer import Integer
+from shapewise.lowering.kernels.product.multiplier import Multiplier
+from shapewise.lowering.kernels.product.streamed import Streamed
+from shapewise.lowering.kernels.product.tiling import RUNS_PER_STREAM, Operands, Order, Tiling
+from shapewise.machine.target import Target
+
+WIDEST_PANEL = 32
+LEAST_ROWS = 4
+"""A task of fewer rows takes as long, because it waits for its weights."""
+_STEPS_PER_SUM = 128
+_REPEATS_PER_THREAD = 2
+_MOST_INPUTS_IN_SCRATCH = 1 << 20
+_DIRECT: dict[Order, type[Multiplier[Any]]] = {
+    Order.PACKED: Streamed,
+    Order.ALONG_K: Dotted,
+    Order.ALONG_N: Swept,
+}
+"""Whichever reads the weights in the order that they lie in."""
+
+
+class Method(NamedTuple):
+    """For tasks of up to the tiling's `block_rows` that no earlier method takes."""
+
+    multiplier: type[Multiplier[Any]]
+    tiling: Tiling
+    span: int
+    """After this many inputs the recent part of a sum is set aside, which bounds the rounding error."""
+
+
+@dataclass(frozen=True)
+class ProductSchedule:
+    operands: Operands
+    threads: int
+    block_rows: int
+    block_columns: int
+    align_rows: int
+    methods: tuple[Method, ...]
+
+    @property
+    def quantizes(self) -> bool:
+        return self.methods[-1].multiplier is Integer
+
+    @property
+    def column_blocks(self) -> int:
+        return int(ceil_div(self.operands.columns, self.block_columns))
+
+    @property
+    def converts_x(self) -> bool:
+        """Whether rows of x are quantized or padded before they are multiplied."""
+        return self.quantizes or self.operands.is_padded
+
+    @property
+    def prepares_in_task(self) -> bool:
+        """Whether each task computes its rows of x. If not, an earlier kernel computes them for all."""
+        if self.block_rows * self.operands.depth > _MOST_INPUTS_IN_SCRATCH:
+            return False
+        is_few = self.block_rows <= LEAST_ROWS and self.column_blocks <= _REPEATS_PER_THREAD * self.threads
+        return is_few or not self.converts_x
+
+    def method_for(self, rows: int) -> Method:
+        return next(method for method in self.methods if rows <= method.tiling.block_rows)
+
+
+def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductSchedule:
+    block_rows = round_up(plan.block_rows, plan.align_rows)
+    block_columns = min(round_up(plan.block_columns, WIDEST_PANEL), max(1, operands.columns))
+
+    def method(multiplier: type[Multiplier[Any]], block_rows: int, tile_rows: int) -> Method:
+        tiling = multiplier.tile(operands, target, replace(plan, block_rows=block_rows, tile_rows=tile_rows))
+        span = min(2 * RUNS_PER_STREAM * operands.run(target), _STEPS_PER_SUM * tiling.depth_step)
+        return Method(multiplier, tiling, round_up(span, tiling.depth_step))
+
+    direct = Integer if operands.may_quantize else _DIRECT[operands.order]
+    methods = [method(direct if plan.kernel == ProductKernel.DIRECT else Blocked, block_rows, plan.tile_rows)]
+    if plan.kernel == ProductKernel.ADAPTIVE and plan.align_rows == 1:
+        methods[:0] = [method(_DIRECT[operands.order], rows, rows) for rows in (1, 2, 4) if rows < block_rows]
+    return ProductSchedule(operands, plan.threads, block_rows, block_columns, plan.align_rows, tuple(methods))
