@@ -1,14 +1,10 @@
 """Array files: `.npy`, `.npz` and `.safetensors` in, `.npz` out. Plain files are mapped, not copied."""
 
-import io
 import json
-import math
-import mmap
 import os
 import warnings
 import zipfile
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -21,7 +17,6 @@ from shapewise.storage.files import open_atomically
 
 Path = str | os.PathLike[str]
 
-_MAX_HEADER_BYTES = 1 << 16
 # NumPy has no name for these two, and saves them as raw bytes of their size.
 _RAW_ELEMENTS = {np.dtype("V2"): BF16, np.dtype("V1"): F8}
 _SAFETENSORS_DTYPES: dict[str, str | Element] = {
@@ -34,26 +29,16 @@ _SAFETENSORS_DTYPES: dict[str, str | Element] = {
 
 
 def load_arrays(path: Path) -> dict[str, Array]:
-    """The arrays of a file by name, read-only. That of an `.npy` takes the name of the file."""
+    """The arrays of a file by name. That of an `.npy` takes the name of the file."""
     try:
-        with open(path, "rb") as stream:
-            if not os.path.isfile(path):
-                raise ShapewiseError("it is not a regular file")
-            start = stream.read(9)
-            if start.startswith(npy.MAGIC_PREFIX):
-                return {os.path.splitext(os.path.basename(path))[0]: _read_npy(_mapped(stream))}
-            if start.startswith(b"PK"):
-                return _read_npz(stream)
-            if start[8:] == b"{":
-                return _read_safetensors(path, _mapped(stream))
-            if start.startswith(b"\x80"):
-                raise ShapewiseError("it is a pickle, which could run any code; save it with numpy.save")
-            raise ShapewiseError("it is no .npy, .npz or .safetensors file" if start else "it is empty")
+        return {name: _typed(array, name, path) for name, array in _read(path).items()}
     except ShapewiseError as error:
         problem = error.message
     except Exception as error:
         # On damaged bytes, zipfile, zlib, NumPy and safetensors raise a dozen unrelated exceptions.
         problem = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
+        if "pickle" in problem or "Python objects" in problem:
+            problem = "it is no .npy, .npz or .safetensors file of numbers; a pickle could run any code"
     raise ShapewiseError(f"cannot read {os.fspath(path)}: {problem}")
 
 
@@ -103,59 +88,49 @@ class ConversionNote(UserWarning):
     label = "note"
 
 
-def _mapped(stream: Any) -> mmap.mmap:
-    return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+def _read(path: Path) -> Mapping[str, Array]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ShapewiseError("it is not a regular file")
+    with open(path, "rb") as stream:
+        start = stream.read(9)
+    # A safetensors file has no magic: its first 8 bytes are a length, and may look like anything.
+    if start[8:] == b"{" and not start.startswith(npy.MAGIC_PREFIX):
+        return _read_safetensors(path)
+    if isinstance(loaded := np.load(path, mmap_mode="r"), np.ndarray):
+        return {os.path.splitext(os.path.basename(path))[0]: np.asarray(loaded)}
+    with loaded as archive:
+        require_memory(sum(member.file_size for member in archive.zip.infolist()), "unpacking it")
+        return dict(archive)
 
 
-def _read_npy(data: Any) -> Array:
-    header = io.BytesIO(data[:_MAX_HEADER_BYTES])
-    is_old = npy.read_magic(header) == (1, 0)
-    shape, is_fortran, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(header)
-    if dtype.hasobject:
-        raise ShapewiseError("it holds pickled objects, which could run any code; save numbers")
-    dtype = _RAW_ELEMENTS[dtype].dtype if dtype in _RAW_ELEMENTS else dtype
-    return _view(data, header.tell(), shape, dtype, is_fortran)
-
-
-def _read_npz(stream: Any) -> dict[str, Array]:
-    with zipfile.ZipFile(stream) as archive:
-        members = archive.infolist()
-        for member in members:
-            if not member.filename.endswith(".npy"):
-                raise ShapewiseError(
-                    f"its entry {member.filename!r} is no array; pickles, as in .pt, are refused"
-                )
-        require_memory(sum(member.file_size for member in members), "unpacking it")
-        return {member.filename.removesuffix(".npy"): _read_npy(archive.read(member)) for member in members}
-
-
-def _read_safetensors(path: Path, data: mmap.mmap) -> dict[str, Array]:
+def _read_safetensors(path: Path) -> dict[str, Array]:
     from safetensors import safe_open
 
     # The library validates the file, but would copy each array, and cannot give NumPy an FP8 one.
     with safe_open(path, "numpy") as file:
         names = file.keys()
+    data = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(data[:8], "little")
-    header, arrays = json.loads(data[8:start]), {}
+    header, arrays = json.loads(data[8:start].tobytes()), {}
     for name in names:
         entry = header[name]
         if entry["dtype"] not in _SAFETENSORS_DTYPES:
             raise ShapewiseError(f"{name!r} has dtype {entry['dtype']}, which is not supported")
         stored = _SAFETENSORS_DTYPES[entry["dtype"]]
         dtype = np.dtype(stored) if isinstance(stored, str) else stored.dtype
-        arrays[name] = _view(data, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
+        arrays[name] = np.ndarray(entry["shape"], dtype, data, start + entry["data_offsets"][0])
     return arrays
 
 
-def _view(data: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype, is_fortran: bool = False) -> Array:
-    needed, present = math.prod(shape) * dtype.itemsize, len(data) - offset
-    if min(shape, default=0) < 0 or not dtype.itemsize:
-        raise ValueError(f"shape {list(shape)} of {dtype}")
-    if needed > present:
-        raise ShapewiseError(
-            f"it is truncated: shape {list(shape)} needs {needed:,} bytes, but {present:,} follow"
-        )
-    array = np.ndarray(shape, dtype, data, offset, order="F" if is_fortran else "C")
-    if dtype == BOOL.dtype and array.view(np.uint8).max(initial=0) > 1:
+def _typed(array: object, name: str, path: Path) -> Array:
+    if not isinstance(array, np.ndarray):
+        raise ShapewiseError(f"its entry {name!r} is no array; pickles, as in .pt, are refused")
+    if array.dtype == BOOL.dtype and array.view(np.uint8).max(initial=0) > 1:
         raise ValueError("a boolean is neither 0 nor 1")
-    return array
+    if (element := _RAW_ELEMENTS.get(array.dtype)) is F8:
+        note = (
+            f"{os.fspath(path)} does not say which one-byte type {name!r} has, so it is read as "
+            "float8_e4m3fn; convert any other, such as float8_e4m3fnuz, before saving"
+        )
+        warnings.warn(note, ConversionNote, stacklevel=2)
+    return array.view(element.dtype) if element else array

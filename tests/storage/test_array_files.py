@@ -4,10 +4,11 @@ import io
 import json
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, float8_e4m3fn
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz
 from safetensors.numpy import save_file
 from xdsl.dialects.builtin import TensorType
 
@@ -24,6 +25,7 @@ def as_argument(array, element):
     return converted(array, Argument("x", TensorType(ELEMENTS[element].type, array.shape)))
 
 
+@pytest.mark.filterwarnings("ignore:.*which one-byte type")
 @pytest.mark.parametrize("element", ELEMENTS)
 @pytest.mark.parametrize("shape", [(2, 3), (), (0, 3)])
 def test_every_dtype_survives_saving(tmp_path, element, shape):
@@ -47,6 +49,32 @@ def test_safetensors(tmp_path):
     data = VALUES.astype(float8_e4m3fn).tobytes()
     (tmp_path / "fp8").write_bytes(len(header).to_bytes(8, "little") + header + data)
     assert load_array(tmp_path / "fp8").astype(float).tolist() == VALUES.tolist()
+
+
+@pytest.mark.parametrize("start", [b"PK", b"\x80\x04", b"\x93N", b"PK\x03"])
+def test_a_safetensors_length_may_look_like_another_format(tmp_path, start):
+    size = int.from_bytes(start, "little")
+    header = json.dumps({"w": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    (tmp_path / "w").write_bytes(size.to_bytes(8, "little") + header.ljust(size) + b"\3\4")
+    assert load_array(tmp_path / "w").tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_what_is_assumed_of_raw_bytes_is_said(tmp_path, save):
+    with open(tmp_path / "x", "wb") as stream:
+        save(stream, VALUES.astype(float8_e4m3fnuz))
+    with pytest.warns(UserWarning, match="does not say .* read as float8_e4m3fn; "):
+        assert load_array(tmp_path / "x").dtype == float8_e4m3fn
+
+
+def test_plain_files_are_mapped(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(1 << 20))
+    save_file({"x": np.ones(1 << 20)}, tmp_path / "x.safetensors")
+    for path in tmp_path.iterdir():
+        tracemalloc.start()
+        total, peak = load_array(path).sum(), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert total == 1 << 20 and peak < 1 << 20
 
 
 @pytest.mark.filterwarnings("error")
@@ -112,7 +140,7 @@ def test_a_header_cannot_claim_more_than_the_file_holds(tmp_path):
         np.lib.format.write_array_header_1_0(
             stream, {"descr": "<f4", "fortran_order": False, "shape": (10**12,)}
         )
-    with pytest.raises(ShapewiseError, match="needs 4,000,000,000,000 bytes, but 0 follow"):
+    with pytest.raises(ShapewiseError, match="truncated"):
         load_arrays(tmp_path / "x.npy")
 
 
