@@ -87,7 +87,7 @@ def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
     if name.lower().endswith(".json"):
         from shapewise.passes.planning.table import load_table
 
-        return Policy(name, load_table(name), DEFAULT.fuse_function)
+        return load_table(name)
     raise ShapewiseError(
         f"{unknown_name('policy', name, BUILT_IN_POLICIES)} (a file must end in .py or .json)"
     )

@@ -5,9 +5,14 @@ import json
 import shutil
 import sys
 import textwrap
+from collections.abc import Mapping
+
+from xdsl.dialects.builtin import ModuleOp
 
 from shapewise.cli import options
+from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import entry_function
+from shapewise.dialects.sizes import Shape
 from shapewise.lab.explanation import Explanation, explain, widening_text
 from shapewise.lab.samples import solve_inputs
 from shapewise.machine.target import find_target
@@ -45,13 +50,21 @@ def _block(explanation: Explanation, everything: bool) -> str:
     return "\n".join(lines)
 
 
+def _sizes_of_a_run(module: ModuleOp, given: Mapping[str, tuple[int, ...]]) -> list[Shape] | None:
+    """Those that `run`, `sweep` and `tune` make up. IR that cannot be run is still explained."""
+    try:
+        solved = solve_inputs(module, {}, given)
+    except ShapewiseError:
+        if given:
+            raise
+        return None
+    return [solved[value] for value in entry_function(module).args]
+
+
 def run(args: argparse.Namespace) -> int:
     text, name = load_text(path_or_stdin(args.file))
     verify_program(module := parse_module(new_context(), text, name))
-    shapes = None
-    if args.shapes:
-        solved = solve_inputs(module, {}, args.shapes)
-        shapes = [solved[value] for value in entry_function(module).args]
+    shapes = _sizes_of_a_run(module, args.shapes)
     target = None if args.target == "host" else find_target(args.target)
     decisions = plan_module(module, args.policy, args.threads, target, shapes)
     explanations, other_widenings = explain(module, decisions, text)

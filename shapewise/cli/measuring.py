@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from shapewise.cli import options
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.lab import grids
-from shapewise.lab.cases import Case, file_cases, grid_cases
+from shapewise.lab.cases import Case, file_cases, grid_cases, other_uses
 from shapewise.lab.journal import Journal
 from shapewise.lab.report import plain_console
 from shapewise.lab.results import Result
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("KIND", "AXIS=A,B"),
         help=f"one of: {kinds}",
     )
-    options.add_shapes(parser)
+    options.add_shape_lists(parser)
     options.add_threads(parser)
     add(
         "--limit",
@@ -88,20 +88,23 @@ def _temporary_journal(cases: Sequence[Case]) -> Journal:
         return Journal(None)
 
 
-def measure(args: argparse.Namespace, policies: Mapping[str, str]) -> tuple[list[Result], bool]:
+def measure(
+    args: argparse.Namespace, policies: Mapping[str, str], every_use: bool = False
+) -> tuple[list[Result], bool]:
     """The results, and whether every problem could be measured."""
     if not args.paths and not args.grid:
         raise argparse.ArgumentError(
             None, "give IR files, a folder of them, or a grid such as: --grid attention length=16,64"
         )
     loaded = {name: load_policy(policy, args.threads) for name, policy in policies.items()}
-    cases = file_cases(args.paths, args.shapes)
+    cases = file_cases(args.paths, options.shape_sets(args.shapes))
+    cases += [use for case in cases if every_use for use in other_uses(case)]
     cases += [case for kind, *words in args.grid for case in grid_cases(kind, words)]
     journal = Journal(args.journal) if args.journal else _temporary_journal(cases)
     console = plain_console(sys.stderr)
     try:
         results, complete = _measure(
-            Sweep(loaded, journal, args.limit, args.seconds), cases, args.threads, console
+            Sweep(loaded, journal, args.limit, args.seconds), cases, args.threads, console, every_use
         )
     except KeyboardInterrupt:
         if journal.path:
@@ -117,7 +120,7 @@ def measure(args: argparse.Namespace, policies: Mapping[str, str]) -> tuple[list
 
 
 def _measure(
-    sweep: Sweep, cases: Sequence[Case], threads: int | None, console: Console
+    sweep: Sweep, cases: Sequence[Case], threads: int | None, console: Console, each_once: bool
 ) -> tuple[list[Result], bool]:
     results, complete = [], True
     columns = (
@@ -139,6 +142,8 @@ def _measure(
                 if not (problems := sweep.survey(trial)):
                     console.print(f"note: {case.name} leaves a policy nothing to choose")
                 for problem in problems:
+                    if each_once and any(problem.problem.key == r.problem.key for r in results):
+                        continue
                     results.append(
                         sweep.measure(
                             trial, problem, lambda text: bar.update(task, description=text, refresh=True)

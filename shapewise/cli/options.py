@@ -2,9 +2,10 @@
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from shapewise.dialects.base import BUILT_IN_POLICIES
 from shapewise.dialects.plan import MAX_THREADS
 from shapewise.machine.target import TARGET_NAMES
 
@@ -12,8 +13,8 @@ from shapewise.machine.target import TARGET_NAMES
 def add_policy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--policy",
-        default="default",
-        help="default, fused, unfused, a .json from tune, or a .py file that defines choose()",
+        help=f"{', '.join(BUILT_IN_POLICIES)}, a .json from tune, or a .py file that defines choose() or "
+        "fuse() (default: $SHAPEWISE_POLICY)",
     )
 
 
@@ -48,6 +49,31 @@ def add_shapes(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_shape_lists(parser: argparse.ArgumentParser) -> None:
+    """`shape_sets` reads them."""
+    parser.add_argument(
+        "--shape",
+        dest="shapes",
+        action=Assignments,
+        convert=_shape,
+        repeats=True,
+        metavar="NAME=4x256",
+        help="the shape of an argument whose type has a ?; repeat a name for several sizes",
+    )
+
+
+def shape_sets(lists: Mapping[str, list[tuple[int, ...]]]) -> list[dict[str, tuple[int, ...]]]:
+    """The first shapes of all names go together, then the second. One that is given once always holds."""
+    count = max(map(len, lists.values()), default=1)
+    for name, shapes in lists.items():
+        if len(shapes) not in (1, count):
+            message = (
+                f"--shape gives {name!r} {len(shapes)} shapes and another {count}; give each 1 or {count}"
+            )
+            raise argparse.ArgumentError(None, message)
+    return [{name: shapes[i % len(shapes)] for name, shapes in lists.items()} for i in range(count)]
+
+
 def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=integer_in(0, 2**64 - 1), default=0, metavar="N", help="the seed of made-up inputs"
@@ -64,24 +90,27 @@ def integer_in(low: int, high: int) -> Callable[[str], int]:
 
 
 class Assignments(argparse.Action):
-    """A repeatable `--flag NAME=VALUE`, gathered in a dict."""
+    """A repeatable `--flag NAME=VALUE`, gathered in a dict; of lists, if a name `repeats`."""
 
-    def __init__(self, *arguments: Any, convert: Callable[[str], Any] = str, **options: Any) -> None:
+    def __init__(
+        self, *arguments: Any, convert: Callable[[str], Any] = str, repeats: bool = False, **options: Any
+    ) -> None:
         super().__init__(*arguments, **options)
         self.default = {}
-        self.convert = convert
+        self.convert, self.repeats = convert, repeats
 
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, text: Any, option: str | None = None
     ) -> None:
         name, _, value = text.removeprefix("%").partition("=")
         earlier = getattr(namespace, self.dest)
-        if name in earlier:
+        if name in earlier and not self.repeats:
             raise argparse.ArgumentError(self, f"{name!r} is given twice")
         try:
             if not name or not value:
                 raise ValueError
-            setattr(namespace, self.dest, earlier | {name: self.convert(value)})
+            value = [*earlier.get(name, ()), self.convert(value)] if self.repeats else self.convert(value)
+            setattr(namespace, self.dest, earlier | {name: value})
         except ValueError:
             raise argparse.ArgumentError(self, f"expected {self.metavar}, not {text!r}") from None
 

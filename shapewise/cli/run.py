@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, f"--profile times native kernels, not the {args.backend} backend")
     module = read_module(path_or_stdin(args.file))
     is_loops = LOOPS in entry_function(module).attributes
-    if is_loops and args.policy != "default":
+    if is_loops and args.policy not in (None, "default"):
         warnings.warn("this IR is already loops, so --policy has nothing left to decide", stacklevel=1)
     if args.check and args.backend == "reference":
         warnings.warn("--check compares the reference with itself; use another backend", stacklevel=1)

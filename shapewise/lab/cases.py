@@ -1,7 +1,8 @@
 """The programs that a sweep times: IR files, and the points of grids."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,17 @@ from xdsl.ir import BlockArgument
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
-from shapewise.dialects.products import GroupedMatmulOp, QuantizedOp
+from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QuantizedOp
 from shapewise.dialects.signature import CONSTANT, annotate_argument, arguments_of, entry_function
+from shapewise.dialects.sizes import UNKNOWN, shape_of
 from shapewise.lab import grids
-from shapewise.lab.samples import make_inputs
+from shapewise.lab.samples import make_inputs, solve_inputs
+from shapewise.passes.planning.describe import ASSUMED_SIZE
 from shapewise.source import read_module
 from shapewise.storage.arrays import converted, load_arrays
 
 Shapes = Mapping[str, tuple[int, ...]]
+_MOST_ASSUMED_ELEMENTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,18 @@ class Case:
         return make_inputs(self.module, {n: np.asarray(x, order="C") for n, x in given.items()}, self.shapes)
 
 
-def _with_constant_weights(module: ModuleOp) -> ModuleOp:
+def _with_constant_weights(module: ModuleOp, float_weights: bool = False) -> ModuleOp:
     """A model packs its quantized weights once. Packing them at each call would drown every difference."""
     function = entry_function(module)
-    for op in function.body.block.ops:
+    for op in function.walk():
+        weights = []
         if isinstance(op, QuantizedOp | GroupedMatmulOp):
-            for name, value in op.named_operands.items():
-                if name in op.PACKABLE and isinstance(value, BlockArgument):
-                    annotate_argument(function, value.index, CONSTANT, True)
+            weights = [value for name, value in op.named_operands.items() if name in op.PACKABLE]
+        elif float_weights and isinstance(op, MatmulOp):
+            weights = [op.b] * (len(shape := shape_of(op.b.type)) == 2 and UNKNOWN not in shape)
+        for value in weights:
+            if isinstance(value, BlockArgument):
+                annotate_argument(function, value.index, CONSTANT, True)
     return module
 
 
@@ -69,19 +77,51 @@ def _ir_files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from files
 
 
-def file_cases(paths: Sequence[Path], shapes: Shapes) -> list[Case]:
-    """`shapes` size the arguments of those names. NAME.npz, if it lies beside NAME.mlir, gives inputs."""
-    files, cases, known = list(dict.fromkeys(_ir_files(paths))), [], set()
+def file_cases(paths: Sequence[Path], shapes: Sequence[Shapes] = ({},)) -> list[Case]:
+    """Each file at each set of `shapes`. NAME.npz, if it lies beside NAME.mlir, gives inputs."""
+    files, cases, known = list(dict.fromkeys(_ir_files(paths))), {}, set()
     stems_differ = len({file.stem for file in files}) == len(files)
     for file in files:
         module = _with_constant_weights(read_module(file))
         names = {argument.name for argument in arguments_of(entry_function(module))}
         known |= names
-        beside = (
-            other for suffix in (".npz", ".safetensors") if (other := file.with_suffix(suffix)).is_file()
-        )
-        own_shapes = {name: shape for name, shape in shapes.items() if name in names}
-        cases.append(Case(file.stem if stems_differ else str(file), module, {}, next(beside, {}), own_shapes))
-    if unknown := shapes.keys() - known:
+        beside = (file.with_suffix(suffix) for suffix in (".npz", ".safetensors"))
+        given: Mapping[str, Array] | Path = next(filter(Path.is_file, beside), {})
+        for wanted in shapes:
+            own = {name: shape for name, shape in wanted.items() if name in names}
+            label = [f"{name}={'x'.join(map(str, shape))}" for name, shape in own.items() if len(shapes) > 1]
+            name = " ".join([file.stem if stems_differ else str(file), *label])
+            cases[name] = Case(name, module, {}, given, own)
+    if unknown := {name for wanted in shapes for name in wanted} - known:
         raise ShapewiseError(f"--shape: {unknown_name('argument', min(unknown), known)}")
-    return cases
+    return list(cases.values())
+
+
+def other_uses(case: Case) -> list[Case]:
+    """The ways in which the same file poses other problems, which a table must answer too."""
+    uses = [case]
+    bound = _with_constant_weights(case.module.clone(), float_weights=True)
+    if arguments_of(entry_function(bound)) != arguments_of(entry_function(case.module)):
+        uses.append(replace(case, name=f"{case.name} (weights bound)", module=bound))
+    if assumed := _assumed_shapes(case):
+        uses += [replace(use, name=f"{use.name} (each ? as {ASSUMED_SIZE})", shapes=assumed) for use in uses]
+    return uses[1:]
+
+
+def _assumed_shapes(case: Case) -> Shapes:
+    """The sizes that `opt` plans for, if the user gave none, and they suit the ops and are modest."""
+    given = load_arrays(case.given) if isinstance(case.given, Path) else case.given
+    shapes = {
+        argument.name: tuple(ASSUMED_SIZE if size is UNKNOWN else size for size in argument.shape)
+        for argument in arguments_of(entry_function(case.module))
+        if UNKNOWN in argument.shape
+    }
+    if case.shapes or shapes.keys() & given.keys():
+        return {}
+    try:
+        solved = solve_inputs(case.module, {}, shapes)
+    except ShapewiseError:
+        return {}
+    made_up = solve_inputs(case.module, {}, {})
+    grown = (math.prod(shape) for value, shape in solved.items() if shape != made_up[value])
+    return shapes if max(grown, default=0) <= _MOST_ASSUMED_ELEMENTS else {}

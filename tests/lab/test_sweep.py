@@ -10,12 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from front_door import example, one_op, shapewise
 
+import shapewise as sw
 from shapewise.cli.main import main
 from shapewise.lab import grids, sweep, trial
 from shapewise.lab.cases import file_cases, grid_cases
 from shapewise.lab.timing import race
 from shapewise.passes.plan import plan_module
+from shapewise.passes.planning.policies import load_policy
 from shapewise.source import read_module
 
 ROOT = Path(__file__).parents[2]
@@ -171,11 +174,58 @@ def test_tune_saves_winners_that_a_later_compile_picks(races, tmp_path, capsys):
         assert rows == 300 or not decision["fused"]
 
 
+def reasons(*arguments):
+    return [decision["reason"] for decision in json.loads(shapewise("explain", *arguments, "--json").out)]
+
+
+@pytest.mark.parametrize("name", ["grouped_scales", "masked_mha_decode", "skewed_experts"])
+def test_a_table_hits_wherever_no_sizes_are_given(races, tmp_path, name):
+    file, table = example(name), tmp_path / "table.json"
+    assert shapewise("tune", file, "-o", table).status == 0
+    assert reasons(file, "--policy", table) == ["measured fastest, in table.json"]
+    assert "measured fastest" in shapewise("opt", file, "-p", f"sw-plan{{policy={table}}}").out
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_table_hits_whether_the_weights_are_bound_or_not(races, tmp_path, is_bound):
+    (tmp_path / "a.mlir").write_text(one_op("matmul", "3x24xf32", "transpose_b", x="3x8xf32", w="24x8xf32"))
+    assert shapewise("tune", tmp_path, "-o", tmp_path / "table.json").status == 0
+    table, said = load_policy(tmp_path / "table.json"), []
+
+    def choose(*question):
+        said.append(table.choose(*question))
+        return said[-1]
+
+    x, weights = np.ones((3, 8), np.float32), {"w": np.ones((24, 8), np.float32)}
+    program = sw.compile(tmp_path / "a.mlir", policy=choose, constants=weights if is_bound else {})
+    assert (program(x, **({} if is_bound else weights)) == 8).all()
+    assert [choice.reason for choice in said] == ["measured fastest, in table.json"]
+
+
+def test_tune_takes_several_shapes_and_adds_to_its_table(races, tmp_path):
+    file, table = example("grouped_scales"), tmp_path / "table.json"
+    assert shapewise("tune", file, "--shape", "x=1x256", "--shape", "x=8x256", "-o", table).status == 0
+    assert shapewise("tune", file, "--shape", "x=8x256", "--shape", "x=96x256", "-o", table).status == 0
+    assert [entry["sizes"]["m"] for entry in json.loads(table.read_text())["entries"]] == [1, 8, 96]
+    for rows in (1, 8, 96):
+        assert reasons(file, "--shape", f"x={rows}x256", "--policy", table)[0].startswith("measured fastest")
+
+
+def test_tune_leaves_a_file_that_is_no_table_and_replaces_that_of_another_cpu(races, tmp_path):
+    (table := tmp_path / "table.json").write_text('{"name": "mine"}')
+    status, _, err = shapewise("tune", *GRID, "-o", table)
+    assert (status, races, table.read_text()) == (1, [], '{"name": "mine"}') and "name another file" in err
+    old = (ROOT / "tests/passes/data/table_format_1.json").read_text()
+    table.write_text(old.replace("znver3", "pentium"))
+    assert "so it is replaced" in shapewise("tune", *GRID, "-o", table).err
+    assert "softmax" not in table.read_text()
+
+
 def test_arrays_beside_a_file_are_its_inputs_and_weights_are_constants(tmp_path):
     sample = grids.experts(experts=4, rows=50, n=8, k=8, skew=1)
     (tmp_path / "a.mlir").write_text(sample.text.replace(" {sw.constant}", ""))
     np.savez(tmp_path / "a.npz", **sample.inputs)
-    measured = trial.Trial(*file_cases([tmp_path], {}), threads=1)
+    measured = trial.Trial(*file_cases([tmp_path]), threads=1)
     assert np.bincount(measured.inputs["group_ids"]).tolist() == [24, 12, 8, 6]
     assert list(measured.constants) == ["w"]
 
@@ -221,8 +271,8 @@ def test_no_held_out_shape_is_among_those_for_fitting():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["tiny_mha", "masked_mha_decode", "skewed_experts", "grouped_scales"])
-def test_every_candidate_of_an_example_is_right_and_its_table_is_used(example, tmp_path):
-    file, table = str(ROOT / "examples" / f"{example}.mlir"), str(tmp_path / "table.json")
+@pytest.mark.parametrize("name", ["tiny_mha", "masked_mha_decode", "skewed_experts", "grouped_scales"])
+def test_every_candidate_of_an_example_is_right_and_its_table_is_used(name, tmp_path):
+    file, table = str(ROOT / "examples" / f"{name}.mlir"), str(tmp_path / "table.json")
     assert main(["tune", file, "--limit", "all", "--seconds", "0", "--threads", "2", "-o", table]) == 0
     assert main(["run", file, "--policy", table, "--threads", "2", "--check"]) == 0

@@ -13,7 +13,7 @@ from shapewise.cli.main import main
 from shapewise.lab import grids
 from shapewise.machine.target import find_target
 from shapewise.passes.plan import plan_module
-from shapewise.passes.planning.table import table_text
+from shapewise.passes.planning.table import Table
 from shapewise.source import read_module
 
 POLICIES = Path(__file__).parents[2] / "examples" / "policies"
@@ -125,7 +125,9 @@ def test_an_attribute_overrides_the_policy_on_its_op_only(attribute, fused, thre
 def test_a_table_settles_what_it_has_seen_and_the_default_the_rest(tmp_path):
     default, table = decide(TINY, "default"), tmp_path / "table.json"
     odd = next(c for c in reversed(default.candidates) if c.threads == 2)
-    table.write_text(table_text([(default.problem, odd.plan)], find_target()))
+    saved = Table.for_this_machine(find_target())
+    saved.plans[default.problem.key] = default.problem, odd.plan
+    table.write_text(saved.text())
     with warnings.catch_warnings(action="error"):
         assert decide(TINY, table).chosen.plan == odd.plan != default.chosen.plan
     for text, threads, why in [(SOFTMAX, 2, "not in table.json"), (TINY, 1, "is no candidate here")]:
@@ -161,7 +163,7 @@ DAMAGE = {
     "enormous number": "9" * 5000,
     "expected a JSON object": "[]",
     "field 'format' is missing": "{}",
-    "has format 2": '{"format": 2, "other": 1}',
+    "has format 3": '{"format": 3, "other": 1}',
     "did you mean 'entries'": FORMAT_1.replace("entries", "entrys"),
     "entry 1: .*did you mean 'softmax'": FORMAT_1.replace("softmax", "sofmax"),
     "did you mean 'columns'": FORMAT_1.replace('"columns', '"colums'),
