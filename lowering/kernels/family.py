@@ -44,6 +44,8 @@ class Family:
     """The legal plans, each on one thread, given how many threads there are."""
     work: Callable[[Problem, Target, Plan], list[Work]]
     """What each kernel of a plan does, counted from the schedule that its emitter follows."""
+    is_as_asked: Callable[[Problem, Plan], bool] = lambda problem, plan: True
+    """Whether a plan rounds where the op says to. The default policy takes no other, however fast."""
     is_invariant: Callable[[Problem, Target, Plan], bool] = lambda problem, target, plan: True
     """Whether a row has the same bits under this plan as under any other such, at any batch size."""
     emit_siblings: Callable[[Values, Sequence[Any], Plan], None] | None = None

@@ -34,7 +34,7 @@ from shapewise.lowering.kernels.product.frame import (
     multiply_siblings,
 )
 from shapewise.lowering.kernels.product.inputs import Recipe, input_for
-from shapewise.lowering.kernels.product.plans import is_invariant, product_plans
+from shapewise.lowering.kernels.product.plans import is_as_asked, is_invariant, product_plans
 from shapewise.lowering.kernels.product.schedule import product_schedule
 from shapewise.lowering.kernels.product.work import product_work
 from shapewise.lowering.kernels.rows.describe import describe_rows
@@ -203,6 +203,7 @@ PRODUCT = Family(
     kernels=lambda problem, fused: PRODUCT_KERNELS,
     plans=product_plans,
     work=product_work,
+    is_as_asked=is_as_asked,
     is_invariant=is_invariant,
     emit_siblings=lower_siblings,
     why_not_siblings=why_not_siblings,

@@ -57,6 +57,13 @@ def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Pl
         )
 
 
+def is_as_asked(problem: Problem, plan: Plan) -> bool:
+    """Of the plans for int8 activations, only those that read the weights directly quantize x."""
+    return problem.options.get("activations") != "int8" or (
+        plan.fused and plan.kernel == ProductKernel.DIRECT
+    )
+
+
 def is_invariant(problem: Problem, target: Target, plan: Plan) -> bool:
     """Tiles and tasks never change the order of a sum, but kernels may."""
     if problem.op == Kind.QMATMUL:
