@@ -87,12 +87,12 @@ def nearest(x: Vec) -> Vec:
     return (size < 2.0**23).where(times_sign(size + 2.0**23 - 2.0**23, x), x)
 
 
-def exp2(x: Vec) -> Vec:
-    """2^x for x <= 127, within 3e-7; 0 from -126.5 down, and NaN for NaN."""
+def exp2(x: Vec, times: float = 1) -> Vec:
+    """2^x for x <= 127, within 3e-7; 0 from -126.5 down, and NaN for NaN. `times` multiplies it for free."""
     x = x.like(-127).max(x)
     biased = x + (ROUNDER + 127)
     fraction = x - (biased - (ROUNDER + 127))
-    return _polynomial(fraction, _EXP2) * (biased.bits_as(I32) << 23).bits_as(F32)
+    return _polynomial(fraction, [times * c for c in _EXP2]) * (biased.bits_as(I32) << 23).bits_as(F32)
 
 
 def exp(x: Vec) -> Vec:
