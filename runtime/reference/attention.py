@@ -124,9 +124,12 @@ class _Scoring:
 def _attend(scoring: _Scoring, row: int, shape: Shape, q: Array, keys: Read, values: Read) -> Iterator[Block]:
     _, heads, queries, value_size = shape
     for where in tiles((heads, queries), max(scoring.length, value_size)):
-        dots, _ = _product(q[where], keys, where[0], scoring.length, transposed=True)
+        dots, dot_sums = _product(q[where], keys, where[0], scoring.length, transposed=True)
         weights = scoring.weights(dots * scoring.op.scale_for(q.shape[-1]), where)
-        yield Block((row, *where), *_product(weights, values, where[0], value_size, transposed=False))
+        mixed, sums = _product(weights, values, where[0], value_size, transposed=False)
+        # Scores are rounded before the exponential, so large ones that compete move the weights.
+        doubt = np.nansum(weights * (1 - weights) * dot_sums, -1, keepdims=True)
+        yield Block((row, *where), mixed, sums * (1 + doubt * abs(scoring.op.scale_for(q.shape[-1])) / 100))
 
 
 def _product(left: Array, read: Read, heads: slice, width: int, transposed: bool) -> tuple[Array, Array]:

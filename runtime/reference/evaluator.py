@@ -1,4 +1,4 @@
-"""Running a function op by op, and following how far each value may be off."""
+"""Running a function op by op."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ from shapewise.dialects.attention import AttentionOp, CachedAttentionOp, HeadMat
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.calls import flattened
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.elements import BF16, F16, F32, Array, element_of
+from shapewise.dialects.elements import Array, element_of
 from shapewise.dialects.errors import error_at, location_of
 from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp, PadOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
@@ -25,9 +25,7 @@ from shapewise.machine.memory import require_memory
 from shapewise.runtime.reference import attention, glue, products
 from shapewise.runtime.reference.blocks import Block, largest
 from shapewise.runtime.reference.ranges import check_ranges
-
-TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}
-INT8_ACTIVATIONS_TOLERANCE = 2e-2
+from shapewise.runtime.reference.rounding import Rounding
 
 # Every other op only moves elements.
 MEANINGS: dict[type[SwOp], Callable[..., Iterator[Block]]] = {
@@ -49,21 +47,17 @@ MEANINGS: dict[type[SwOp], Callable[..., Iterator[Block]]] = {
 class Value:
     array: Array
     largest_sum: float = 0.0
-    """The largest sum of absolute products behind it; 0 if no arithmetic is."""
-    tolerance: float = 0.0
-    """The share of that sum by which it may be off, set by the coarsest type on the way."""
+    """The largest sum of absolute terms in the op that computed it; 0 if none did."""
 
 
 def evaluate(function: FuncOp, arrays: Sequence[Array]) -> list[Array]:
     """The function's results, as new arrays. Caches are updated in place."""
-    results, _ = trace(function, arrays)
+    results, _ = trace(function, arrays, Rounding())
     return [np.array(result.array, order="C") for result in results]
 
 
-def trace(
-    function: FuncOp, arrays: Sequence[Array], round_intermediates: bool = True
-) -> tuple[list[Value], list[Value]]:
-    """The results, and the arguments as they are afterwards. Without rounding, every value is f32."""
+def trace(function: FuncOp, arrays: Sequence[Array], rounding: Rounding) -> tuple[list[Value], list[Value]]:
+    """The results, and the arguments as they are afterwards."""
     if LOOPS in function.attributes:
         raise error_at(function, "the reference runs tensor ops, but this IR is already loops")
     function, arrays = flattened(function), [np.asarray(array) for array in arrays]
@@ -81,7 +75,7 @@ def trace(
         for op in ops:
             if op not in checked:
                 _check_ranges(op, shapes, values)
-            values[op.output] = _run(op, shapes[op.output], values, round_intermediates)
+            values[op.output] = _run(op, shapes[op.output], values, rounding)
             for operand in op.operands:
                 uses_left[operand] -= 1
                 if not uses_left[operand]:
@@ -103,7 +97,7 @@ def _check_integers(
             and not element_of(op.output).is_float
             and values.keys() >= set(op.operands)
         ):
-            values[op.output] = _run(op, shapes[op.output], values, rounded=True)
+            values[op.output] = _run(op, shapes[op.output], values, Rounding())
     return checked
 
 
@@ -113,7 +107,7 @@ def _check_ranges(op: SwOp, shapes: Mapping[SSAValue, Shape], values: Mapping[SS
     check_ranges(op, {name: shapes[value] for name, value in operands}, integers)
 
 
-def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Value], rounded: bool) -> Value:
+def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Value], rounding: Rounding) -> Value:
     operands = {name: values[value] for name, value in op.named_operands.items()}
     arrays = {name: operand.array for name, operand in operands.items()}
     element = element_of(op.output)
@@ -122,38 +116,15 @@ def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Value], rounded: bool) -
     if type(op) not in MEANINGS:
         return reduce(_with_errors_of, operands.values(), Value(glue.moved(op, shape, *arrays.values())))
 
-    result, largest_sum = np.zeros(shape, (element if rounded or not element.is_float else F32).dtype), 0.0
-    for where, exact, sums in MEANINGS[type(op)](op, shape, **arrays):
-        result[where] = _round(exact, result.dtype)
-        largest_sum = max(largest_sum, largest(np.asarray(sums)))
-    if not element.is_float:
-        return Value(result)
+    result, largest_sum = np.zeros(shape, rounding.dtype(op)), 0.0
+    for block in MEANINGS[type(op)](op, shape, **rounding.operands(op, arrays)):
+        result[block.where] = rounding.result(op, block)
+        largest_sum = max(largest_sum, largest(np.asarray(block.sums)))
     if isinstance(op, CachedAttentionOp):
         for cache, new in ((op.keys, op.k), (op.values, op.v)):
             values[cache] = _with_errors_of(values[cache], values[new])
-
-    # An operand that is small beside the sums behind it passes that ratio on. Multiplying the sums
-    # through instead would grow with every op, until a long chain passed whatever it computed.
-    for operand in operands.values():
-        if operand.largest_sum:
-            size = largest(operand.array)
-            largest_sum = max(largest_sum, operand.largest_sum * (largest(result) / size if size else 1))
-    quantizes = getattr(op, "activations", None) == "int8"
-    own = INT8_ACTIVATIONS_TOLERANCE if quantizes else TOLERANCES[element]
-    return Value(result, largest_sum, max(own, *(operand.tolerance for operand in operands.values())))
+    return Value(result, largest_sum if element.is_float else 0)
 
 
 def _with_errors_of(value: Value, other: Value) -> Value:
-    return Value(
-        value.array, max(value.largest_sum, other.largest_sum), max(value.tolerance, other.tolerance)
-    )
-
-
-def _round(exact: Array, dtype: np.dtype) -> Array:
-    if dtype.name != BF16.dtype_name:
-        return exact.astype(dtype)
-    # The cast to bf16 goes through f32. Rounding that step to odd keeps it from rounding twice.
-    near = np.asarray(exact, np.float32)
-    toward = np.where(exact > near, np.float32(np.inf), np.float32(-np.inf))
-    inexact_and_even = (near != exact) & (near.view(np.uint32) & 1 == 0)
-    return np.where(inexact_and_even, np.nextafter(near, toward), near).astype(dtype)
+    return Value(value.array, max(value.largest_sum, other.largest_sum))

@@ -46,8 +46,11 @@ def elementwise(op: ElementwiseOp, shape: Shape, **operands: Array) -> Iterator[
     for index in tiles(shape):
         inputs = [_exact(take(array, index)) for array in operands.values()]
         values = _converted(np.asarray(_FUNCTIONS[op.kind](*inputs)), element_of(op.output))
-        cancels = op.kind in ("add", "sub") and op.element.is_float
-        yield Block(index, values, np.abs(inputs[0]) + np.abs(inputs[1]) if cancels else values)
+        # A sine errs by a share of its reduced argument, even where it is 0.
+        is_periodic = op.kind in ("sin", "cos")
+        yield Block(
+            index, values, np.abs(values) + np.minimum(np.abs(inputs[0]), 1) if is_periodic else values
+        )
 
 
 def _converted(values: Array, element: Element) -> Array:

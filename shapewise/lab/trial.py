@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.signature import arguments_of, entry_function
 from shapewise.lab.cases import Case
-from shapewise.lab.checking import check, named_outputs
+from shapewise.lab.checking import Reference, named_outputs
 from shapewise.lab.samples import with_own_caches
 from shapewise.lab.timing import Call
 from shapewise.lowering.kernels.problem import Problem
@@ -72,10 +72,14 @@ class Trial:
         self._check(outputs, plan)
         return call
 
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.case.module, self.inputs)
+
     def _check(self, outputs: dict[str, Array], plan: Plan) -> None:
         # Many plans agree to the last bit, and the reference is slow.
         if (answer := digest(outputs.values())) not in self._right_answers:
-            for comparison in check(self.case.module, self.inputs, outputs):
+            for comparison in self._reference.check(outputs):
                 if not comparison.passed:
                     raise ShapewiseError(f"the plan '{plan}' gives a wrong answer: {comparison}")
             self._right_answers.add(answer)

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from front_door import example, one_op
+from front_door import one_op
 from support import EXECUTORS, plan, run_checked, values
 
 import shapewise as sw
@@ -110,15 +110,18 @@ def test_masked_mha_at_every_head_size(size):
     prefill_then_decode("numpy", size, *choices[(turn + 3) % 12], ("queries", "head")[size // 2 % 2])
 
 
-def test_tiny_mha_gets_its_cheapest_plan_and_a_reason():
-    """openvinotoolkit/openvino #30428. Which plan is fastest is for the benchmarks to measure."""
-    decisions = plan_module(read_module(example("tiny_mha")), threads=2)
-    (attention,) = (decision for decision in decisions if decision.problem.op == "attention")
-    assert {(c.fused, c.threads) for c in attention.candidates} == set(
+@pytest.mark.parametrize(("length", "threads"), [(2, 1), (512, 2)])
+def test_only_attention_that_outweighs_a_handoff_is_threaded(length, threads):
+    """openvinotoolkit/openvino #30428. Two tokens take under a microsecond; 512 take milliseconds."""
+    heads = f"1x8x{length}x2xf32"
+    module = read_module(one_op("attention", heads, q=heads, k=heads, v=heads))
+    (decision,) = plan_module(module, "default", 2, "avx2")
+    assert {(c.fused, c.threads) for c in decision.candidates} == set(
         itertools.product((True, False), (1, 2))
     )
-    assert attention.chosen.estimate == min(candidate.estimate for candidate in attention.candidates)
-    assert "fused" in attention.chosen.reason and "thread" in attention.chosen.reason
+    assert decision.chosen.threads == threads
+    # A head of 2 fills a quarter of a vector, and the unfused plan stores every score.
+    assert decision.chosen.fused and (length == 2 or decision.chosen.kernel == "queries")
 
 
 @on_both
