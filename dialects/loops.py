@@ -36,6 +36,7 @@ LOOP_OPS: tuple[type[Operation], ...] = (
     *simd.SIMD.operations,
 )
 _SIZING_OPS: tuple[type[Operation], ...] = (*SCALAR_OPS, simd.ExtentOp, simd.CheckOp, memref.AllocOp)
+MAX_CALL_DEPTH, MAX_UNFOLDED_OPS = 64, 1_000_000
 SIGNED_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge")
 
 
@@ -47,14 +48,15 @@ def constant_value(value: SSAValue) -> int | float | None:
     return None
 
 
-def sizing_ops(function: func.FuncOp) -> list[Operation]:
-    """The ops of the function's own block that depend on the arguments' shapes alone, in order."""
+def sizing_ops(function: func.FuncOp) -> set[Operation]:
+    """The ops, of the function's own block and its routines', that depend on the arguments' shapes alone."""
     known: set[SSAValue] = set(function.args)
-    found = []
-    for op in function.body.block.ops:
-        if isinstance(op, _SIZING_OPS) and known.issuperset(op.operands):
-            found.append(op)
-            known.update(op.results)
+    found = set()
+    for top in function.body.block.ops:
+        for op in top.body.block.ops if isinstance(top, simd.RoutineOp) else [top]:
+            if isinstance(op, _SIZING_OPS) and known.issuperset(op.operands):
+                found.add(op)
+                known.update(op.results)
     return found
 
 
@@ -82,13 +84,17 @@ def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None
         case scf.IfOp() if not _branches_match(op):
             return "each branch must yield the result types"
         case memref.AllocOp() if op not in sizing:
-            return "must stand in the function's own block, with sizes that follow from the arguments' shapes"
+            return "must stand in the function's own block or a routine's, sized by the arguments' shapes"
+        case simd.RoutineOp() if not isinstance(op.parent_op(), func.FuncOp):
+            return "must stand in the function's own block"
+        case simd.CallOp() if not isinstance(op.parent_op(), func.FuncOp | simd.RoutineOp):
+            return "must stand in the function's own block or a routine's"
         case memref.AllocaOp() if not _is_static_scratch(op):
             return "must stand directly in a simd.parallel, with a static shape"
         case simd.ParallelOp() | simd.CheckOp() if in_kernel:
             return "cannot stand inside a simd.parallel"
-        case simd.ExtentOp() if in_kernel or not isinstance(op.operands[0], BlockArgument):
-            return "takes an argument, outside any simd.parallel"
+        case simd.ExtentOp() if in_kernel or not _is_argument(op.operands[0]):
+            return "takes an argument of the function, outside any simd.parallel"
         case simd.StoreOp() | simd.ScatterOp() if isinstance(op.operands[0].owner, simd.DataOp):
             return "cannot write to constant data"
         case func.ReturnOp() if not _returns_own_buffers(op):
@@ -96,6 +102,10 @@ def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None
     if isinstance(op, memref.AllocOp | memref.AllocaOp):
         check_type(types[-1])
     return None
+
+
+def _is_argument(value: SSAValue) -> bool:
+    return isinstance(value, BlockArgument) and isinstance(value.block.parent_op(), func.FuncOp)
 
 
 def _branches_match(op: scf.IfOp) -> bool:
@@ -116,6 +126,22 @@ def _returns_own_buffers(op: func.ReturnOp) -> bool:
     )
 
 
+def _verify_calls(function: func.FuncOp) -> None:
+    """Calls cannot recurse, and what they unfold into has a bound."""
+    unfolded: dict[Operation, tuple[int, int]] = {}
+    for top in function.body.block.ops:
+        calls = [op for op in top.walk() if isinstance(op, simd.CallOp)]
+        for call in calls:
+            if call.routine not in unfolded:
+                raise error_at(call, "its routine must end before it")
+        if isinstance(top, simd.RoutineOp):
+            count = len(top.body.block.ops) + sum(unfolded[call.routine][0] for call in calls)
+            depth = 1 + max((unfolded[call.routine][1] for call in calls), default=0)
+            if count > MAX_UNFOLDED_OPS or depth > MAX_CALL_DEPTH:
+                raise error_at(top, f"calls may nest {MAX_CALL_DEPTH} deep and run {MAX_UNFOLDED_OPS:,} ops")
+            unfolded[top] = count, depth
+
+
 def verify_loops(function: func.FuncOp) -> None:
     for value, argument in zip(function.args, arguments_of(function)):
         stored = (argument.stored_element, argument.stored_shape)
@@ -123,7 +149,8 @@ def verify_loops(function: func.FuncOp) -> None:
             raise error_at(
                 function, f"argument '{argument.name}' must be a memref that stores {argument.type}"
             )
-    sizing = set(sizing_ops(function))
+    _verify_calls(function)
+    sizing = sizing_ops(function)
     for top in function.body.block.ops:
         kernels = {inner for op in top.walk() if isinstance(op, simd.ParallelOp) for inner in op.body.walk()}
         for op in top.walk():

@@ -29,7 +29,9 @@ def cached(key_parts: Iterable[str], build: Callable[[], bytes]) -> bytes:
         data = build()
         with suppress(OSError):
             _write(path, _checksum(key, data) + data)
-            _evict(folder)
+            # Listing a full cache is slow, so it is done about once for each sixteenth of it that is written.
+            if int.from_bytes(key) % MAX_BYTES < 16 * len(data):
+                _evict(folder)
     return data
 
 
@@ -38,7 +40,7 @@ def _compiler_version() -> str:
     """A digest of the code generators themselves, so that editing one never leaves stale code."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     root = Path(__file__).parent.parent
-    for package in ("dialects", "passes", "lowering", "runtime"):
+    for package in ("dialects", "machine", "passes", "lowering", "runtime"):
         for path in sorted((root / package).rglob("*.py")):
             if path.parent.name not in ("planning", "reference"):  # the plan is in the key already
                 digest.update(path.read_bytes())

@@ -5,6 +5,7 @@ Nothing from the user's IR enters the source as text: values are numbered, and t
 """
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,6 +77,7 @@ EXPRESSIONS: dict[type[Operation], str] = {
     simd.StrideOp: "{0}.array.strides[{op}.axis] // {0}.array.itemsize",
     simd.DataOp: "data({op})",
     simd.CheckOp: "check({op}, {all})",
+    simd.CallOp: "call({all})",
     ReturnOp: "return [buffer.array for buffer in [{all}]]",
 }
 _SCALAR_ACCESSES: dict[type[Operation], str] = {
@@ -115,14 +117,18 @@ def _data(op: simd.DataOp) -> CheckedBuffer:
 
 def _check(op: simd.CheckOp, holds: bool, *values: int) -> None:
     if not holds:
-        raise ShapewiseError(fill_message(op.message, values), location_of(op))
+        raise Trap(fill_message(op.message, values))
+
+
+def _call(routine: Callable[..., None], *buffers: CheckedBuffer) -> None:
+    routine(*buffers)
 
 
 class CheckedCode:
     def __init__(self, function: FuncOp) -> None:
         self._arguments = arguments_of(function)
         self._names: dict[SSAValue, str] = {}
-        helpers = {"overflow": _overflow, "divide": _divide, "allocate": _allocate}
+        helpers = {"overflow": _overflow, "divide": _divide, "allocate": _allocate, "call": _call}
         self._scope: dict[str, Any] = {"np": np, "data": _data, "check": _check, **helpers, **LANE_HELPERS}
         self._lines: list[tuple[str, Operation]] = [(f"def main({self._list(function.args)}):", function)]
         self._block(function.body.block, 1, ())
@@ -142,11 +148,16 @@ class CheckedCode:
             with np.errstate(all="ignore"):
                 return list(self._scope["main"](*buffers))
         except Trap as trap:
-            frame = trap.__traceback__
-            while frame and frame.tb_frame.f_code.co_filename != _FILE:
-                frame = frame.tb_next
-            op = self._lines[frame.tb_lineno - 1 if frame else 0][1]
-            raise error_at(op, f"{trap}{_kernel_note(op)}") from None
+            raise self._error(trap) from None
+
+    def _error(self, trap: Trap) -> ShapewiseError:
+        frames = traceback.walk_tb(trap.__traceback__)
+        running = [self._lines[line - 1][1] for frame, line in frames if frame.f_code.co_filename == _FILE]
+        op, location = running[-1], location_of(running[-1])
+        for call in reversed(running):
+            location = call.relocate(location) if isinstance(call, simd.CallOp) else location
+        is_check = isinstance(op, simd.CheckOp)
+        return ShapewiseError(str(trap) if is_check else f"{op.name}: {trap}{_kernel_note(op)}", location)
 
     def _name(self, value: SSAValue) -> str:
         return self._names.setdefault(value, f"v{len(self._names)}")
@@ -191,6 +202,10 @@ class CheckedCode:
                         self._block(region.block, depth + 1, op.results)
             case simd.ParallelOp():
                 line(f"for {self._name(op.body.block.args[0])} in range({self._name(op.operands[0])}):")
+                line("pass", 1)
+                self._block(op.body.block, depth + 1, ())
+            case simd.RoutineOp():
+                line(f"def {self._name(op.results[0])}({self._list(op.body.block.args)}):")
                 line("pass", 1)
                 self._block(op.body.block, depth + 1, ())
             case _:

@@ -1,24 +1,22 @@
-"""LLVM text to object code, and object code into this process."""
+"""LLVM text to object code, and object code into this process.
+
+Every object of llvmlite's is made and freed under `LLVM_LOCK`.
+"""
 
 import itertools
-import os
-from functools import cache
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
-from xdsl.dialects.builtin import ModuleOp
 
-from shapewise.dialects.errors import error_at
-from shapewise.dialects.signature import LOOPS, entry_function
-from shapewise.machine.target import Target, host_cpu_name, runnable_targets
+from shapewise.machine.host import LLVM_LOCK, host_cpu_name
+from shapewise.machine.target import Target, runnable_targets
 
-LOCK = llvm.ffi.lib._lock._lock
-"""Held while compiling, and across a fork, so that a child never inherits a compile half done.
-
-It is llvmlite's own, because its objects also take that whenever, and in whichever thread, they are freed.
-"""
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
-
+_LIBRARIES_PER_ENGINE = 16
+"""An engine keeps kilobytes of each library that it has unloaded, so it is retired after so many."""
 _library_numbers = itertools.count()
 
 
@@ -26,7 +24,6 @@ _library_numbers = itertools.count()
 def _machine(architecture: str, cpu: str, features: tuple[str, ...]) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
     triple = llvm.get_process_triple()
     if not triple.replace("arm64", "aarch64").startswith(architecture):
         triple = f"{architecture}-unknown-linux-gnu"
@@ -41,71 +38,77 @@ def tuning_cpu(target: Target) -> str:
     return host_cpu_name() if target.name == runnable_targets()[0] else target.cpu
 
 
-def _for_target(text: str, target: Target) -> str:
+def triple_of(target: Target) -> str:
+    with LLVM_LOCK:
+        return str(_machine(target.architecture, target.cpu, target.features).triple)
+
+
+def for_target(text: str, target: Target) -> str:
     """The text with its machine named in it, so that other LLVM tools compile it the same way."""
-    machine = _machine(target.architecture, target.cpu, target.features)
     features = ",".join(f"+{feature}" for feature in target.features)
     attributes = (
         f'"target-cpu"="{target.cpu}" "target-features"="{features}" "tune-cpu"="{tuning_cpu(target)}"'
         ' "min-legal-vector-width"="512" "no-builtins" nounwind'
     )
-    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"'
+    with LLVM_LOCK:
+        layout = str(_machine(target.architecture, target.cpu, target.features).target_data)
+    header = f'target datalayout = "{layout}"\ntarget triple = "{triple_of(target)}"'
     return f"{header}\n\n{text}\nattributes #0 = {{ {attributes} }}\n"
 
 
-def _optimized(text: str, target: Target) -> tuple[Any, Any]:
+@contextmanager
+def _optimized(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     machine = _machine(target.architecture, target.cpu, target.features)
     # A context of its own frees the module's types and constants with it.
-    module = llvm.parse_assembly(_for_target(text, target), llvm.create_context())
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    # The kernels are vectorised and unrolled already.
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, options)
-    (passes := builder.getModulePassManager()).run(module, builder)
-    # llvmlite never frees a pass manager, which would cost 90 kB a compile.
-    llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
-    passes.detach()
-    return machine, module
+    with llvm.create_context() as context, llvm.parse_assembly(for_target(text, target), context) as module:
+        module.verify()
+        with llvm.create_pipeline_tuning_options(speed_level=1) as options:
+            # The kernels are vectorised and unrolled already.
+            options.loop_vectorization = options.slp_vectorization = False
+            options.loop_unrolling = options.loop_interleaving = False
+            with llvm.create_pass_builder(machine, options) as builder:
+                (passes := builder.getModulePassManager()).run(module, builder)
+                # llvmlite never frees a pass manager, which would cost 90 kB a compile.
+                llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+                passes.detach()
+        yield machine, module
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with LOCK:
-        machine, module = _optimized(text, target)
+    with LLVM_LOCK, _optimized(text, target) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
-def _emitted(module: ModuleOp, target: Target) -> str:
-    from shapewise.lowering.llvm.module import emit_module
-
-    function = entry_function(module)
-    if LOOPS not in function.attributes:
-        raise error_at(function, "only loops become LLVM; run sw-pipeline first")
-    return emit_module(function, target)[0]
+def assembly(text: str, target: Target) -> str:
+    with LLVM_LOCK, _optimized(text, target) as (machine, module):
+        return str(machine.emit_assembly(module))
 
 
-def llvm_text(module: ModuleOp, target: Target) -> str:
-    return _for_target(_emitted(module, target), target)
-
-
-def assembly_text(module: ModuleOp, target: Target) -> str:
-    with LOCK:
-        machine, optimized = _optimized(_emitted(module, target), target)
-        return str(machine.emit_assembly(optimized))
-
-
-@cache
-def _engine() -> Any:
+@lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps code and constants together. The older linker may put them gigabytes apart, and abort.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load(code: bytes, *symbols: str) -> Any:
-    """Link object code. The result maps each symbol to its address, and unloads the code when dropped."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    with LOCK:
-        return builder.link(_engine(), f"library{next(_library_numbers)}")
+class Library:
+    """Linked object code, which is unloaded when this is dropped."""
+
+    def __init__(self, code: bytes, *symbols: str) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        with LLVM_LOCK:
+            number = next(_library_numbers)
+            held = [_engine(number // _LIBRARIES_PER_ENGINE)]
+            held.append(builder.link(held[0], f"library{number}"))
+            self.addresses: dict[str, int] = {symbol: held[1][symbol] for symbol in symbols}
+            weakref.finalize(self, _unload, held).atexit = False
+
+
+def _unload(held: list[Any]) -> None:
+    """The code, and then its engine if no other library holds it."""
+    with LLVM_LOCK:
+        held.pop().close()
+        held.pop()

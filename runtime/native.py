@@ -2,24 +2,23 @@
 
 import ctypes
 import math
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects.elements import ELEMENTS, Array
 from shapewise.dialects.errors import ShapewiseError, fill_message
-from shapewise.dialects.panels import aligned_bytes, round_up
-from shapewise.lowering.llvm.manifest import ALIGNMENT, ENTRY, SCRATCH, THREAD_LIMIT, TIMES, Manifest
+from shapewise.dialects.panels import aligned_bytes
+from shapewise.lowering.llvm.manifest import ALIGNMENT, ARENA_BYTES, ENTRY, THREAD_LIMIT, TIMES, Manifest
 from shapewise.machine.memory import require_memory
-from shapewise.machine.target import Target, runnable_targets
-from shapewise.runtime import jit
-from shapewise.runtime.cache import cached
-from shapewise.runtime.pool import pool_call
+from shapewise.runtime.jit import Library
+from shapewise.runtime.pool import the_pool
 
-_KEPT_ARENA_BYTES = 128 << 20  # a larger arena is given back after its call
+KEPT_ARENA_BYTES = 128 << 20  # a larger arena is given back after its call
 _MEASURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -39,24 +38,11 @@ _arenas = _Arenas()
 
 
 class NativeCode:
-    def __init__(self, ir_text: str, lowered: Callable[[], FuncOp], target: Target) -> None:
-        """`ir_text` must determine `lowered()`, which is only called if the cache does not have its code."""
-        if target.name not in runnable_targets():
-            raise ShapewiseError(
-                f"this CPU cannot run target {target.name}; it runs {', '.join(runnable_targets())}"
-            )
-
-        def build() -> bytes:
-            from shapewise.lowering.llvm.module import emit_module
-
-            text, manifest = emit_module(lowered(), target)
-            return manifest.to_json() + b"\0" + jit.object_code(text, target)
-
-        key = [ir_text, target.name, jit.tuning_cpu(target), str(target.l1_bytes)]
-        manifest, code = cached(key, build).split(b"\0", 1)
-        self.manifest = Manifest.from_json(manifest)
-        self.library = jit.load(code, "measure", "run")
-        self.measure = _MEASURE(self.library["measure"])
+    def __init__(self, manifest: Manifest, object_code: bytes) -> None:
+        self.manifest, self.library = manifest, Library(object_code, "measure", "run", "addresses")
+        self.measure = _MEASURE(self.library.addresses["measure"])
+        if os.environ.get("SHAPEWISE_PERF_MAP"):
+            self._tell_perf()
 
     def bind(self, arrays: Sequence[Array], threads: int) -> "Launch":
         return Launch(self, arrays, threads)
@@ -65,54 +51,47 @@ class NativeCode:
         message, location = self.manifest.checks[status - 1]
         return ShapewiseError(fill_message(message, report), location)
 
+    def _tell_perf(self) -> None:
+        """Linux's perf looks in this file for the names of code that no binary holds."""
+        names = self.manifest.symbols
+        bounds = (ctypes.c_uint64 * (len(names) + 1)).from_address(self.library.addresses["addresses"])[:]
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        with suppress(OSError), open(os.open(f"/tmp/perf-{os.getpid()}.map", flags, 0o600), "w") as file:
+            file.writelines(
+                f"{at:x} {end - at:x} {name}\n" for name, at, end in zip(names, bounds, bounds[1:])
+            )
+
 
 class Launch:
     """Native code, ready for any arrays with the shapes and strides of the ones that it was made from."""
 
     def __init__(self, code: NativeCode, arrays: Sequence[Array], threads: int) -> None:
-        self._code, self._call, manifest = code, pool_call(), code.manifest
+        manifest, pool = code.manifest, the_pool()
+        self._code, self._call = code, pool.call
         self._frame = frame = (ctypes.c_int64 * manifest.slots)()
         self._address = ctypes.addressof(frame)
-        frame[ENTRY], frame[THREAD_LIMIT] = code.library["run"], threads
-        for argument, kind, axis, slot in manifest.extents:
+        frame[ENTRY], frame[THREAD_LIMIT] = code.library.addresses["run"], threads
+        for argument, is_stride, axis, slot in manifest.extents:
             array = arrays[argument]
-            frame[slot] = array.shape[axis] if kind == "dim" else array.strides[axis] // array.itemsize
+            frame[slot] = array.strides[axis] // array.itemsize if is_stride else array.shape[axis]
         if status := code.measure(frame, report := (ctypes.c_int64 * 4)()):
             raise code.failure(status, list(report))
 
-        results = sorted((b for b in manifest.buffers if b.result is not None), key=lambda b: b.result or 0)
         self._results = [
-            (tuple(frame[slot] for slot in b.size_slots), ELEMENTS[b.element].dtype) for b in results
+            (tuple(frame[slot] for slot in slots), ELEMENTS[element].dtype)
+            for element, slots in manifest.results
         ]
-        frame[SCRATCH] = self._place_temporaries(manifest)
-        self._arena_bytes = frame[SCRATCH] + manifest.scratch_bytes * min(threads, manifest.threads)
+        self.arena_bytes = frame[ARENA_BYTES] % 2**64
         result_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
-        require_memory(self._arena_bytes + result_bytes, "this call")
-
-    def _place_temporaries(self, manifest: Manifest) -> int:
-        """First fit among the buffers still in use. Returns where the last ends."""
-        live: list[tuple[int, int, int]] = []
-        top = ALIGNMENT  # the head of the arena reports a failed check
-        for buffer in sorted(manifest.buffers, key=lambda buffer: buffer.first_use):
-            shape = [self._frame[slot] for slot in buffer.size_slots]
-            if min(shape, default=0) < 0:
-                raise ShapewiseError(f"a buffer would have the shape {shape}")
-            if buffer.result is None:
-                size, start = round_up(math.prod(shape) * ELEMENTS[buffer.element].size, ALIGNMENT), ALIGNMENT
-                live = sorted(entry for entry in live if entry[2] >= buffer.first_use)
-                for taken, end, _ in live:
-                    start = max(start, end) if start + size > taken else start
-                live.append((start, start + size, buffer.last_use))
-                require_memory(top := max(top, start + size), "this call")
-                self._frame[buffer.offset_slot] = start
-        return top
+        require_memory(self.arena_bytes + result_bytes, "this call")
+        pool.prepare(min(threads, manifest.threads))
 
     def __call__(self, arrays: tuple[Array, ...], frame: int = 0) -> list[Array]:
         arena = _arenas.arena
         try:
-            if len(arena) < self._arena_bytes:
-                arena = aligned_bytes(self._arena_bytes)
-                if self._arena_bytes <= _KEPT_ARENA_BYTES:
+            if len(arena) < self.arena_bytes:
+                arena = aligned_bytes(self.arena_bytes)
+                if self.arena_bytes <= KEPT_ARENA_BYTES:
                     _arenas.arena = arena
             results = [np.empty(shape, dtype) for shape, dtype in self._results]
         except MemoryError as error:
@@ -126,4 +105,4 @@ class Launch:
         frame, times = type(self._frame).from_buffer_copy(self._frame), (ctypes.c_int64 * len(kernels))()
         frame[TIMES] = ctypes.addressof(times)
         self(arrays, ctypes.addressof(frame))
-        return [KernelTime(name, location, time / 1e9) for (name, location), time in zip(kernels, times)]
+        return [KernelTime(name, place, time / 1e9) for (name, place), time in zip(kernels, times) if time]

@@ -1,18 +1,23 @@
-; The thread pool, and the way in from Python. pool.py fills in each $$name.
+; The thread pool. pool.py fills in each $$name.
 ;
 ; A caller publishes one job by offering seats, works on it too, then withdraws the seats that are
 ; left. So it never waits for a worker to wake. A second caller, finding the pool busy, works alone.
+;
+; Each seat has a run of adjacent tasks, so that its thread streams through memory and claims them
+; undisturbed. Whoever has finished a run helps with the next one.
 
-; kernel, closure, tasks, grain, scratch, scratch bytes a thread
-%Job = type { ptr, ptr, i64, i64, ptr, i64 }
+; kernel, closure, grain, scratch, scratch bytes a thread, runs
+%Job = type { ptr, ptr, i64, ptr, i64, i64 }
+; next task, end; CPUs fetch cache lines in pairs
+%Run = type { i64, i64, [14 x i64] }
 
-@job = internal global %Job zeroinitializer, align 64
-@seats = internal global i64 0, align 64
-@next_task = internal global i64 0, align 64
-@finished = internal global i64 0, align 64
-@busy = internal global i64 0, align 64
+; The seats share a cache line with their job, so that a worker gets both at once.
+@offer = internal global { i64, %Job } zeroinitializer, align 128
+@runs = internal global [$max_threads x %Run] zeroinitializer, align 128
+@finished = internal global i64 0, align 128
+@busy = internal global i64 0, align 128
 @workers = internal global i64 0
-@sleepers = internal global i64 0, align 64
+@sleepers = internal global i64 0, align 128
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wakeup = internal global [128 x i8] zeroinitializer, align 64
 
@@ -28,14 +33,12 @@ declare i32 @clock_gettime(i32, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 
-; Runs at load, and in the child of a fork, which inherits this state but no worker.
-define void @reset() {
-  store i64 0, ptr @seats
+; For the child of a fork, which inherits this state but no worker.
+define $linkage void @${prefix}reset() {
+  store i64 0, ptr @offer
   store i64 0, ptr @busy
   store i64 0, ptr @workers
   store i64 0, ptr @sleepers
-  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
-  call i32 @pthread_cond_init(ptr @wakeup, ptr null)
   ret void
 }
 
@@ -52,7 +55,7 @@ define internal i64 @nanoseconds() {
 
 ; One step of a busy wait. Now and then it offers the core to whoever else wants it.
 define internal i1 @relax(i64 %spins) {
-  call void asm sideeffect "$pause", ""()
+  call void @pause()
   %phase = and i64 %spins, 255
   %is_due = icmp eq i64 %phase, 255
   br i1 %is_due, label %yield, label %done
@@ -65,25 +68,37 @@ done:
 
 define internal void @claim_tasks(i64 %seat) {
 entry:
-  %job = load %Job, ptr @job
+  %job = load %Job, ptr getelementptr (i64, ptr @offer, i64 1)
   %kernel = extractvalue %Job %job, 0
   %closure = extractvalue %Job %job, 1
-  %tasks = extractvalue %Job %job, 2
-  %grain = extractvalue %Job %job, 3
-  %all_scratch = extractvalue %Job %job, 4
-  %scratch_bytes = extractvalue %Job %job, 5
+  %grain = extractvalue %Job %job, 2
+  %all_scratch = extractvalue %Job %job, 3
+  %scratch_bytes = extractvalue %Job %job, 4
+  %runs = extractvalue %Job %job, 5
   %offset = mul i64 %seat, %scratch_bytes
   %scratch = getelementptr i8, ptr %all_scratch, i64 %offset
+  br label %enter
+enter:
+  %run = phi i64 [%seat, %entry], [%next_run, %leave]
+  %next_at = getelementptr %Run, ptr @runs, i64 %run, i32 0
+  %end_at = getelementptr %Run, ptr @runs, i64 %run, i32 1
   br label %claim
 claim:
-  %first = atomicrmw add ptr @next_task, i64 %grain monotonic
-  %has_task = icmp slt i64 %first, %tasks
-  br i1 %has_task, label %work, label %done
+  %first = atomicrmw add ptr %next_at, i64 %grain monotonic
+  %end = load i64, ptr %end_at
+  %has_task = icmp slt i64 %first, %end
+  br i1 %has_task, label %work, label %leave
 work:
-  %end = add i64 %first, %grain
-  %last = call i64 @llvm.smin.i64(i64 %end, i64 %tasks)
+  %limit = add i64 %first, %grain
+  %last = call i64 @llvm.smin.i64(i64 %limit, i64 %end)
   call void %kernel(ptr %closure, i64 %first, i64 %last, ptr %scratch)
   br label %claim
+leave:
+  %following = add i64 %run, 1
+  %wraps = icmp eq i64 %following, %runs
+  %next_run = select i1 %wraps, i64 0, i64 %following
+  %is_done = icmp eq i64 %next_run, %seat
+  br i1 %is_done, label %done, label %enter
 done:
   ret void
 }
@@ -91,7 +106,7 @@ done:
 define internal void @sleep_until_offered() {
   call i32 @pthread_mutex_lock(ptr @mutex)
   store atomic i64 1, ptr @sleepers seq_cst, align 8
-  %seats = load atomic i64, ptr @seats seq_cst, align 8
+  %seats = load atomic i64, ptr @offer seq_cst, align 8
   %is_idle = icmp eq i64 %seats, 0
   br i1 %is_idle, label %wait, label %done
 wait:
@@ -102,20 +117,31 @@ done:
   ret void
 }
 
+; An idle worker spins for a quarter of the time that it has been awake, from 0.3 to 3 ms. That bridges
+; the Python between two decoding steps, and costs little after a single call.
 define internal ptr @worker(ptr %unused) {
 entry:
+  %mode = load i64, ptr @kernel_mode
+  call i64 @swap_mode(i64 %mode)
+  br label %awake
+awake:
+  %woken = call i64 @nanoseconds()
   br label %idle
 idle:
   %since = call i64 @nanoseconds()
+  %time_awake = sub i64 %since, %woken
+  %quarter = ashr i64 %time_awake, 2
+  %long_enough = call i64 @llvm.smax.i64(i64 %quarter, i64 300000)
+  %patience = call i64 @llvm.smin.i64(i64 %long_enough, i64 3000000)
   br label %look
 look:
   %spins = phi i64 [0, %idle], [%more_spins, %spin], [%more_spins, %time], [%spins, %take]
-  %seat = load atomic i64, ptr @seats monotonic, align 8
+  %seat = load atomic i64, ptr @offer monotonic, align 8
   %is_offered = icmp sgt i64 %seat, 0
   br i1 %is_offered, label %take, label %spin
 take:
   %fewer = sub i64 %seat, 1
-  %attempt = cmpxchg ptr @seats, i64 %seat, i64 %fewer acquire monotonic
+  %attempt = cmpxchg ptr @offer, i64 %seat, i64 %fewer acquire monotonic
   %is_taken = extractvalue { i64, i1 } %attempt, 1
   br i1 %is_taken, label %work, label %look
 work:
@@ -129,17 +155,23 @@ spin:
 time:
   %now = call i64 @nanoseconds()
   %waited = sub i64 %now, %since
-  %is_tired = icmp sgt i64 %waited, $spin_nanoseconds
+  %is_tired = icmp sgt i64 %waited, %patience
   br i1 %is_tired, label %sleep, label %look
 sleep:
   call void @sleep_until_offered()
-  br label %idle
+  br label %awake
 }
 
 ; A thread that cannot be started only leaves its seat empty.
 define internal void @hire(i64 %wanted) {
 entry:
   %thread = alloca i64
+  %hired = load i64, ptr @workers
+  %is_first = icmp eq i64 %hired, 0
+  br i1 %is_first, label %set_up, label %count
+set_up:
+  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
+  call i32 @pthread_cond_init(ptr @wakeup, ptr null)
   br label %count
 count:
   %workers = load i64, ptr @workers
@@ -154,13 +186,51 @@ done:
   ret void
 }
 
-define internal void @share(%Job %job, i64 %helpers) {
+define $linkage void @${prefix}start_workers(i64 %wanted) {
+  %was_busy = atomicrmw xchg ptr @busy, i64 1 acquire
+  %is_free = icmp eq i64 %was_busy, 0
+  br i1 %is_free, label %start, label %done
+start:
+  call void @hire(i64 %wanted)
+  store atomic i64 0, ptr @busy release, align 8
+  br label %done
+done:
+  ret void
+}
+
+; The runs differ in length by one task at most.
+define internal void @divide(i64 %tasks, i64 %runs) {
 entry:
+  %least = udiv i64 %tasks, %runs
+  %longer_runs = urem i64 %tasks, %runs
+  br label %next
+next:
+  %run = phi i64 [0, %entry], [%next_run, %next]
+  %start = phi i64 [0, %entry], [%end, %next]
+  %is_longer = icmp ult i64 %run, %longer_runs
+  %extra = zext i1 %is_longer to i64
+  %length = add i64 %least, %extra
+  %end = add i64 %start, %length
+  %next_at = getelementptr %Run, ptr @runs, i64 %run, i32 0
+  %end_at = getelementptr %Run, ptr @runs, i64 %run, i32 1
+  store i64 %start, ptr %next_at
+  store i64 %end, ptr %end_at
+  %next_run = add i64 %run, 1
+  %has_more = icmp slt i64 %next_run, %runs
+  br i1 %has_more, label %next, label %done
+done:
+  ret void
+}
+
+define internal void @share(%Job %job, i64 %tasks) {
+entry:
+  %runs = extractvalue %Job %job, 5
+  %helpers = sub i64 %runs, 1
   call void @hire(i64 %helpers)
-  store %Job %job, ptr @job
-  store atomic i64 0, ptr @next_task monotonic, align 8
+  call void @divide(i64 %tasks, i64 %runs)
+  store %Job %job, ptr getelementptr (i64, ptr @offer, i64 1)
   store atomic i64 0, ptr @finished monotonic, align 8
-  store atomic i64 %helpers, ptr @seats seq_cst, align 8
+  store atomic i64 %helpers, ptr @offer seq_cst, align 8
   %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
   %all_awake = icmp eq i64 %sleepers, 0
   br i1 %all_awake, label %work, label %wake
@@ -172,7 +242,7 @@ wake:
   br label %work
 work:
   call void @claim_tasks(i64 0)
-  %empty_seats = atomicrmw xchg ptr @seats, i64 0 acq_rel
+  %empty_seats = atomicrmw xchg ptr @offer, i64 0 acq_rel
   %joined = sub i64 %helpers, %empty_seats
   br label %wait
 wait:
@@ -188,74 +258,73 @@ done:
   ret void
 }
 
-define internal void @dispatch(ptr %kernel, ptr %closure, i64 %tasks, i64 %any_grain, i64 %threads, ptr %scratch, i64 %scratch_bytes) {
+define internal void @dispatch(%Job %job, i64 %tasks) {
 entry:
-  %grain = call i64 @llvm.smax.i64(i64 %any_grain, i64 1)
-  %other_threads = sub i64 %threads, 1
-  %last_task = sub i64 %tasks, 1
-  %other_claims = sdiv i64 %last_task, %grain
-  %helpers = call i64 @llvm.smin.i64(i64 %other_threads, i64 %other_claims)
-  %wants_help = icmp sgt i64 %helpers, 0
+  %runs = extractvalue %Job %job, 5
+  %wants_help = icmp sgt i64 %runs, 1
   br i1 %wants_help, label %ask, label %alone
 ask:
   %was_busy = atomicrmw xchg ptr @busy, i64 1 acquire
   %is_free = icmp eq i64 %was_busy, 0
   br i1 %is_free, label %together, label %alone
 together:
-  %job0 = insertvalue %Job poison, ptr %kernel, 0
-  %job1 = insertvalue %Job %job0, ptr %closure, 1
-  %job2 = insertvalue %Job %job1, i64 %tasks, 2
-  %job3 = insertvalue %Job %job2, i64 %grain, 3
-  %job4 = insertvalue %Job %job3, ptr %scratch, 4
-  %job = insertvalue %Job %job4, i64 %scratch_bytes, 5
-  call void @share(%Job %job, i64 %helpers)
+  call void @share(%Job %job, i64 %tasks)
   store atomic i64 0, ptr @busy release, align 8
   ret void
 alone:
+  %kernel = extractvalue %Job %job, 0
+  %closure = extractvalue %Job %job, 1
+  %scratch = extractvalue %Job %job, 3
   call void %kernel(ptr %closure, i64 0, i64 %tasks, ptr %scratch)
   ret void
 }
 
-; Runs kernel(closure, first, last, scratch) over all tasks. Given `times`, adds its nanoseconds to times[number].
-define internal void @parallel(ptr %kernel, ptr %closure, i64 %tasks, i64 %grain, i64 %threads, ptr %scratch, i64 %scratch_bytes, ptr %times, i64 %number) {
+; Runs kernel(closure, first, last, scratch) over all tasks. If the frame has TIMES, adds its nanoseconds,
+; at least one, to times[number].
+define $linkage void @${prefix}parallel(
+    ptr %frame, ptr %arena, ptr %kernel, ptr %closure,
+    i64 %tasks, i64 %any_grain, i64 %planned_threads, i64 %scratch_bytes, i64 %number) {
 entry:
+  %limit_at = getelementptr i64, ptr %frame, i64 $THREAD_LIMIT
+  %times_at = getelementptr i64, ptr %frame, i64 $TIMES
+  %offset_at = getelementptr i64, ptr %frame, i64 $SCRATCH
+  %limit = load i64, ptr %limit_at
+  %times = load ptr, ptr %times_at
+  %offset = load i64, ptr %offset_at
+  %scratch = getelementptr i8, ptr %arena, i64 %offset
+  %grain = call i64 @llvm.smax.i64(i64 %any_grain, i64 1)
+  %last_task = sub i64 %tasks, 1
+  %last_claim = sdiv i64 %last_task, %grain
+  %claims = add i64 %last_claim, 1
+  %threads = call i64 @llvm.smin.i64(i64 %limit, i64 %planned_threads)
+  %runs = call i64 @llvm.smin.i64(i64 %threads, i64 %claims)
+  %job0 = insertvalue %Job poison, ptr %kernel, 0
+  %job1 = insertvalue %Job %job0, ptr %closure, 1
+  %job2 = insertvalue %Job %job1, i64 %grain, 2
+  %job3 = insertvalue %Job %job2, ptr %scratch, 3
+  %job4 = insertvalue %Job %job3, i64 %scratch_bytes, 4
+  %job = insertvalue %Job %job4, i64 %runs, 5
   %is_untimed = icmp eq ptr %times, null
   br i1 %is_untimed, label %untimed, label %timed
 untimed:
-  call void @dispatch(ptr %kernel, ptr %closure, i64 %tasks, i64 %grain, i64 %threads, ptr %scratch, i64 %scratch_bytes)
+  call void @dispatch(%Job %job, i64 %tasks)
   ret void
 timed:
   %start = call i64 @nanoseconds()
-  call void @dispatch(ptr %kernel, ptr %closure, i64 %tasks, i64 %grain, i64 %threads, ptr %scratch, i64 %scratch_bytes)
+  call void @dispatch(%Job %job, i64 %tasks)
   %stop = call i64 @nanoseconds()
-  %elapsed = sub i64 %stop, %start
+  %ticked = sub i64 %stop, %start
+  %elapsed = call i64 @llvm.smax.i64(i64 %ticked, i64 1)
   %total = getelementptr i64, ptr %times, i64 %number
   atomicrmw add ptr %total, i64 %elapsed monotonic
   ret void
 }
 
-; Calls the frame's entry with the data of a Python tuple of NumPy arrays. Asking each array for its
-; address from Python would cost more than a tiny kernel does.
-define i64 @call(ptr %frame, ptr %tuple) {
-entry:
-  %length_at = getelementptr i8, ptr %tuple, i64 $object_header
-  %length = load i64, ptr %length_at
-  %items = getelementptr i8, ptr %tuple, i64 $tuple_header
-  %pointers = alloca ptr, i64 %length
-  br label %unpack
-unpack:
-  %i = phi i64 [0, %entry], [%next, %unpack]
-  %item_at = getelementptr ptr, ptr %items, i64 %i
-  %array = load ptr, ptr %item_at
-  %data_at = getelementptr i8, ptr %array, i64 $object_header
-  %data = load ptr, ptr %data_at
-  %pointer_at = getelementptr ptr, ptr %pointers, i64 %i
-  store ptr %data, ptr %pointer_at
-  %next = add i64 %i, 1
-  %has_more = icmp slt i64 %next, %length
-  br i1 %has_more, label %unpack, label %run
-run:
-  %entry_point = load ptr, ptr %frame
-  %status = call i64 %entry_point(ptr %frame, ptr %pointers, ptr @parallel)
+; Calls a program's `run` in the floating-point mode that the workers have, whatever the caller's is.
+define internal i64 @enter(ptr %run, ptr %frame, ptr %pointers) {
+  %mode = load i64, ptr @kernel_mode
+  %callers_mode = call i64 @swap_mode(i64 %mode)
+  %status = call i64 %run(ptr %frame, ptr %pointers, ptr @${prefix}parallel) noinline
+  call i64 @swap_mode(i64 %callers_mode)
   ret i64 %status
 }

@@ -17,6 +17,7 @@ from shapewise.dialects.simd.memory import (
     StoreOp,
 )
 from shapewise.dialects.simd.program import CheckOp, DataOp, DimOp, ExtentOp, ParallelOp, StrideOp
+from shapewise.dialects.simd.routines import CallOp, RoutineOp
 from shapewise.dialects.simd.vectors import (
     CONVERSIONS,
     DOTS,
@@ -53,7 +54,7 @@ SIMD = Dialect(
         *(AddOp, SubOp, MulOp, DivOp, RemOp, SqrtOp, FmaOp, MaxOp, MinOp),
         *(AndOp, OrOp, XorOp, ShlOp, ShrSignedOp, ShrUnsignedOp),
         *(CompareOp, AnyOp, SelectOp, SplatOp, IotaOp, ConvertOp, BitcastOp, ShuffleOp, DotOp),
-        *(DimOp, StrideOp, DataOp, CheckOp, ParallelOp),
+        *(DimOp, StrideOp, DataOp, CheckOp, ParallelOp, RoutineOp, CallOp),
     ],
     [],
 )

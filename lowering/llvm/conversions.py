@@ -44,7 +44,10 @@ def _from_half(w: Writer, half: Value) -> Value:
         return w.cast_lanes("fpext", w.cast_lanes("bitcast", half, "half"), "float")
     wide = w.cast_lanes("zext", half, "i32")
     magnitude = w.binary("shl", w.binary("and", wide, 0x7FFF), 13)
-    finite = _as_bits(w, w.binary("fmul", _as_float(w, magnitude), 2.0**112))
+    # A subnormal is taken as 2^-14 too great, so that no subnormal f32 arises to be flushed.
+    raised = _as_float(w, w.binary("add", magnitude, 113 << 23))
+    subnormal, normal = _as_bits(w, w.binary("fsub", raised, 2.0**-14)), w.binary("add", magnitude, 112 << 23)
+    finite = w.select(w.compare("icmp slt", magnitude, 1 << 23), subnormal, normal)
     bits = w.select(
         w.compare("icmp sge", magnitude, 0x7C00 << 13), w.binary("or", magnitude, 0x7F800000), finite
     )

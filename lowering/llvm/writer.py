@@ -142,6 +142,15 @@ class Writer:
         return self.get(result, call)
 
     @contextmanager
+    def unless(self, condition: Value) -> Iterator[None]:
+        """What is written inside must return."""
+        passed, failed = self.fresh("passed"), self.fresh("failed")
+        self.do(f"br {condition}, label %{passed}, label %{failed}")
+        self.start(failed)
+        yield
+        self.start(passed)
+
+    @contextmanager
     def either(self, condition: Value, is_likely: bool = False) -> Iterator["Branches"]:
         branches = Branches(self, *(self.fresh(label) for label in ("then", "else", "join")))
         weights = ', !prof !{!"branch_weights", i32 100, i32 1}' if is_likely else ""

@@ -57,7 +57,11 @@ def constant_view(b: Builder, array: Array, element: Element) -> View:
     is_splat = array.size > 1 and data == data[: element.size] * array.size
     ir_type = MemRefType(element.type, [1 if is_splat else array.size])
     buffer = b.scopes.numbered(
-        simd.DataOp, (), ir_type, hex=StringAttr(data[: element.size if is_splat else None].hex())
+        simd.DataOp,
+        (),
+        ir_type,
+        hoist=not b.scopes.top_of_kernel,
+        hex=StringAttr(data[: element.size if is_splat else None].hex()),
     )
     if is_splat:
         return View(b, buffer, stored_as(element), array.shape, (0,) * array.ndim)

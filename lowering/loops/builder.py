@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import StringAttr, i1
-from xdsl.ir import Block, Region
+from xdsl.dialects.builtin import FunctionType, StringAttr, i1
+from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from shapewise.dialects import simd
 from shapewise.dialects.elements import F32, I32, Element
@@ -114,6 +114,21 @@ class Builder(IndexMath):
         self.scopes.append(
             simd.ParallelOp.create(operands=operands, attributes=attributes, regions=[Region(scope.block)])
         )
+
+    @contextmanager
+    def routine(self, buffer_types: Sequence[Attribute]) -> Iterator[tuple[SSAValue, Sequence[SSAValue]]]:
+        """Code to `call`. Even if it is built inside another routine, it sees only the function's values."""
+        location = self.scopes.location
+        with self.scopes.apart():
+            with self.scopes.nested("routine", *buffer_types) as scope:
+                signature = FunctionType.from_lists(buffer_types, [])
+                op = simd.RoutineOp.create(result_types=[signature], regions=[Region(scope.block)])
+                yield op.results[0], scope.block.args
+            self.scopes.location = location
+            self.scopes.append(op)
+
+    def call(self, routine: SSAValue, buffers: Sequence[SSAValue]) -> None:
+        self.scopes.append(simd.CallOp.create(operands=[routine, *buffers]))
 
     def unravel(self, flat: Size, shape: Sequence[Size]) -> list[Size]:
         """The row-major coordinates of a flat index that lies within the shape."""

@@ -104,10 +104,12 @@ def exp(x: Vec) -> Vec:
 
 
 def log(x: Vec) -> Vec:
-    """Within 2e-7 for every normal x."""
-    bits = x.bits_as(I32)
+    """Within 2e-7."""
+    is_subnormal = x < 2.0**-126
+    bits = is_subnormal.where(x * 2.0**24, x).bits_as(I32)
     exponent = (bits - 0x3F3504F3).shift_right(23, signed=True)  # the bits of sqrt(1/2)
     rest = (bits - (exponent << 23)).bits_as(F32) - 1
+    exponent = is_subnormal.where(exponent - 24, exponent)
     of_fraction = (_polynomial(rest, _LOG) * rest).fma(rest, rest)
     result = _plus_multiple(of_fraction, exponent.to(F32), _in_parts(math.log(2), 2)[::-1])
     return (x > 0).where((x < math.inf).where(result, x), x.equals(0).where(-math.inf, math.nan))

@@ -203,9 +203,12 @@ class IndexMath:
         return self.scopes.numbered(arith.ExtSIOp, (value,), i64, hoist=True)
 
     def binary(self, kind: type[Operation], a: SSAValue, b: SSAValue) -> SSAValue:
-        operands = self.of_one_width(a, b)
         # A division may be guarded against a divisor of zero, so it stays where it is.
         is_safe = kind not in (arith.DivSIOp, arith.RemSIOp) or self.scopes.ranges[b].low > 0
+        if not is_safe and self.scopes.stack[-1].kind == "routine":
+            # But a size must leave its routine, for other routines to see it.
+            b, is_safe = self.binary(arith.MaxSIOp, b, self.constant(1)), True
+        operands = self.of_one_width(a, b)
         flags = _NO_FLAGS if kind in (arith.AddiOp, arith.MuliOp) else {}
         return self.scopes.numbered(kind, operands, operands[0].type, hoist=is_safe, **flags)
 

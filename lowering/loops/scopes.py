@@ -16,7 +16,7 @@ from shapewise.lowering.loops.ranges import Ranges
 class Scope:
     block: Block
     kind: str
-    """"function", "kernel", "loop" or "branch"."""
+    """"function", "routine", "kernel", "loop" or "branch"."""
     numbered: dict[Hashable, SSAValue] = field(default_factory=dict)
     current: dict[object, SSAValue] = field(default_factory=dict)
     """Each variable's latest value here."""
@@ -90,6 +90,13 @@ class Scopes:
             self.define(argument, len(self.stack) - 1)
         yield scope
         self.stack.pop()
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Build in the function's own block, out of sight of the scopes that are open."""
+        stack, self.stack = self.stack, self.stack[:1]
+        yield
+        self.stack = stack
 
     def read(self, variable: object, depth: int | None = None) -> SSAValue:
         depth = len(self.stack) - 1 if depth is None else depth

@@ -187,10 +187,12 @@ def _render(tool: _StockTool, module: ModuleOp) -> str:
         )
     ours = any(LOOPS in op.attributes or op.name.startswith("sw.") for op in module.walk())
     if args.target in _CODE_FORMATS and (ours or args.target not in tool.available_targets):
-        from shapewise.runtime import jit
+        from shapewise.runtime import codegen
 
         for function in tensor_functions(module):
             raise error_at(function, f"-t {args.target} needs IR that is lowered; add -p sw-pipeline")
-        return (jit.llvm_text if args.target == "llvm" else jit.assembly_text)(module, target_of(module))
+        return (codegen.llvm_text if args.target == "llvm" else codegen.assembly_text)(
+            module, target_of(module)
+        )
     with _failing_as(f"target {args.target}", location_of(module)):
         return tool.output_resulting_program(module)

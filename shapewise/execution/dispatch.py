@@ -14,7 +14,7 @@ from shapewise.execution.aliasing import Aliasing
 from shapewise.execution.constants import Constants
 from shapewise.execution.settings import Settings, ambient, ambient_policy, ambient_threads
 from shapewise.execution.variants import Launch, Variants, remember
-from shapewise.machine.target import available_cores
+from shapewise.machine.host import usable_threads
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.runtime.arguments import PanelArray, admit, conform, layout_of, unpacked
@@ -83,7 +83,7 @@ class Dispatcher:
         variant = self.variants.find(layouts, constants.indices, self._policy or ambient_policy(), threads)
         free = tuple(conform(variant.arguments[i], array) for i, array in zip(constants.free, arrays))
         bound = constants.conformed(variant.arguments)
-        launch = variant.code.bind(constants.merged(free, bound), threads or available_cores())
+        launch = variant.code.bind(constants.merged(free, bound), threads or usable_threads())
         if Settings.recorder:
             Settings.recorder.add(self.variants.module, layouts, constants.indices)
         return launch, free, bound

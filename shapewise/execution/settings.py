@@ -4,7 +4,7 @@ import os
 from contextvars import ContextVar
 from typing import Any
 
-from shapewise.machine.target import available_cores
+from shapewise.machine.host import available_cores
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import Ambient, Policy, current_policy
 

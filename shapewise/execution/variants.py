@@ -106,9 +106,9 @@ class Variants:
             from shapewise.runtime.checked import CheckedCode
 
             return Variant(CheckedCode(lowered()), arguments)
-        from shapewise.runtime.native import NativeCode
+        from shapewise.runtime.codegen import native_code
 
-        return Variant(NativeCode(text, lowered, self._machine), arguments)
+        return Variant(native_code(text, lowered, self._machine), arguments)
 
 
 def with_callees(entry: FuncOp) -> list[FuncOp]:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,18 @@ from pathlib import Path, PurePosixPath
 ROOT = Path("/")
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _OPENMP_BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+
+
+def is_posix() -> bool:
+    return hasattr(os, "register_at_fork")
+
+
+LLVM_LOCK = threading.RLock()
+"""Held while using llvmlite, and across a fork, so that a child never inherits a compile half done."""
+if is_posix():
+    os.register_at_fork(
+        before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release
+    )
 
 
 def architecture() -> str:
@@ -23,7 +36,8 @@ def architecture() -> str:
 def host_cpu_name() -> str:
     import llvmlite.binding as llvm
 
-    return str(llvm.get_host_cpu_name())
+    with LLVM_LOCK:
+        return str(llvm.get_host_cpu_name())
 
 
 def cpu_features() -> set[str]:
@@ -33,7 +47,8 @@ def cpu_features() -> set[str]:
         return {"neon", "dotprod"} if has_dot else {"neon"}
     import llvmlite.binding as llvm
 
-    return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    with LLVM_LOCK:
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
 
 
 def _hardware_bits() -> int:

@@ -58,7 +58,7 @@ def run(way, text, inputs):
 
 
 def float_cases():
-    special = np.float32([0, -1.5, 3, 1e-40, 3e38, np.inf, -np.inf, np.nan])
+    special = np.float32([0, -1.5, 3, 1e-30, 3e30, np.inf, -np.inf, np.nan])
     a, b = np.meshgrid(special, special)
     whole = [values((8, 8), "i8", seed).astype(np.float32) for seed in range(3)]
     for name, expected in {
@@ -239,6 +239,21 @@ def conversion_cases():
 with np.errstate(all="ignore"):
     GROUPS = [float_cases, integer_cases, index_cases, access_cases, conversion_cases]
     CASES = {name: case for group in GROUPS for name, case in group()}
+CASES["routine"] = (
+    loops(
+        """%copy = simd.routine(%from: memref<1xf32>, %to: memref<1xf32>) {
+          %v = simd.load %from[%c0] : vector<2xf32>
+          simd.store %to[%c0], %v
+        }
+        %between = memref.alloc() : memref<2xf32>
+        simd.call %copy, %x, %between
+        simd.call %copy, %between, %out""",
+        np.float32([3, 4]),
+        x=np.float32([3, 4]),
+    ),
+    {"x": np.float32([3, 4])},
+    np.float32([3, 4]),
+)
 CASES["structure"] = STRUCTURE, {"x": np.float32([10, 0, 0, 20])[::-3]}, np.float32([18, 9])
 
 

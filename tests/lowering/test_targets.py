@@ -1,6 +1,5 @@
 """Code for other CPUs, executed: natively where this CPU can, and AArch64 under qemu-user."""
 
-import math
 import shutil
 import subprocess
 from random import Random
@@ -13,11 +12,10 @@ from support import plan, run_checked, values
 
 import shapewise as sw
 from shapewise.dialects.elements import ELEMENTS
-from shapewise.dialects.panels import round_up
-from shapewise.lowering.llvm.manifest import ALIGNMENT, SCRATCH, THREAD_LIMIT
+from shapewise.lowering.llvm.manifest import ALIGNMENT, ARENA_BYTES, SCRATCH, THREAD_LIMIT
 from shapewise.lowering.llvm.module import emit_module
 from shapewise.machine.target import TARGETS, runnable_targets
-from shapewise.runtime import jit, native
+from shapewise.runtime import codegen, jit
 
 EMULATED = [name for name, target in TARGETS.items() if target.architecture == "aarch64"]
 TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld")
@@ -40,7 +38,7 @@ _start:
 exit:
     mov x8, 93; svc 0
 parallel:                                                                           // every task, in turn
-    mov x9, x0; mov x0, x1; mov x1, 0; mov x3, x5
+    ldr x10, [x0, {8 * SCRATCH}]; mov x9, x2; mov x0, x3; add x3, x1, x10; mov x1, 0; mov x2, x4
     br x9
 """
 
@@ -67,7 +65,7 @@ class Image:
 
 
 class EmulatedCode:
-    """Stands in for `NativeCode`, and keeps to the contract in lowering/llvm/manifest.py."""
+    """Stands in for `native_code`, and keeps to the contract in lowering/llvm/manifest.py."""
 
     def __init__(self, folder, lowered, target):
         text, self.manifest = emit_module(lowered(), target)
@@ -92,24 +90,17 @@ class EmulatedCode:
 
     def run(self, arrays):
         manifest, frame = self.manifest, [0] * self.manifest.slots
-        for index, kind, axis, slot in manifest.extents:
+        frame[THREAD_LIMIT] = 1
+        for index, is_stride, axis, slot in manifest.extents:
             array = arrays[index]
-            frame[slot] = array.shape[axis] if kind == "dim" else array.strides[axis] // array.itemsize
-        frame = self.execute(Image(), False, frame, [0] * 4)
-
-        results, top = {}, ALIGNMENT
-        for buffer in manifest.buffers:
-            shape, element = [frame[slot] for slot in buffer.size_slots], ELEMENTS[buffer.element]
-            if buffer.result is None:
-                frame[buffer.offset_slot] = top
-                top += round_up(math.prod(shape) * element.size, ALIGNMENT)
-            else:
-                results[buffer.result] = np.full(shape, np.nan, element.dtype)
-        frame[SCRATCH], frame[THREAD_LIMIT] = top, 1
-
-        image, results = Image(), [results[number] for number in sorted(results)]
+            frame[slot] = array.strides[axis] // array.itemsize if is_stride else array.shape[axis]
+        frame, image = self.execute(Image(), False, frame, [0] * 4), Image()
+        results = [
+            np.full([frame[slot] for slot in slots], np.nan).astype(ELEMENTS[element].dtype)
+            for element, slots in manifest.results
+        ]
         offsets = [image.add_array(array) for array in (*arrays, *results)]
-        arena = image.add(b"\xff" * (top + manifest.scratch_bytes))
+        arena = image.add(b"\xff" * frame[ARENA_BYTES])
         self.execute(image, True, frame, [BASE + offset for offset in (*offsets, arena)])
         for offset, array in zip(offsets, (*arrays, *results)):
             if array.flags.writeable:
@@ -126,7 +117,7 @@ def target(request, monkeypatch, tmp_path_factory):
         def emulated(text, lowered, target):
             return EmulatedCode(tmp_path_factory.mktemp("emulated"), lowered, target)
 
-        monkeypatch.setattr(native, "NativeCode", emulated)
+        monkeypatch.setattr(codegen, "native_code", emulated)
     return request.param
 
 

@@ -12,7 +12,7 @@ from support import plan, python_command, run_python
 import shapewise as sw
 from shapewise.machine.target import runnable_targets
 from shapewise.runtime import cache, jit
-from shapewise.runtime.pool import pool_call
+from shapewise.runtime.pool import the_pool
 
 X = np.arange(5, dtype=np.float32)
 
@@ -24,7 +24,7 @@ def combine(kind="add", attributes="", **options):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    pool_call()  # it has an entry of its own
+    the_pool()  # it has an entry of its own
     monkeypatch.setenv("SHAPEWISE_CACHE_DIR", str(tmp_path / "new" / "cache"))
     return tmp_path / "new" / "cache"
 

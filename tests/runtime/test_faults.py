@@ -15,6 +15,7 @@ from front_door import one_op
 from support import plan, run_python, values
 
 import shapewise as sw
+from shapewise.api import one_op as one_op_programs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
@@ -108,16 +109,17 @@ def test_a_fork_after_use_and_during_it():
 def fork_while_llvm_frees():
     from llvmlite.binding import ffi
 
-    assert is_right(sw.compile(THREADED))
-    inside = threading.Event()
+    programs, inside = [sw.compile(THREADED)], threading.Event()
+    assert is_right(programs[0])
 
-    def free_slowly():
-        with ffi.lib._lock:
+    def slowly():
+        if threading.current_thread() is not threading.main_thread():
             inside.set()
             time.sleep(0.2)
 
-    threading.Thread(target=free_slowly).start()
-    inside.wait()
+    ffi.register_lock_callback(slowly, lambda: None)
+    threading.Thread(target=lambda: (programs.clear(), gc.collect())).start()
+    assert inside.wait(60)
     if (child := os.fork()) == 0:
         signal.alarm(60)
         os._exit(not is_right(sw.compile(THREADED)))
@@ -232,7 +234,7 @@ def test_a_thousand_decode_steps_compile_four_times_at_most(tmp_path, monkeypatc
     sw.matmul(A, B)  # the thread pool has an entry too
     monkeypatch.setenv("SHAPEWISE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("shapewise.api.functions._launches", {})
-    sw.one_op._compiled.cache_clear()
+    one_op_programs._compiled.cache_clear()
     q, (keys, new) = values((1, 2, 1, 64)), values((2, 1000, 1, 2, 64))
     for step in range(1000):
         if cached:
@@ -272,7 +274,7 @@ def compile_and_drop_many_programs():
         sw.compile(one_op("matmul", x, a=x, b="9x9xf32"))(values((number + 2, 9)), values((9, 9)))
 
     megabytes = growth(step, 40, 200)
-    assert megabytes < 10, megabytes
+    assert megabytes < 0.8, megabytes
 
 
 @pytest.mark.slow

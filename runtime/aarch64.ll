@@ -1,0 +1,20 @@
+; What the pool needs of an AArch64 CPU.
+
+declare void @llvm.aarch64.hint(i32)
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)
+
+; Round to nearest, trap on nothing, and flush subnormal f32 results and operands to zero.
+@kernel_mode = internal constant i64 u0x01000000
+
+define internal void @pause() {
+  call void @llvm.aarch64.hint(i32 1)
+  ret void
+}
+
+; Sets this thread's floating-point mode, and returns the one that it had.
+define internal i64 @swap_mode(i64 %mode) {
+  %before = call i64 @llvm.aarch64.get.fpcr()
+  call void @llvm.aarch64.set.fpcr(i64 %mode)
+  ret i64 %before
+}
