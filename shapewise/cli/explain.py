@@ -9,9 +9,8 @@ from collections.abc import Mapping
 
 from xdsl.dialects.builtin import ModuleOp
 
-from shapewise.cli import options
+from shapewise.cli import options, passes
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.signature import entry_function
 from shapewise.dialects.sizes import Shape
 from shapewise.lab.explanation import Explanation, explain, widening_text
 from shapewise.lab.samples import solve_inputs
@@ -30,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_threads(parser)
     options.add_target(parser)
     options.add_shapes(parser)
+    passes.add_arguments(parser)
     parser.add_argument("--all", action="store_true", help="list every candidate and every widened index")
     parser.add_argument("--json", action="store_true", help="print a list with one object for each decision")
 
@@ -53,17 +53,17 @@ def _block(explanation: Explanation, everything: bool) -> str:
 def _sizes_of_a_run(module: ModuleOp, given: Mapping[str, tuple[int, ...]]) -> list[Shape] | None:
     """Those that `run`, `sweep` and `tune` make up. IR that cannot be run is still explained."""
     try:
-        solved = solve_inputs(module, {}, given)
+        return solve_inputs(module, {}, given)
     except ShapewiseError:
         if given:
             raise
         return None
-    return [solved[value] for value in entry_function(module).args]
 
 
 def run(args: argparse.Namespace) -> int:
     text, name = load_text(path_or_stdin(args.file))
     verify_program(module := parse_module(new_context(), text, name))
+    module = passes.transformed(module, passes.chosen_passes(args), **options.planning(args))
     shapes = _sizes_of_a_run(module, args.shapes)
     target = None if args.target == "host" else find_target(args.target)
     decisions = plan_module(module, args.policy, args.threads, target, shapes)

@@ -16,6 +16,7 @@ COMMANDS = {
     "run": ("run", "compile a program and run it"),
     "explain": ("explain", "show what was decided for each op, and why"),
     "sweep": ("sweep", "time the candidate plans over a range of shapes"),
+    "bench": ("bench", "compare policies on a whole program or model"),
     "tune": ("tune", "save the fastest plans as a policy"),
     "import": ("import_model", "write each attention and matmul of an ONNX model as an IR file"),
 }
@@ -109,7 +110,7 @@ def _without_command(argv: list[str]) -> int:
         "shapewise",
         usage="shapewise [-h] [--version] COMMAND ...",
         description="A small compiler for attention and quantized matmul on CPUs.",
-        epilog="commands:\n" + "".join(f"  {name:9}{summary}\n" for name, (_, summary) in COMMANDS.items()),
+        epilog="commands:\n" + "".join(f"  {name:11}{summary}\n" for name, (_, summary) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"shapewise {version('shapewise')}")

@@ -2,19 +2,18 @@
 
 import argparse
 import hashlib
-import math
 import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from shapewise.cli import options
+from shapewise.cli import options, passes
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.lab import grids
 from shapewise.lab.cases import Case, file_cases, grid_cases, other_uses
@@ -28,13 +27,6 @@ from shapewise.passes.planning.policies import load_policy
 
 def _limit(word: str) -> int | None:
     return None if word == "all" else options.integer_in(1, 10_000)(word)
-
-
-def _seconds(word: str) -> float:
-    with suppress(ValueError):
-        if 0 <= float(word) < math.inf:
-            return float(word)
-    raise argparse.ArgumentTypeError(f"expected a number of seconds, not {word!r}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_shape_lists(parser)
     options.add_threads(parser)
+    passes.add_arguments(parser)
     add(
         "--limit",
         type=_limit,
@@ -60,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--seconds",
-        type=_seconds,
+        type=options.seconds,
         default=1.0,
         metavar="S",
         help="how long to time each problem (default: 1)",
@@ -89,7 +82,7 @@ def _temporary_journal(cases: Sequence[Case]) -> Journal:
 
 
 def measure(
-    args: argparse.Namespace, policies: Mapping[str, str], every_use: bool = False
+    args: argparse.Namespace, policies: Mapping[str, str | None], every_use: bool = False
 ) -> tuple[list[Result], bool]:
     """The results, and whether every problem could be measured."""
     if not args.paths and not args.grid:
@@ -100,6 +93,8 @@ def measure(
     cases = file_cases(args.paths, options.shape_sets(args.shapes))
     cases += [use for case in cases if every_use for use in other_uses(case)]
     cases += [case for kind, *words in args.grid for case in grid_cases(kind, words)]
+    stages = passes.chosen_passes(args)
+    cases = [replace(c, module=passes.transformed(c.module, stages, threads=args.threads)) for c in cases]
     journal = Journal(args.journal) if args.journal else _temporary_journal(cases)
     console = plain_console(sys.stderr)
     try:

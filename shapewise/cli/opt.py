@@ -4,8 +4,6 @@ import argparse
 import re
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
@@ -17,12 +15,12 @@ from xdsl.utils.exceptions import ShrinkException
 from xdsl.xdsl_opt_main import xDSLOptMain
 
 from shapewise.cli.main import describe
-from shapewise.cli.pass_specs import parse_passes
+from shapewise.cli.passes import add_arguments as add_passes
+from shapewise.cli.passes import apply_pass, chosen_passes, failing_as
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.signature import LOOPS, tensor_functions
 from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, target_of
 from shapewise.source import print_module, verify_program
-from shapewise.source.arguments import following_arguments
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
 from shapewise.source.verifier import verify_ops
@@ -49,13 +47,7 @@ class _StockTool(xDSLOptMain):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _StockTool().register_all_arguments(parser)
-    parser.add_argument(
-        "-p",
-        "--passes",
-        action="append",
-        default=[],
-        help=f"passes, separated by commas: {', '.join(PASSES)}, or any of xdsl-opt's",
-    )
+    add_passes(parser)
     parser.add_argument(
         "-t",
         "--target",
@@ -71,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     tool = _StockTool()
     tool.args, tool.ctx.allow_unregistered = args, args.allow_unregistered_dialect
     _sort_targets(tool)
-    passes = parse_passes(",".join(filter(None, args.passes)), tool.available_passes)
+    passes = chosen_passes(args)
     if args.input_file in (None, "-") and sys.stdin.isatty():
         print("reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
     text, name = load_text(path_or_stdin(args.input_file or "-"))
@@ -120,7 +112,7 @@ def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -
                 tool.ctx, text, name, implicit_module=not args.no_implicit_module, record_names=names
             )
         else:
-            with _failing_as(f"frontend {args.frontend}", name):
+            with failing_as(f"frontend {args.frontend}", name):
                 module = tool.parse_chunk(BytesIO(text.encode()), args.frontend) or ModuleOp([])
         expected = args.verify_diagnostics
         _verify(args, module, is_program)
@@ -148,31 +140,14 @@ def _set_cpu(module: ModuleOp, cpu: str) -> None:
 
 def _apply(tool: _StockTool, module: ModuleOp, passes: list[ModulePass]) -> None:
     args = tool.args
-    stages = [stage for p in passes for stage in (p.stages() if hasattr(p, "stages") else [p])]
-    for stage, following in zip(stages, [*stages[1:], None]):
+    for stage, following in zip(passes, [*passes[1:], None]):
         start = time.perf_counter()
-        if stage.name in PASSES:
-            stage.apply(tool.ctx, module)
-        else:
-            with _failing_as(f"pass {stage.name}", location_of(module)), following_arguments(module):
-                stage.apply(tool.ctx, module)
+        apply_pass(stage, tool.ctx, module)
         if args.time_passes:
             print(f"Pass {stage.name} took {time.perf_counter() - start:.4f} seconds", file=sys.stderr)
         _verify(args, module, (following or stage).name in PASSES)
         if following and args.print_between_passes:
             print(f"IR after {stage.name}:\n{print_module(module)}")
-
-
-@contextmanager
-def _failing_as(what: str, location: str) -> Iterator[None]:
-    """xDSL's own passes and targets refuse IR with any kind of exception."""
-    try:
-        yield
-    except (ShapewiseError, ShrinkException):
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ShapewiseError(f"{what} failed: {reason}", location) from None
 
 
 def _render(tool: _StockTool, module: ModuleOp) -> str:
@@ -194,5 +169,5 @@ def _render(tool: _StockTool, module: ModuleOp) -> str:
         return (codegen.llvm_text if args.target == "llvm" else codegen.assembly_text)(
             module, target_of(module)
         )
-    with _failing_as(f"target {args.target}", location_of(module)):
+    with failing_as(f"target {args.target}", location_of(module)):
         return tool.output_resulting_program(module)

@@ -1,8 +1,11 @@
 """The flags that several commands share."""
 
 import argparse
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from shapewise.dialects.base import BUILT_IN_POLICIES
@@ -35,6 +38,15 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         metavar="CPU",
         help=f"the CPU to generate code for: {', '.join(TARGET_NAMES)}",
     )
+
+
+def planning(args: argparse.Namespace) -> dict[str, Any]:
+    """What `--policy`, `--threads` and `--target` say, as the options of sw-plan."""
+    return {
+        "policy": args.policy,
+        "threads": args.threads,
+        "target": None if args.target == "host" else args.target,
+    }
 
 
 def add_shapes(parser: argparse.ArgumentParser) -> None:
@@ -78,6 +90,37 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=integer_in(0, 2**64 - 1), default=0, metavar="N", help="the seed of made-up inputs"
     )
+
+
+def add_weights(parser: argparse.ArgumentParser) -> None:
+    """`args.weights` is what `models.load` takes."""
+    choices = {"int8": "int8", "int4": "int4", "none": None}
+
+    def convert(text: str) -> str | None:
+        if text.lower() not in choices:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(choices)}, not {text!r}")
+        return choices[text.lower()]
+
+    parser.add_argument(
+        "--weights",
+        type=convert,
+        default="int8",
+        metavar="W",
+        help="round a language model's float weights to int8 (the default) or int4; none keeps them",
+    )
+
+
+def policies_by_name(policies: Sequence[str]) -> dict[str, str | None]:
+    """A file goes by its stem, unless that would be ambiguous."""
+    stems: dict[str, str | None] = {Path(policy).stem: policy for policy in policies}
+    return stems if len(stems) == len(set(policies)) else {policy: policy for policy in policies}
+
+
+def seconds(word: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(word) < math.inf:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, not {word!r}")
 
 
 def integer_in(low: int, high: int) -> Callable[[str], int]:

@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 import shapewise as sw
-from shapewise.cli import options
+from shapewise.cli import options, passes
 from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import LOOPS, Argument, arguments_of, entry_function
@@ -48,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_policy(parser)
     options.add_threads(parser)
     options.add_target(parser)
-    parser.add_argument("--check", action="store_true", help="compare with the float64 reference")
+    passes.add_arguments(parser)
+    parser.add_argument("--check", action="store_true", help="compare with the float64 reference of FILE")
     parser.add_argument("--profile", action="store_true", help="time each kernel")
     parser.add_argument("-o", "--output", metavar="OUT.npz", help="save the results and the updated caches")
 
@@ -58,23 +59,26 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, f"-o writes a .npz file, so {args.output!r} would be misnamed")
     if args.profile and args.backend != "native":
         raise argparse.ArgumentError(None, f"--profile times native kernels, not the {args.backend} backend")
-    module = read_module(path_or_stdin(args.file))
-    is_loops = LOOPS in entry_function(module).attributes
+    original = read_module(path_or_stdin(args.file))
+    module = passes.transformed(original, passes.chosen_passes(args), **options.planning(args))
+    is_loops = LOOPS in entry_function(original).attributes
     if is_loops and args.policy not in (None, "default"):
         warnings.warn("this IR is already loops, so --policy has nothing left to decide", stacklevel=1)
-    if args.check and args.backend == "reference":
+    if args.check and args.backend == "reference" and module is original:
         warnings.warn("--check compares the reference with itself; use another backend", stacklevel=1)
-    arguments = {argument.name: argument for argument in arguments_of(entry_function(module))}
+    arguments = {argument.name: argument for argument in arguments_of(entry_function(original))}
+    for argument in arguments_of(entry_function(module)):
+        if argument.name not in arguments:
+            raise ShapewiseError(f"the passes added the argument '{argument.name}', which has no input")
     given = _read_inputs(args, arguments)
-    inputs = make_inputs(module, given, args.shapes, args.seed)
+    inputs = make_inputs(original, given, args.shapes, args.seed)
     if made_up := [_describe(name, array) for name, array in inputs.items() if name not in given]:
         print(f"made up from seed {args.seed}: {', '.join(made_up)}")
 
     # Loops are code: let the backend that checks each access meet them before the native one does.
     check_loops = args.check and is_loops
-    expected = (
-        _call(_compile(module, args, "numpy"), inputs) if check_loops and args.backend == "native" else None
-    )
+    first_checked = check_loops and (args.backend == "native" or module is not original)
+    expected = _call(_compile(original, args, "numpy"), inputs) if first_checked else None
     program = _compile(module, args, args.backend)
     outputs = _call(program, inputs)
     for name, array in outputs.items():
@@ -83,12 +87,14 @@ def run(args: argparse.Namespace) -> int:
         array_files.save_arrays(args.output, outputs)
 
     comparisons = []
+    if args.check and (before := _output_names(original)) != list(outputs):
+        raise ShapewiseError(f"the check failed: the passes turned the outputs {before} into {list(outputs)}")
     if check_loops:
         print("check: loops have no float64 reference, so the native and numpy backends are compared")
         other = _call(_compile(_widened(module), args, "native"), inputs) if expected is None else expected
         comparisons = checking.check_against(other, outputs)
     elif args.check:
-        comparisons = checking.check(module, inputs, outputs)
+        comparisons = checking.check(original, inputs, outputs)
     for comparison in comparisons:
         print(f"check {comparison}")
     if args.profile:
@@ -125,6 +131,13 @@ def _read_input(text: str, argument: Argument) -> Array:
             return np.array(float(text) if argument.element.is_float else int(text), argument.element.dtype)
     except (ValueError, ArithmeticError):
         raise ShapewiseError(f"{text!r} is neither a file nor a value of {argument.element}") from None
+
+
+def _output_names(module: ModuleOp) -> list[str]:
+    function = entry_function(module)
+    arguments = arguments_of(function)
+    caches = {argument.name: argument for argument in arguments}
+    return list(checking.named_outputs(arguments, caches, list(function.function_type.outputs)))
 
 
 def _compile(module: ModuleOp, args: argparse.Namespace, backend: str) -> sw.Program:

@@ -1,11 +1,12 @@
 """`shapewise sweep`"""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shapewise.cli import measuring
+from shapewise.cli import measuring, options
 from shapewise.lab import plot, report
 from shapewise.lab.results import Result
 from shapewise.machine.target import find_target
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--policy",
         action="append",
         metavar="P",
-        help="judge it beside the default; repeatable (default: fused, unfused)",
+        help="judge it beside the default; repeatable (default: fused, unfused, $SHAPEWISE_POLICY)",
     )
     add("--plans", action="store_true", help="list every plan that was timed")
     formats = parser.add_mutually_exclusive_group()
@@ -42,12 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _by_name(policies: Sequence[str]) -> dict[str, str]:
-    """A file goes by its stem, unless that would be ambiguous."""
-    stems = {Path(policy).stem: policy for policy in policies}
-    return stems if len(stems) == len(set(policies)) else {policy: policy for policy in policies}
-
-
 def _text(results: Sequence[Result], form: str | None, every_plan: bool) -> str:
     if form == "csv":
         return report.as_csv(results)
@@ -61,7 +56,9 @@ def run(args: argparse.Namespace) -> int:
         measuring.check_writable(path)
     if args.plot:
         plot.check_plottable(args.plot)
-    results, complete = measuring.measure(args, _by_name(["default", *(args.policy or ("fused", "unfused"))]))
+    ambient = filter(None, [os.environ.get("SHAPEWISE_POLICY")])
+    policies = ["default", *(args.policy or ["fused", "unfused", *ambient])]
+    results, complete = measuring.measure(args, options.policies_by_name(policies))
 
     # Neither a closed pipe nor a full disk may lose what took minutes to measure.
     try:

@@ -9,6 +9,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument
 
+from shapewise.dialects.calls import flattened
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QuantizedOp
@@ -43,14 +44,14 @@ class Case:
 def _with_constant_weights(module: ModuleOp, float_weights: bool = False) -> ModuleOp:
     """A model packs its quantized weights once. Packing them at each call would drown every difference."""
     function = entry_function(module)
-    for op in function.walk():
+    for op in (flat := flattened(function)).walk():
         weights = []
         if isinstance(op, QuantizedOp | GroupedMatmulOp):
             weights = [value for name, value in op.named_operands.items() if name in op.PACKABLE]
         elif float_weights and isinstance(op, MatmulOp):
             weights = [op.b] * (len(shape := shape_of(op.b.type)) == 2 and UNKNOWN not in shape)
         for value in weights:
-            if isinstance(value, BlockArgument):
+            if isinstance(value, BlockArgument) and value.block is flat.body.block:
                 annotate_argument(function, value.index, CONSTANT, True)
     return module
 
@@ -122,6 +123,5 @@ def _assumed_shapes(case: Case) -> Shapes:
         solved = solve_inputs(case.module, {}, shapes)
     except ShapewiseError:
         return {}
-    made_up = solve_inputs(case.module, {}, {})
-    grown = (math.prod(shape) for value, shape in solved.items() if shape != made_up[value])
+    grown = (math.prod(shape) for shape in set(solved) - set(solve_inputs(case.module, {}, {})))
     return shapes if max(grown, default=0) <= _MOST_ASSUMED_ELEMENTS else {}

@@ -34,7 +34,7 @@ def plain_console(stream: IO[str] | None = None) -> Console:
     return console
 
 
-def _table(*headers: str, words: Sequence[int]) -> Table:
+def new_table(*headers: str, words: Sequence[int]) -> Table:
     """On a narrow terminal, only the columns of `words` wrap. The others hold numbers."""
     columns = (
         Column(header, overflow="fold") if number in words else Column(header, justify="right", no_wrap=True)
@@ -49,7 +49,7 @@ def _ratio(ratio: float) -> Text:
 
 def print_tables(results: Sequence[Result], console: Console, every_plan: bool = False) -> None:
     for result in results if every_plan else ():
-        plans = _table(result.name, "time", "over best", "estimate", "chosen by", words=(0, 4))
+        plans = new_table(result.name, "time", "over best", "estimate", "chosen by", words=(0, 4))
         for candidate in result.timed:
             plan = candidate.plan
             times = (
@@ -63,7 +63,7 @@ def print_tables(results: Sequence[Result], console: Console, every_plan: bool =
         console.print(plans, "")
 
     summary = regrets(results)
-    problems = _table("problem", "best plan", "time", "fusing", *summary, words=(0, 1))
+    problems = new_table("problem", "best plan", "time", "fusing", *summary, words=(0, 1))
     for result in results:
         gain = f"{result.fusion_gain:.2f}" if result.fusion_gain else "-"
         best = brief(result.best), duration(result.seconds[result.best])
@@ -72,7 +72,7 @@ def print_tables(results: Sequence[Result], console: Console, every_plan: bool =
     legend = "x2: on two threads. fusing: the best unfused time over the best fused one.\n"
     console.print(f"\n{legend}Under each policy, its regret: its time over the best plan's.\n", style="dim")
 
-    policies = _table("regret of", "geometric mean", "worst", "at", words=(0, 3))
+    policies = new_table("regret of", "geometric mean", "worst", "at", words=(0, 3))
     for policy, regret in summary.items():
         policies.add_row(policy, _ratio(regret.geometric_mean), _ratio(regret.worst), regret.worst_at)
     console.print(policies)

@@ -27,7 +27,13 @@ def _sample(call: Call, repeats: int, clock: Clock) -> float:
 
 
 def interleave(calls: Mapping[K, Call], seconds: float, least_rounds: int, clock: Clock) -> dict[K, float]:
-    """Each call's median time over rounds in which all take a turn, so that drift hits them alike."""
+    return {
+        key: statistics.median(times) for key, times in rounds(calls, seconds, least_rounds, clock).items()
+    }
+
+
+def rounds(calls: Mapping[K, Call], seconds: float, least_rounds: int, clock: Clock) -> dict[K, list[float]]:
+    """Each call's time in each round. All take a turn in a round, so that drift hits them alike."""
     samples: dict[K, list[float]] = {key: [] for key in calls}
     order, shuffler, collecting = list(calls), random.Random(0), gc.isenabled()
     gc.disable()
@@ -41,7 +47,7 @@ def interleave(calls: Mapping[K, Call], seconds: float, least_rounds: int, clock
     finally:
         if collecting:
             gc.enable()
-    return {key: statistics.median(times) for key, times in samples.items()}
+    return samples
 
 
 def race(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from front_door import SMALL_EXAMPLES, example, one_op
 
+import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import entry_function
 from shapewise.lab.samples import make_inputs
@@ -99,3 +100,25 @@ def test_impossible_shapes_are_refused(shapes, message):
 def test_sizes_with_no_solution_are_reported():
     with pytest.raises(ShapewiseError, match="found no sizes"):
         make_inputs(read_module(one_op("reshape", "7xf32", source="?x2xf32")))
+
+
+def test_inputs_suit_gathers_and_arithmetic_through_a_call():
+    module = read_module("""
+    func.func @embed(%table: tensor<5x4xf32>, %ids: tensor<?xi32>) -> tensor<?x4xf32> {
+      %wide = sw.elementwise %ids {kind = "cast"} : (tensor<?xi32>) -> tensor<?xi64>
+      %rows = sw.gather %table, %wide : (tensor<5x4xf32>, tensor<?xi64>) -> tensor<?x4xf32>
+      %logs = sw.elementwise %rows {kind = "log"} : (tensor<?x4xf32>) -> tensor<?x4xf32>
+      func.return %logs : tensor<?x4xf32>
+    }
+    func.func @main(%table: tensor<5x4xf32>, %ids: tensor<?xi32>, %a: tensor<?xi32>, %b: tensor<?xi32>)
+        -> (tensor<?x4xf32>, tensor<?x4xf32>, tensor<?xi32>) {
+      %direct = func.call @embed(%table, %ids) : (tensor<5x4xf32>, tensor<?xi32>) -> tensor<?x4xf32>
+      %twice = sw.elementwise %a, %a {kind = "add"} : (tensor<?xi32>, tensor<?xi32>) -> tensor<?xi32>
+      %computed = func.call @embed(%table, %twice) : (tensor<5x4xf32>, tensor<?xi32>) -> tensor<?x4xf32>
+      %rest = sw.elementwise %ids, %b {kind = "mod"} : (tensor<?xi32>, tensor<?xi32>) -> tensor<?xi32>
+      func.return %direct, %computed, %rest : tensor<?x4xf32>, tensor<?x4xf32>, tensor<?xi32>
+    }""")
+    inputs = make_inputs(module)
+    direct, computed, rest = sw.compile(module, "reference")(**inputs)
+    assert set(inputs["ids"]) == set(range(5)) and inputs["b"].min() > 0 and rest.any()
+    assert np.isfinite(direct).all() and np.isfinite(computed).all()

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from shapewise.dialects.calls import flattened
 from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
@@ -33,9 +35,9 @@ def make_inputs(
     seed: int = 0,
 ) -> dict[str, Array]:
     """An array for every argument, in order: the given one, or a made-up one, of `shapes` if it is there."""
-    given, function = given or {}, entry_function(module)
+    given, function = given or {}, flattened(entry_function(module))
     arguments = dict(zip(function.args, arguments_of(function)))
-    solved = solve_inputs(module, given, shapes or {})
+    solved = _solve(function, given, shapes or {})
     missing = {value: argument for value, argument in arguments.items() if argument.name not in given}
     needed = sum(math.prod(solved[value]) * argument.element.size for value, argument in missing.items())
     try:
@@ -65,9 +67,14 @@ def with_own_caches(arguments: Sequence[Argument], inputs: Mapping[str, Array]) 
 
 def solve_inputs(
     module: ModuleOp, given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]
-) -> Shapes:
-    """The shape of each argument in the IR and, unless the function is loops, of each other value."""
-    function = entry_function(module)
+) -> list[Shape]:
+    """The shape of each argument in the IR."""
+    solved = _solve(function := flattened(entry_function(module)), given, shapes)
+    return [solved[value] for value in function.args]
+
+
+def _solve(function: FuncOp, given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> Shapes:
+    """The shape of each argument and, unless the function is loops, of each other value."""
     arguments = dict(zip(function.args, arguments_of(function)))
     names = [argument.name for argument in arguments.values()]
     for name in (*given, *shapes):

@@ -8,8 +8,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.attention import CachedAttentionOp
-from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import ShapewiseError, location_of
+from shapewise.dialects.signature import infer_shapes
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, Sizes, shape_of
 
 _ROWS = 37  # a multiple of no tile, so that the remainders run too
@@ -53,7 +53,7 @@ class _Solver(Sizes):
     def __init__(
         self, function: FuncOp, known: Mapping[SSAValue, Shape], offsets: Mapping[SSAValue, int]
     ) -> None:
-        self.ops, self.known, self.offsets = list(function.body.ops), known, offsets
+        self.function, self.ops, self.known, self.offsets = function, list(function.body.ops), known, offsets
         self.mismatches: list[tuple[int, int]] = []
         self.trials = count()
 
@@ -63,15 +63,12 @@ class _Solver(Sizes):
         return answer
 
     def infer(self, chosen: Mapping[Place, int]) -> dict[SSAValue, Shape]:
-        shapes = {
-            value: tuple(chosen.get((value, axis), size) for axis, size in enumerate(shape))
+        arguments = [
+            tuple(chosen.get((value, axis), size) for axis, size in enumerate(shape))
             for value, shape in self.known.items()
-        }
+        ]
+        shapes = infer_shapes(self.function, arguments, self)
         for op in self.ops:
-            if isinstance(op, SwOp):
-                shapes[op.output] = op.result_shape(self, shapes.__getitem__)
-            else:
-                shapes.update((result, shape_of(result.type)) for result in op.results)
             if isinstance(op, CachedAttentionOp):
                 self._leave_room_for_offset(op, shapes)
         return shapes

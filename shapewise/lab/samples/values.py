@@ -1,56 +1,86 @@
 """What a made-up argument holds, which follows from the ops that use it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import Shapes, SwOp
-from shapewise.dialects.elements import BOOL, QUANTIZED, Array, Element, element_of
-from shapewise.dialects.sizes import Shape
+from shapewise.dialects.elements import BOOL, INTEGERS, QUANTIZED, Array, Element, element_of
+from shapewise.dialects.glue import ConcatOp, IotaOp, LayoutOp
+from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
+from shapewise.dialects.products import MatmulOp
+from shapewise.dialects.sizes import Shape, shape_of
 
 Draw: TypeAlias = Callable[[int], Array]
 """Gives that many values."""
 
 _HIDDEN_SHARE = 0.15
 _PADDING_SHARE = 0.1
-_INDEX_ROLES = ("offset", "beams", "kv_lengths", "group_ids", "row_counts")
+_INDEX_ROLES = ("offset", "beams", "kv_lengths", "group_ids", "row_counts", "ids")
 
 
 def drawer(
     value: SSAValue, element: Element, shapes: Mapping[SSAValue, Shape], rng: np.random.Generator
 ) -> Draw:
-    uses = [
-        (op, role, {name: shapes[operand] for name, operand in op.named_operands.items()})
-        for op, role in _uses(value)
-    ]
+    uses = [(op, role, _operand_shapes(op, shapes)) for op, role in _uses(value)]
     if element is BOOL:
         return lambda count: rng.random(count) > _HIDDEN_SHARE
     if element.is_float:
+        if any(_wants_positive(op, role) for op, role, _ in uses):
+            return lambda count: rng.uniform(0.5, 1.5, count)
         return _floats(*uses[0], rng) if uses else rng.standard_normal
     low, high = element.limits
-    if ranges := [_range(role, sizes) for _, role, sizes in uses if role in _INDEX_ROLES]:
-        low, high = max(low, *(r[0] for r in ranges)), min(high, *(r[1] for r in ranges))
-        return _indices(uses[0][1], low, max(low, high), rng)
-    if element in QUANTIZED and len(shapes[value]) >= 2:
+    if indexed := [(role, _range(role, sizes)) for _, role, sizes in uses if role in _INDEX_ROLES]:
+        low, high = max(low, *(r[0] for _, r in indexed)), min(high, *(r[1] for _, r in indexed))
+        if not _feeds_a_computed_index(uses):
+            return _indices(indexed[0][0], low, max(low, high), rng)
+    elif element in QUANTIZED and len(shapes[value]) >= 2 and not _feeds_a_computed_index(uses):
         return lambda count: rng.integers(low, high, count, endpoint=True)
-    # Loops do not say what an integer is for, and zero is a valid length, offset, slot, id and count.
+    elif uses and not _feeds_a_computed_index(uses):
+        return lambda count: rng.integers(1, 8, count)  # a divisor too, and small enough for ties
+    # Zero is the likeliest valid length, offset, slot, id and count. Loops do not say what an integer is for.
     return np.zeros
 
 
+def _operand_shapes(op: SwOp, shapes: Mapping[SSAValue, Shape]) -> Shapes:
+    return {name: shapes.get(operand, shape_of(operand.type)) for name, operand in op.named_operands.items()}
+
+
 def _uses(value: SSAValue) -> Iterator[tuple[SwOp, str]]:
-    """Each op that computes with the value, perhaps after a change of shape, and as which operand."""
+    """Each op that computes with the value, perhaps after it was moved or cast, and as which operand."""
     pending = [value]
     for current in pending:
         for op in dict.fromkeys(use.operation for use in current.uses):
             if isinstance(op, SwOp):
                 roles = [name for name, operand in op.named_operands.items() if operand is current]
-                if roles == ["source"] and op.name != "sw.softmax":
+                is_cast = isinstance(op, ElementwiseOp) and op.kind == "cast"
+                keeps_kind = element_of(op.output).is_float == element_of(current).is_float
+                if roles == ["table"] or isinstance(op, ConcatOp) or (is_cast and keeps_kind):
                     pending.append(op.output)
+                elif isinstance(op, LayoutOp | IotaOp):
+                    pending += [op.output] * ("source" in roles)  # the others give only their sizes
                 else:
                     yield from ((op, role) for role in roles)
+
+
+def _feeds_a_computed_index(uses: Iterable[tuple[SwOp, str, Shapes]]) -> bool:
+    """Whether arithmetic on an integer gives an index, whose range then says little about its own."""
+    pending = [op for op, _, _ in uses]
+    for op in pending:
+        if isinstance(op, ElementwiseOp | ReduceOp) and element_of(op.output) in INTEGERS:
+            for user, role in _uses(op.output):
+                if role in _INDEX_ROLES:
+                    return True
+                pending += [user] * (user not in pending)
+    return False
+
+
+def _wants_positive(op: SwOp, role: str) -> bool:
+    kind = op.kind if isinstance(op, ElementwiseOp) else ""
+    return role == "row_scales" or (kind, role) in (("div", "b"), ("pow", "a"), ("log", "a"), ("sqrt", "a"))
 
 
 def _floats(op: SwOp, role: str, shapes: Shapes, rng: np.random.Generator) -> Draw:
@@ -61,9 +91,7 @@ def _floats(op: SwOp, role: str, shapes: Shapes, rng: np.random.Generator) -> Dr
         weights = element_of(op.named_operands["w"])
         spread = math.sqrt(max(1, shapes["w"][-1])) * (1 if weights.is_float else 2 ** (weights.bits - 2))
         return lambda count: rng.uniform(0.5, 1.5, count) / spread
-    if role == "row_scales" or (role == "b" and getattr(op, "kind", "") == "div"):
-        return lambda count: rng.uniform(0.5, 1.5, count)
-    if op.name == "sw.matmul" and role == "b" and len(shapes["b"]) <= 2:
+    if isinstance(op, MatmulOp) and role == "b" and len(shapes["b"]) <= 2:
         return lambda count: rng.standard_normal(count) / math.sqrt(max(1, shapes["a"][-1]))
     if role == "w" and "scales" not in shapes:
         return lambda count: rng.standard_normal(count) / math.sqrt(max(1, shapes["w"][-1]))
@@ -76,6 +104,8 @@ def _range(role: str, shapes: Shapes) -> tuple[int, int]:
             return mask[-1] - shapes["q"][2], mask[-1] - shapes["q"][2]
         case "offset":
             return 0, shapes["keys"][0] - shapes["q"][2]
+        case "ids":
+            return 0, shapes["table"][0] - 1
         case "beams":
             return 0, shapes["keys"][1] - 1
         case "group_ids":

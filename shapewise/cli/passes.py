@@ -1,0 +1,141 @@
+"""The flags `--load` and `-p`: finding passes, reading a list of them, and applying it."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+import runpy
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
+from xdsl.utils.exceptions import ArgSpecParseError, ShrinkException
+
+from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.source import new_context, verify_program
+from shapewise.source.arguments import following_arguments
+from shapewise.source.verifier import verify_ops
+from shapewise.universe import PASSES, UNIVERSE
+
+Passes = Mapping[str, Callable[[], type[ModulePass]]]
+
+_LOADED = "shapewise_loaded"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-p",
+        "--passes",
+        action="append",
+        default=[],
+        help=f"passes to apply first, separated by commas: {', '.join(PASSES)}, a loaded one, or xdsl-opt's",
+    )
+    parser.add_argument(
+        "--load",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="register each ModulePass that it defines",
+    )
+
+
+def chosen_passes(args: argparse.Namespace) -> list[ModulePass]:
+    """The passes that `-p` lists, with a pipeline as its stages."""
+    loaded = _load(args.load)
+    if not (text := ",".join(filter(None, args.passes))):
+        return []
+    from xdsl.universe import Universe
+
+    passes = _parse(text, {**Universe.get_multiverse().all_passes, **UNIVERSE.all_passes, **loaded})
+    return [stage for p in passes for stage in (p.stages() if hasattr(p, "stages") else [p])]
+
+
+def apply_pass(stage: ModulePass, context: Context, module: ModuleOp) -> None:
+    if stage.name in PASSES:
+        return stage.apply(context, module)
+    own_file = (
+        inspect.unwrap(type(stage).apply).__code__.co_filename if type(stage).__module__ == _LOADED else ""
+    )
+    with failing_as(f"pass {stage.name}", location_of(module), own_file), following_arguments(module):
+        stage.apply(context, module)
+
+
+def transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:
+    """A copy after the passes. Those of ours that leave one of the `options` open take it from here."""
+    if not passes:
+        return module
+    module, context = module.clone(), new_context()
+    for stage, following in zip(passes, [*passes[1:], None]):
+        if stage.name in PASSES:
+            given = {name: value for name, value in options.items() if getattr(stage, name, "") is None}
+            stage = dataclasses.replace(stage, **given)  # type: ignore[arg-type]
+        apply_pass(stage, context, module)
+        try:
+            (verify_ops if following and following.name not in PASSES else verify_program)(module)
+        except ShapewiseError as error:
+            raise ShapewiseError(f"after pass {stage.name}: {error.message}", error.location) from None
+    return module
+
+
+@contextmanager
+def failing_as(what: str, location: str, own_file: str = "") -> Iterator[None]:
+    """Code that is not ours fails with any kind of exception. It is placed in `own_file`, if that ran."""
+    try:
+        yield
+    except (ShapewiseError, ShrinkException):
+        raise
+    except (Exception, SystemExit) as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == own_file]
+        if frames:
+            location = f"{own_file}:{frames[-1].lineno}:{(frames[-1].colno or 0) + 1}"
+            reason = f"{type(error).__name__}: {reason}".removesuffix(f": {type(error).__name__}")
+        elif isinstance(error, SyntaxError) and error.filename == own_file:
+            location, reason = f"{own_file}:{error.lineno}:{error.offset or 1}", error.msg
+        raise ShapewiseError(f"{what} failed: {reason}", location) from None
+
+
+def _load(files: Sequence[str]) -> Passes:
+    found: dict[str, type[ModulePass]] = {}
+    for file in dict.fromkeys(files):
+        with failing_as(f"loading {file}", "", file):
+            names = runpy.run_path(file, run_name=_LOADED)
+        classes = [v for v in names.values() if isinstance(v, type) and issubclass(v, ModulePass)]
+        own = [c for c in dict.fromkeys(classes) if c.__module__ == _LOADED and not inspect.isabstract(c)]
+        if not (own := [c for c in own if isinstance(getattr(c, "name", None), str)]):
+            raise ShapewiseError(f"{file} defines no subclass of xDSL's ModulePass with a name and apply()")
+        for pass_type in own:
+            if pass_type.name in PASSES or found.setdefault(pass_type.name, pass_type) is not pass_type:
+                raise ShapewiseError(f"{file}: another pass is already called {pass_type.name!r}")
+    return {name: (lambda known=known: known) for name, known in found.items()}  # type: ignore[misc]
+
+
+def _parse(text: str, available: Passes) -> list[ModulePass]:
+    # xDSL wants quotes around a path or a name like x86-64, and no space after a comma.
+    text = re.sub(r'\b(policy|target)=([^\s"{}=]+)(?=[\s}])', r'\1="\2"', text.strip())
+    text = re.sub(r'("[^"]*")|,\s+', lambda match: match[1] or ",", text)
+    try:
+        return [_build(spec, available) for spec in parse_pipeline(text)]
+    except ArgSpecParseError as error:
+        reason = str(error).strip().splitlines()[-1].strip()
+        raise ShapewiseError(
+            f"cannot read the passes {text!r}: {reason}; write PASS{{a=1 b=2}},PASS"
+        ) from None
+
+
+def _build(spec: ArgSpec, available: Passes) -> ModulePass:
+    if spec.name not in available:
+        raise ShapewiseError(unknown_name("pass", spec.name, available))
+    pass_type = available[spec.name]()
+    known = [field.name for field in dataclasses.fields(pass_type) if field.init]
+    for name in spec.parameters:
+        if name.replace("-", "_") not in known:
+            raise ShapewiseError(f"{spec.name}: {unknown_name('option', name, known)}")
+    try:
+        return pass_type.from_spec(spec)
+    except ValueError as error:
+        raise ShapewiseError(f"{spec}: {error}") from None

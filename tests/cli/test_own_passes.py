@@ -1,0 +1,118 @@
+"""A user writes a pass, loads it, and learns whether it kept the answer."""
+
+import json
+
+import pytest
+from front_door import example, one_op, shapewise
+
+PASSES = """
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import FunctionType, StringAttr
+from xdsl.passes import ModulePass
+from xdsl.transforms.canonicalize import CanonicalizePass
+
+
+def pointwise(module):
+    return [op for op in module.walk() if op.name == "sw.elementwise"]
+
+
+class Swap(ModulePass):
+    name = "swap"
+
+    def apply(self, ctx, module):
+        for op in pointwise(module):
+            op.operands = op.operands[::-1]
+
+
+@dataclass(frozen=True)
+class Become(ModulePass):
+    name = "become"
+    kind: str = "mul"
+
+    def apply(self, ctx, module):
+        for op in pointwise(module):
+            op.attributes["kind"] = StringAttr(self.kind)
+
+
+class Mute(ModulePass):
+    name = "mute"
+
+    def apply(self, ctx, module):
+        (function,) = module.ops
+        function.body.block.last_op.operands = []
+        function.function_type = FunctionType.from_lists(function.function_type.inputs.data, [])
+
+
+class Crash(ModulePass):
+    name = "crash"
+
+    def apply(self, ctx, module):
+        {}["key"]
+"""
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(PASSES)
+    (tmp_path / "torn.py").write_text("x = 1\ndef (")
+    (tmp_path / "none.py").write_text("from xdsl.transforms.canonicalize import CanonicalizePass")
+    (tmp_path / "taken.py").write_text(PASSES.replace('"swap"', '"sw-fuse"'))
+    for kind in ("add", "sub"):
+        text = one_op("elementwise", "3x5xf32", f'kind = "{kind}"', a="3x5xf32", b="3x5xf32")
+        (tmp_path / f"{kind}.mlir").write_text(text)
+
+
+def loaded(line):
+    return shapewise(*line.split(), "--load", "mine.py")
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_the_check_is_against_the_program_before_the_passes(backend):
+    assert loaded(f"run add.mlir -p swap,cse --check --backend {backend}")[::2] == (0, "")
+    status, out, _ = loaded(f"run sub.mlir -p swap --check --backend {backend}")
+    assert status == 1 and "FAILED" in out
+    assert loaded(f"run sub.mlir -p swap -p swap --check --backend {backend}").status == 0
+
+
+def test_passes_may_go_down_to_loops_under_the_policy_of_the_command():
+    line = "run", example("unaligned_head"), "-p", "sw-pipeline", "--check", "--profile", "--policy"
+    outcomes = [shapewise(*line, policy) for policy in ("fused", "unfused")]
+    assert all(o.status == 0 and "float64" not in o.out and ": ok" in o.out for o in outcomes)
+    assert "in 1 kernel" in outcomes[0].out and "in 1 kernel" not in outcomes[1].out
+
+
+def test_every_command_takes_them():
+    assert 'kind = "div"' in loaded("opt add.mlir -p become{kind=div}").out
+    assert json.loads(loaded("explain add.mlir -p swap --json").out)[0]["location"] == "add.mlir:2:3"
+    for command in ("explain", "sweep", "bench"):
+        assert "pass crash failed" in loaded(f"{command} add.mlir -p crash").err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run add.mlir -p crash", "mine.py:44:9: error: pass crash failed: KeyError: 'key'"),
+        ("run add.mlir -p swop", "did you mean 'swap'"),
+        (
+            "run add.mlir -p become{kind=exp}",
+            "add.mlir:2:3: error: after pass become: sw.elementwise: exp takes",
+        ),
+        ("run add.mlir -p mute --check", "turned the outputs ['result0'] into []"),
+        ("opt add.mlir --load torn.py", "torn.py:2:5: error: loading torn.py failed: invalid syntax"),
+        ("opt add.mlir --load none.py", "none.py defines no subclass"),
+        ("opt add.mlir --load absent.py", "loading absent.py failed: [Errno 2]"),
+        ("opt add.mlir --load taken.py", "another pass is already called 'sw-fuse'"),
+    ],
+)
+def test_mistakes_are_placed(line, message):
+    status, _, err = loaded(line)
+    assert status == 1 and message in err and err.count("\n") == 1
+
+
+def test_the_environment_names_the_policy_unless_a_flag_does(monkeypatch):
+    monkeypatch.setenv("SHAPEWISE_POLICY", "unfused")
+    line = "explain", example("unaligned_head"), "--json"
+    assert not json.loads(shapewise(*line).out)[0]["fused"]
+    assert json.loads(shapewise(*line, "--policy", "fused").out)[0]["fused"]
