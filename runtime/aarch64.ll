@@ -1,9 +1,5 @@
 ; What the pool needs of an AArch64 CPU.
 
-declare void @llvm.aarch64.hint(i32)
-declare i64 @llvm.aarch64.get.fpcr()
-declare void @llvm.aarch64.set.fpcr(i64)
-
 ; Round to nearest, trap on nothing, and flush subnormal f32 results and operands to zero.
 @kernel_mode = internal constant i64 u0x01000000
 

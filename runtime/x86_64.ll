@@ -1,9 +1,5 @@
 ; What the pool needs of an x86-64 CPU.
 
-declare void @llvm.x86.sse2.pause()
-declare void @llvm.x86.sse.stmxcsr(ptr)
-declare void @llvm.x86.sse.ldmxcsr(ptr)
-
 ; Round to nearest, trap on nothing, and flush subnormal results to zero.
 @kernel_mode = internal constant i64 u0x9F80
 

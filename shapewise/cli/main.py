@@ -19,6 +19,7 @@ COMMANDS = {
     "bench": ("bench", "compare policies on a whole program or model"),
     "tune": ("tune", "save the fastest plans as a policy"),
     "import": ("import_model", "write each attention and matmul of an ONNX model as an IR file"),
+    "export": ("export", "write a program as an object file and a header for C"),
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 

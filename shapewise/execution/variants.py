@@ -68,7 +68,7 @@ class Variants:
         key = (policy, threads, *(layout.strides for layout in layouts), *self._buckets(layouts))
         if variant := self._by_bucket.get(key):
             return variant
-        module = self._specialized(layouts, constants, policy, threads)
+        module = self.specialized(layouts, constants, policy, threads)
         if (text := _fingerprint(module)) not in self._by_text:
             self._by_text[text] = self._build(module, text)
         return remember(self._by_bucket, key, self._by_text[text])
@@ -79,7 +79,7 @@ class Variants:
             shapes = signature.infer_shapes(self.function, [layout.shape for layout in layouts])
             yield from (bucket(size) for shape in shapes.values() for size in shape)
 
-    def _specialized(
+    def specialized(
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
     ) -> ModuleOp:
         """A copy of the entry function and its callees, planned and taken through the tensor passes."""
@@ -96,19 +96,21 @@ class Variants:
         return module
 
     def _build(self, module: ModuleOp, text: str) -> Variant:
-        def lowered() -> FuncOp:
-            for stage in loop_passes() if signature.tensor_functions(module) else ():
-                stage.apply(Context(), module)
-            return signature.entry_function(module)
-
         arguments = signature.arguments_of(signature.entry_function(module))
         if self.backend == "numpy":
             from shapewise.runtime.checked import CheckedCode
 
-            return Variant(CheckedCode(lowered()), arguments)
+            return Variant(CheckedCode(lowered(module)), arguments)
         from shapewise.runtime.codegen import native_code
 
-        return Variant(native_code(text, lowered, self._machine), arguments)
+        return Variant(native_code(text, lambda: lowered(module), self._machine), arguments)
+
+
+def lowered(module: ModuleOp) -> FuncOp:
+    """The entry function of a specialized module, which is taken to the loop level in place."""
+    for stage in loop_passes() if signature.tensor_functions(module) else ():
+        stage.apply(Context(), module)
+    return signature.entry_function(module)
 
 
 def with_callees(entry: FuncOp) -> list[FuncOp]:

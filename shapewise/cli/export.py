@@ -1,0 +1,49 @@
+"""`shapewise export`"""
+
+import argparse
+from pathlib import Path
+
+from shapewise.cli import options
+from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.signature import arguments_of, entry_function
+from shapewise.execution.export import export
+from shapewise.lab.samples.inputs import solve_inputs
+from shapewise.source import read_module
+from shapewise.source.text import path_or_stdin
+from shapewise.storage.arrays import converted, load_arrays
+from shapewise.storage.files import write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="IR from any stage, or - for standard input")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where to write N.o and N.h")
+    parser.add_argument("--name", required=True, metavar="N", help="the name of the C function")
+    parser.add_argument(
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="arguments to build into the object file, by name, from a .npz or .safetensors file",
+    )
+    options.add_shapes(parser)
+    options.add_policy(parser)
+    options.add_threads(parser)
+    options.add_target(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    function = entry_function(module := read_module(path_or_stdin(args.file)))
+    arguments, bound = {argument.name: argument for argument in arguments_of(function)}, {}
+    for path in args.inputs:
+        for name, array in load_arrays(path).items():
+            if name not in arguments:
+                raise ShapewiseError(f"{path}: {unknown_name('argument', name, arguments)}")
+            bound[name] = converted(array, arguments[name])
+    solved = solve_inputs(module, bound, args.shapes)
+    shapes = [solved[value] for value in function.args]
+    code, header = export(module, args.name, bound, shapes, args.policy, args.threads, args.target)
+    (folder := Path(args.output)).mkdir(parents=True, exist_ok=True)
+    for suffix, content in (("o", code), ("h", header.encode())):
+        write_atomically(path := folder / f"{args.name}.{suffix}", content)
+        print(f"wrote {path}")
+    return 0
