@@ -1,7 +1,7 @@
 """The sums of one task: its cache blocks, panels and row tiles. They gather in f32 scratch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, static
 from shapewise.lowering.loops.staging import Rows, vectors
-from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import CACHE_LINE, View
 
 
@@ -48,7 +47,7 @@ def _sum_with(
 ) -> None:
     multiplier, tiling = method.multiplier(b, weights, method.tiling), method.tiling
     panels, tiles = ceil_div(task.columns, tiling.width), ceil_div(rows, tiling.height)
-    _update(b, sums, tiles * tiling.height, lambda row, at: b.splat(0))
+    _set_rows(b, sums, tiles * tiling.height)
     for start in _cache_blocks(b, method, weights.depth, sums, task.rows):
         depth = b.min(tiling.depth_step, weights.depth - start)
         staged = multiplier.rows(lambda row: x(b.min(row, task.rows - 1)), rows, start, depth)
@@ -70,27 +69,29 @@ def _sum_with(
 
 
 def _cache_blocks(b: Builder, method: Method, depth: Size, sums: View, rows: Size) -> Iterator[Size]:
-    """The first input of each. Long sums go in two levels, which are joined after the last."""
-    earlier, is_long = _sums(b, *map(static, sums.shape)), depth > method.span
-
-    def total(row: Size, at: Size) -> Vec:
-        return earlier[row].load(at) + sums[row].load(at)
-
-    with b.when(is_long):
-        _update(b, earlier, rows, lambda row, at: b.splat(0))
+    """The first input of each. Long sums go in levels, which are joined after the last."""
+    levels = [sums, *(_sums(b, *map(static, sums.shape)) for _ in method.spans)]
+    steps = [(span, *pair) for span, pair in zip(method.spans, pairwise(levels))]
+    for span, _, earlier in steps:
+        with b.when(depth > span):
+            _set_rows(b, earlier, rows)
     with b.loop(0, depth, method.tiling.depth_step) as start:
-        with b.when(is_long & (start > 0) & b.equal(start % method.span, 0)):
-            _update(b, earlier, rows, total)
-            _update(b, sums, rows, lambda row, at: b.splat(0))
+        for span, recent, earlier in steps:
+            with b.when((depth > span) & (start > 0) & b.equal(start % span, 0)):
+                _set_rows(b, earlier, rows, earlier, recent)
+                _set_rows(b, recent, rows)
         yield start
-    with b.when(is_long):
-        _update(b, sums, rows, total)
+    for span, _, earlier in steps:
+        with b.when(depth > span):
+            _set_rows(b, sums, rows, earlier, sums)
 
 
-def _update(b: Builder, sums: View, rows: Size, value: Callable[[Size, Size], Vec]) -> None:
+def _set_rows(b: Builder, sums: View, rows: Size, *terms: View) -> None:
+    """To the sum of the terms; zero if there are none."""
     with b.loop(0, rows) as row:
         for at, _ in vectors(b, sums.shape[1]):
-            sums[row].store(at, value(row, at))
+            first, *others = [term[row].load(at) for term in terms] or [b.splat(0)]
+            sums[row].store(at, sum(others, first))
 
 
 def _row_tiles(b: Builder, rows: Size, tiling: Tiling) -> Iterator[tuple[Size, int]]:

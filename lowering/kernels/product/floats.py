@@ -7,6 +7,7 @@ from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weig
 from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile, Staging, accumulate
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
+    ROWS_IN_PLACE,
     RUNS_PER_STREAM,
     Cover,
     Operands,
@@ -20,8 +21,6 @@ from shapewise.lowering.loops.contract import UNROLL, contract, dot_columns, dot
 from shapewise.lowering.loops.indices import Size, constant_part
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.machine.target import SUMS_IN_FLIGHT, Target
-
-_ROWS_IN_PLACE = 8  # as many streams as hardware prefetchers follow well
 
 
 class Blocked(Staging[Weights]):
@@ -87,7 +86,7 @@ class Swept(Staging[DenseWeights]):
     def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
         height = min(plan.tile_rows, MAX_DIRECT_ROWS)
         width = operands.width * operands.panels_per_tile(height, SUMS_IN_FLIGHT, target)
-        return Tiling(plan.block_rows, height, width, max(_ROWS_IN_PLACE, target.lanes))
+        return Tiling(plan.block_rows, height, width, max(ROWS_IN_PLACE, target.lanes))
 
     @staticmethod
     def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
@@ -99,8 +98,13 @@ class Swept(Staging[DenseWeights]):
         def weight(vector: int, k: Size) -> Vec:
             return self.weights.load(block.column + vector * self.b.lanes, block.start + k)
 
-        sums = contract(self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, 1)
-        self.add(block, tile, sums)
+        # The sums go on from the last block's, so that they round as those of `Blocked` do.
+        offsets = self.offsets(block)
+        before = [[sums.load(at) for at in offsets] for sums in tile.sums]
+        after = contract(self.b, before, block.depth, lambda i, k: tile.x[i].splat(k), weight, 1)
+        for sums, row in zip(tile.sums, after):
+            for at, total in zip(offsets, row):
+                sums.store(at, total)
 
 
 class Dotted(Multiplier[DenseWeights]):

@@ -15,7 +15,6 @@ from shapewise.machine.target import Target
 WIDEST_PANEL = 32
 LEAST_ROWS = 4
 """A task of fewer rows takes as long, because it waits for its weights."""
-_STEPS_PER_SUM = 128
 _REPEATS_PER_THREAD = 2
 _MOST_INPUTS_IN_SCRATCH = 1 << 20
 _DIRECT: dict[Order, type[Multiplier[Any]]] = {
@@ -31,8 +30,8 @@ class Method(NamedTuple):
 
     multiplier: type[Multiplier[Any]]
     tiling: Tiling
-    span: int
-    """After this many inputs the recent part of a sum is set aside, which bounds the rounding error."""
+    spans: tuple[int, ...]
+    """After each of these many inputs the recent part of a sum is set aside, which bounds the rounding error."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,8 @@ def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductS
 
     def method(multiplier: type[Multiplier[Any]], block_rows: int, tile_rows: int) -> Method:
         tiling = multiplier.tile(operands, target, replace(plan, block_rows=block_rows, tile_rows=tile_rows))
-        span = min(2 * RUNS_PER_STREAM * operands.run(target), _STEPS_PER_SUM * tiling.depth_step)
-        return Method(multiplier, tiling, round_up(span, tiling.depth_step))
+        spans = (run := operands.run(target), 2 * RUNS_PER_STREAM * run)
+        return Method(multiplier, tiling, tuple(span for span in spans if span > tiling.depth_step))
 
     direct = Integer if operands.may_quantize else _DIRECT[operands.order]
     methods = [method(direct if plan.kernel == ProductKernel.DIRECT else Blocked, block_rows, plan.tile_rows)]

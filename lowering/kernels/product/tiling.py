@@ -9,6 +9,8 @@ from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.machine.target import Target
 
 MAX_DIRECT_ROWS = 8
+ROWS_IN_PLACE = 8
+"""As many streams as hardware prefetchers follow well."""
 RUNS_PER_STREAM = 32
 """The cache block of a multiplier that reads its weights once: as long as rounding allows."""
 
@@ -43,7 +45,7 @@ class Operands:
 
         Cache blocks are a power of two of runs, so the order of a sum does not depend on their length.
         """
-        unit, depth = self.block or target.lanes, max(1, self.depth)
+        unit, depth = self.block or max(ROWS_IN_PLACE, target.lanes), max(1, self.depth)
         most = max(unit, min(MAX_BLOCK, target.l1_bytes // 2 // (4 * self.width)) // unit * unit)
         return int(round_up(ceil_div(depth, ceil_div(depth, most)), unit))
 
