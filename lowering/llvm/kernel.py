@@ -17,8 +17,9 @@ from shapewise.lowering.llvm.writer import Value, Writer, constant, type_of
 
 PARAMETERS = "ptr noalias %closure, i64 %first, i64 %last, ptr noalias %scratch"
 
-_SCRATCH_GAP = 4096
-"""Unused bytes before each thread's scratch, or its neighbour's hardware prefetcher would steal its lines."""
+_LEAST_GAP, _MOST_GAP = 4 << 10, 256 << 10
+"""Unused bytes after each thread's scratch, about as many as it uses. A hardware prefetcher runs several
+strides past the end of a buffer, and would steal the lines of the next thread."""
 
 
 class Closure:
@@ -41,10 +42,11 @@ class Kernel(Emitter):
 
     def __init__(self, shared: Shared, op: simd.ParallelOp) -> None:
         super().__init__(shared.target, shared.declarations)
-        self.shared, self.closure, self.scratch_bytes = shared, Closure("%closure"), _SCRATCH_GAP
+        self.shared, self.closure, self.scratch_bytes = shared, Closure("%closure"), 0
         counter = type_of(op.body.block.args[0])
         first, last = (self.resize(Value("i64", name), counter) for name in ("%first", "%last"))
         self.loop(op.body.block, first, last, constant(counter, 1))
+        self.scratch_bytes += min(max(self.scratch_bytes, _LEAST_GAP), _MOST_GAP)
 
     def from_outside(self, value: SSAValue) -> Value:
         return self.shared.data(value) or self.closure.load(self, value)
