@@ -1,16 +1,20 @@
 """The legal plans of a product."""
 
+import math
 from collections.abc import Iterator
 
-from shapewise.dialects.panels import ceil_div, round_up
+from shapewise.dialects.elements import ELEMENTS
+from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.kernels.problem import Kind, Problem
+from shapewise.lowering.kernels.product.schedule import WIDEST_PANEL
 from shapewise.lowering.kernels.product.tiling import Order
 from shapewise.machine.target import Target
 
 FIXED_ROW_TILE = 128
 """What kernel libraries align each expert's rows to. It is a candidate so that its cost can be measured."""
 FEW_ROWS = 32  # beyond this, kernels that re-read their operands for each row tile never win
+_NARROW_BLOCK, _WIDEST_BLOCK = 64, 4096
 
 
 def even_tile(rows: int, most: int) -> int:
@@ -33,28 +37,54 @@ def tilings(fused: bool, rows: int, target: Target, blocked: list[int], direct: 
         )
 
 
+def _even_block(columns: int, most: int, multiple: int) -> int:
+    """The columns of the fewest equal blocks whose count is a multiple of `multiple`."""
+    blocks = round_up(ceil_div(max(1, columns), most), multiple)
+    return int(max(_NARROW_BLOCK, round_up(ceil_div(columns, blocks), WIDEST_PANEL)))
+
+
+def _wide_plans(fused: bool, rows: int, columns: int, target: Target, threads: int) -> Iterator[Plan]:
+    """Each task copies its rows of x, so tasks are best as wide as the room in L2 for their sums allows."""
+    height = target.tile_height(2)
+    for block_rows in (tiles * height for tiles in (8, 16, 24) if rows > (tiles - 8) * height):
+        room = 3 * target.l2_bytes // 4 // (4 * block_rows) - MAX_BLOCK
+        multiple = threads // math.gcd(threads, ceil_div(rows, block_rows))
+        block = _even_block(columns, min(max(room, MAX_BLOCK), _WIDEST_BLOCK), multiple)
+        yield Plan(fused, 1, ProductKernel.BLOCKED, height, block_rows, block)
+
+
+def _expert_plans(problem: Problem, target: Target, blocks: list[int]) -> Iterator[Plan]:
+    height = target.tile_height(2)
+    for block in blocks:
+        yield Plan(True, 1, ProductKernel.ADAPTIVE, height, 24 * height, block)
+        yield Plan(True, 1, ProductKernel.BLOCKED, height, FIXED_ROW_TILE, block, align_rows=FIXED_ROW_TILE)
+    if _has_scales(problem):
+        yield Plan(True, 1, ProductKernel.DIRECT, target.registers // 4, FEW_ROWS, blocks[-1])
+
+
 def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
     rows, columns = max(1, problem.sizes["m"]), problem.sizes["n"]
-    blocked = [block for block in (64, 256) if block == 64 or columns > 64]
+    blocked = [_NARROW_BLOCK, 256] if columns > _NARROW_BLOCK else [_NARROW_BLOCK]
     if problem.op == Kind.GROUPED_MATMUL:
-        height = target.tile_height(2)
-        for block in blocked:
-            yield Plan(True, 1, ProductKernel.ADAPTIVE, height, 24 * height, block)
-            yield Plan(
-                True, 1, ProductKernel.BLOCKED, height, FIXED_ROW_TILE, block, align_rows=FIXED_ROW_TILE
-            )
+        yield from _expert_plans(problem, target, blocked)
         return
     # Weights that are read once are read fastest in long runs: up to one for each core.
-    longest = 4096 if problem.options["weights"] == Order.ALONG_N else 512
-    direct = sorted({*blocked, min(longest, max(64, round_up(ceil_div(columns, target.cores), 32)))})
+    longest = _WIDEST_BLOCK if problem.options["weights"] == Order.ALONG_N else 512
+    share = min(longest, _even_block(columns, max(1, columns), target.cores))
+    direct, even = sorted({*blocked, share}), _even_block(columns, max(longest, 1024), threads)
     can_fuse = problem.op == Kind.QMATMUL or problem.options.get("separate_bias", False)
-    yield from tilings(can_fuse, rows, target, blocked, direct)
+    yield from tilings(can_fuse, rows, target, blocked, [*direct, even])
+    yield from _wide_plans(can_fuse, rows, columns, target, threads if problem.sizes["batch"] == 1 else 1)
     if can_fuse:
         yield from tilings(False, rows, target, blocked[-1:], direct[-1:])
-    if problem.options.get("activations") == "int8" and rows > FEW_ROWS:
+    if problem.op == Kind.QMATMUL and rows > FEW_ROWS:
         yield from (
             Plan(True, 1, ProductKernel.DIRECT, target.registers // 4, 64, block) for block in blocked
         )
+
+
+def _has_scales(problem: Problem) -> bool:
+    return "group_size" in problem.options or not ELEMENTS[problem.types["w"]].is_float
 
 
 def is_as_asked(problem: Problem, plan: Plan) -> bool:
@@ -65,7 +95,9 @@ def is_as_asked(problem: Problem, plan: Plan) -> bool:
 
 
 def is_invariant(problem: Problem, target: Target, plan: Plan) -> bool:
-    """Tiles and tasks never change the order of a sum, but kernels may."""
-    if problem.op == Kind.QMATMUL:
-        return plan.fused and plan.kernel == ProductKernel.DIRECT
-    return plan.kernel == ProductKernel.BLOCKED
+    """Tiles and tasks never change the order of a sum. Kernels differ in when they scale, and along K."""
+    if not plan.fused and (problem.op == Kind.QMATMUL or problem.options.get("separate_bias")):
+        return False
+    if _has_scales(problem):
+        return plan.kernel == ProductKernel.DIRECT
+    return plan.kernel != ProductKernel.DIRECT or problem.options["weights"] != Order.ALONG_K

@@ -31,7 +31,7 @@ class Method(NamedTuple):
     multiplier: type[Multiplier[Any]]
     tiling: Tiling
     spans: tuple[int, ...]
-    """After each of these many inputs the recent part of a sum is set aside, which bounds the rounding error."""
+    """After each span of inputs the recent part of a sum is set aside, which bounds the rounding error."""
 
 
 @dataclass(frozen=True)
