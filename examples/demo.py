@@ -1,92 +1,155 @@
-"""Compile and run the examples, showing each one's decisions, error against the reference, and time."""
+"""Five ways in which kernels fail at the edges of shape, each without its cure and with it."""
 
-import os
 import statistics
 import time
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import shapewise as sw
 from shapewise.lab.checking import check, named_outputs
-from shapewise.lab.explanation import explain
 from shapewise.lab.samples import make_inputs, with_own_caches
+from shapewise.passes.pipeline import PipelinePass
 from shapewise.passes.plan import plan_module
-from shapewise.source import read_module
+from shapewise.source import new_context, read_module
 
 HERE = Path(__file__).parent
-STORIES = {
-    "Fault 1: masked attention crashed when the head size was no multiple of 16": (
-        "unaligned_head",
-        "masked_mha_decode",
-    ),
-    "Fault 2: a tiny multi-head attention ran slower for being fused and threaded": ("tiny_mha",),
-    "Fault 3: a matrix of over 2^31 elements overflowed its 32-bit indices": ("huge_stride",),
-    "Fault 4: experts with few rows each paid for 128": ("skewed_experts", "masked_experts"),
-    "Fault 5: int8 weights with grouped scales were wrong for more than one row": ("grouped_scales",),
-    "And attention as an exporter spells it out, in five ops": ("spelled_out_attention",),
-}
+verdicts = []
+
+
+def example(name):
+    print(f"  examples/{name}.mlir")
+    return read_module(HERE / f"{name}.mlir")
+
+
+def say(label, text, as_expected=None):
+    print(f"    {label + ':':9}{text}")
+    if as_expected is not None:
+        verdicts.append(as_expected)
+
+
+def lowered(module, without=""):
+    """The program after every pass but one."""
+    module = module.clone()
+    for stage in PipelinePass("default").stages():
+        if stage.name != without:
+            stage.apply(new_context(), module)
+    return module
+
+
+def compared(module, program, inputs):
+    """The worst of the program's outputs, against the float64 reference of the module."""
+    arrays = with_own_caches(program.arguments, inputs)
+    comparisons = check(module, inputs, named_outputs(program.arguments, arrays, program(**arrays)))
+    return max(comparisons, key=lambda comparison: (not comparison.passed, comparison.error))
+
+
+def show_right(label, how, module, program=None):
+    comparison = compared(module, program or sw.compile(module, policy="default"), make_inputs(module))
+    say(label, f"{how}; {comparison}", comparison.passed)
+
+
+def show_race(module, policies, shapes=None, pause=0.0):
+    """The policies take turns, and each is compared with the last."""
+    inputs, calls = make_inputs(module, shapes=shapes), {}
+    weights = {name: inputs[name] for name in ("w", "scales") if name in inputs}
+    for line, policy in policies.items():
+        program = sw.compile(module, policy=policy, constants=weights)
+        verdicts.append(compared(module, program, inputs).passed)
+        calls[line] = partial(program, *(inputs[argument.name] for argument in program.arguments))
+    times = {line: [] for line in calls}
+    for _ in range(101):
+        for line, call in calls.items():
+            call()
+            until = time.perf_counter() + pause
+            while (start := time.perf_counter()) < until:
+                pass
+            call()
+            times[line].append(time.perf_counter() - start)
+    medians = [statistics.median(each) for each in times.values()]
+    for (label, how), median in zip(times, medians):
+        say(label, f"{median * 1e6:6.1f} us, {median / medians[-1]:.2f} x  {how}")
+
+
+def head_sizes():
+    """A head size is no multiple of the vector width, and the kernel reads past it"""
+    module = example("padded_head")
+    pad = plan_module(module.clone(), "default")[0].chosen.pad
+    say("without", "it cannot fail: every load and store of a kernel carries its count of lanes")
+    unpadded = sw.compile(lowered(module, without="sw-pad-heads"), "numpy")
+    show_right("edge", "sw-pad-heads left out, every access checked", module, unpadded)
+    text, sizes = (HERE / "padded_head.mlir").read_text().replace("x256x", "x9x"), (1, 15, 16, 31, 33)
+    edges = [read_module(text.replace("x17x", f"x{size}x")) for size in sizes]
+    passed = all(compared(edge, sw.compile(edge, "numpy"), make_inputs(edge)).passed for edge in edges)
+    say("edge", f"head sizes {sizes}, every access checked: {'ok' if passed else 'FAILED'}", passed)
+    show_right("with", f"the default plan pads 17 to {-(-17 // pad) * pad}, and copies nothing", module)
+    show_right("edge", "head size 20, with a mask and beams", example("masked_mha_decode"))
+
+
+def wide_indices():
+    """A matrix spans over 2^31 elements, and a 32-bit index wraps"""
+    module = example("huge_stride")
+    try:
+        sw.compile(lowered(module, without="sw-widen-indices"), "numpy")(**make_inputs(module))
+        say("without", "no trap", False)
+    except sw.ShapewiseError as trap:
+        say("without", f"the checked runtime traps: {trap.message}", "overflow" in trap.message)
+    show_right("with", "sw-widen-indices makes those indices i64", module)
+
+
+def grouped_scales():
+    """Weights with a scale for each group are right for one row, and wrong for more"""
+    program = sw.compile(example("grouped_scales"))
+    say("without", "it cannot fail: every kernel reads one packed layout, whatever the number of rows")
+    # With x all ones and w the identity, each output is the one scale that it should have used.
+    w, scales = np.eye(256, dtype=np.int8), np.arange(1, 1025, dtype=np.float32).reshape(256, 4)
+    wanted, counts = scales[np.arange(256), np.arange(256) // 64], (1, 2, 3, 17, 64)
+    passed = all((program(np.ones((rows, 256), np.float16), w, scales) == wanted).all() for rows in counts)
+    say("edge", f"{counts} rows, 1,024 distinct scales: {'exact' if passed else 'FAILED'}", passed)
+
+
+def eager(problem, target, candidates):
+    return max(candidates, key=lambda candidate: (candidate.fused, candidate.threads))
+
+
+def tiny_models():
+    """A tiny model is always fused and threaded, and runs slower for it"""
+    rules = {
+        ("without", "always fused, always on every core"): eager,
+        ("with", "the default policy"): "default",
+        ("with", "examples/policies/size_threshold.py"): HERE / "policies" / "size_threshold.py",
+    }
+    module = example("tiny_attention")
+    say("setting", "a call every millisecond, so that the other threads sleep in between")
+    show_race(module, rules, pause=1e-3)
+    module = example("tiny_mha")
+    say("setting", "calls back to back. Fusing is no fault here, and never fusing is no cure")
+    show_race(module, {("rule", "never fused"): "unfused", ("with", "the default policy"): "default"})
 
 
 def aligned_to_128(problem, target, candidates):
-    return next(candidate for candidate in candidates if candidate.align_rows == 128)
+    return next((candidate for candidate in candidates if candidate.align_rows == 128), candidates[0])
 
 
-# Where the fault was one of speed, the rule behind it is timed too.
-RIVALS = {
-    "tiny_mha": ("always fused and threaded", HERE / "policies" / "always_fuse.py"),
-    "skewed_experts": ("each expert padded to 128 rows", aligned_to_128),
-    "masked_experts": ("each expert padded to 128 rows", aligned_to_128),
-}
-
-
-def show_decisions(path, shapes):
-    module = read_module(path)
-    decisions = plan_module(module, shapes=shapes)
-    for decision in decisions:
-        print(f"    {decision.problem.op}: {decision.chosen.plan}\n      {decision.chosen.reason}")
-    explanations, _ = explain(module, decisions, path.read_text())
-    reach = max((index.high for explanation in explanations for index in explanation.widened), default=0)
-    if not reach:
-        print("    indices: proved to fit in 32 bits")
-    else:
-        why = "a dynamic size has no bound" if reach >= 2**62 else f"they reach {reach:,}"
-        print(f"    indices: widened to 64 bits, since {why}")
-
-
-def milliseconds(program, arrays):
-    program(*arrays)  # compiles
-    times = []
-    while len(times) < 5 or sum(times) < 0.1:
-        start = time.perf_counter()
-        program(*arrays)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
-
-
-def show_example(name):
-    path = HERE / f"{name}.mlir"
-    print(f"  {os.path.relpath(path)}")
-    program = sw.compile(path)
-    inputs = make_inputs(program.module)
-    show_decisions(path, [array.shape for array in inputs.values()])
-    arrays = with_own_caches(program.arguments, inputs)
-    comparisons = check(program.module, inputs, named_outputs(program.arguments, arrays, program(**arrays)))
-    for comparison in comparisons:
-        print(f"    {comparison}")
-    timing = f"{milliseconds(program, arrays.values()):.3f} ms a call"
-    if name in RIVALS:
-        rule, policy = RIVALS[name]
-        timing += f"; {rule}: {milliseconds(sw.compile(path, policy=policy), arrays.values()):.3f} ms"
-    print(f"    time: {timing}")
-    return all(comparison.passed for comparison in comparisons)
+def skewed_experts():
+    """An expert with a few rows pays for 128"""
+    rules = {
+        ("without", "each expert's rows padded to 128"): aligned_to_128,
+        ("with", "the row tile fits each expert"): "default",
+    }
+    show_race(example("skewed_experts"), rules)
+    show_race(example("masked_experts"), rules)
 
 
 def main():
-    passed = []
-    for story, names in STORIES.items():
-        print(f"\n{story}")
-        passed += map(show_example, names)
-    print(f"\n{sum(passed)} of {len(passed)} examples match the float64 reference.")
-    return int(not all(passed))
+    for number, story in enumerate(
+        (head_sizes, wide_indices, grouped_scales, tiny_models, skewed_experts), 1
+    ):
+        print(f"\nFault {number}: {story.__doc__}")
+        story()
+    print(f"\n{sum(verdicts)} of {len(verdicts)} checks passed. docs/edges.md has the commands.")
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""Small problems stay unfused and on one thread; large ones get fusion and every core."""
+"""For calls that come now and then: small ops stay on one thread, since the others have gone to sleep."""
 
-THRESHOLD = 1_000_000  # FLOPs
+THRESHOLD = 15e-6  # seconds on one thread; waking another costs about a third of this
 
 
-def choose(problem, target, candidates):
-    large = problem.flops >= THRESHOLD
-    # Candidates come cheapest first, and min() and max() keep the first of equals.
-    chosen = (max if large else min)(candidates, key=lambda candidate: (candidate.fused, candidate.threads))
-    return chosen.because(f"{problem.flops:,} FLOPs is {'not ' * large}under {THRESHOLD:,}")
+def choose(problem, target, candidates):  # candidates come cheapest first
+    alone = next((candidate for candidate in candidates if candidate.threads == 1), None)
+    if alone and alone.estimate < THRESHOLD:
+        return alone.because("too small to wake a thread for")
+    return candidates[0].because("large enough for its cheapest plan")

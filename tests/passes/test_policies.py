@@ -57,23 +57,31 @@ def test_a_policy_sees_the_problem_and_every_choice(sample, op, flops, choices):
     assert decision.op.reason == "the dearest"
 
 
-def test_the_example_policies():
-    large = grids.attention(length=256).text
-    for file, text, fused, threads in [
-        ("always_fuse.py", TINY, True, 2),
-        ("size_threshold.py", TINY, False, 1),
-        ("size_threshold.py", large, True, 2),
-    ]:
-        chosen = decide(text, POLICIES / file).chosen
-        assert (chosen.fused, chosen.threads) == (fused, threads)
+def eager(problem, target, candidates):
+    return max(candidates, key=lambda candidate: (candidate.fused, candidate.threads))
+
+
+@pytest.mark.parametrize("file", ["size_threshold.py", "spare_cores.py"])
+def test_the_example_policies_give_up_a_thread_only_where_it_gains_little(file):
+    def chosen(policy, length):
+        module = read_module(grids.attention(length=length, head_size=16).text)
+        return plan_module(module, policy, 2, "avx2")[0].chosen
+
+    assert chosen(POLICIES / file, 512).plan == chosen("default", 512).plan
+    pairs = [(chosen(POLICIES / file, length), chosen("default", length)) for length in range(16, 64, 2)]
+    assert any(own.threads < default.threads for own, default in pairs)
+    assert all(
+        own.fused == default.fused and own.estimate < default.estimate + 2e-5 for own, default in pairs
+    )
 
 
 def test_a_file_works_as_a_pass_option(tmp_path, capsys):
     (tmp_path / "a.mlir").write_text(TINY)
     assert (
-        main(["opt", str(tmp_path / "a.mlir"), "-p", f'sw-plan{{policy="{POLICIES}/always_fuse.py"}}']) == 0
+        main(["opt", str(tmp_path / "a.mlir"), "-p", f'sw-plan{{policy="{POLICIES}/size_threshold.py"}}'])
+        == 0
     )
-    assert 'reason = "always fuse, always thread"' in capsys.readouterr().out
+    assert 'reason = "too small to wake a thread for"' in capsys.readouterr().out
 
 
 def test_editing_a_policy_never_gives_stale_code(tmp_path):
@@ -118,7 +126,7 @@ def test_an_attribute_overrides_the_policy_on_its_op_only(attribute, fused, thre
     head, op, tail = TINY.split("\n", 2)
     overridden = op.replace("%out", "%first").replace(" : (", f" {{{attribute}}} : (")
     module = read_module("\n".join([head, overridden, op, tail]))
-    plans = [decision.op.plan for decision in plan_module(module, POLICIES / "always_fuse.py", 2)]
+    plans = [decision.op.plan for decision in plan_module(module, eager, 2)]
     assert [(plan.fused, plan.threads) for plan in plans] == [(fused, threads), (True, 2)]
 
 

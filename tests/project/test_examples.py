@@ -80,5 +80,11 @@ def test_huge_gemv_is_right_in_every_row_within_6_gb(tmp_path, policy):
 def test_the_demo_shows_the_five_faults():
     done = subprocess.run([sys.executable, EXAMPLES / "demo.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("\nFault ") == 5 and "64 bits, since they reach 2," in done.stdout
-    assert done.stdout.count("result0: error") == done.stdout.count("ms a call") == 8
+    assert done.stdout.count("\nFault ") == 5 and done.stdout.count("without:") == 6
+    assert "the checked runtime traps" in done.stdout and "FAILED" not in done.stdout
+
+
+@pytest.mark.parametrize("target", ["host", "avx2", "avx512", "neon", "x86-64"])
+def test_the_first_example_is_padded_by_its_default_plan(target):
+    line = "opt", example("padded_head"), "-p", f"sw-plan{{target={target}}},sw-pad-heads"
+    assert shapewise(*line).out.count("sw.pad ") == 3
