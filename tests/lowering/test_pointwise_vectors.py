@@ -11,6 +11,7 @@ from shapewise.dialects.elements import BOOL, ELEMENTS, F32, FLOATS, element_for
 from shapewise.lowering.loops import elementary
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.pointwise import KINDS, compute, literal, narrow, widen
+from shapewise.machine.host import architecture
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -154,7 +155,9 @@ def test_the_stated_errors(kind):
     function, relative, absolute = ROUNDED[kind]
     for way in WAYS:
         count = 2**9 if way == "numpy" else 2**15
-        spans = [np.linspace(0, end, count) for end in (2, 10, 90, 9000)] + [np.geomspace(2e-38, 3e38, count)]
+        spans = [np.linspace(0, end, count) for end in (2, 10, 90, 9000)] + [
+            np.geomspace(1e-44 if kind == "log" and architecture() == "x86_64" else 2e-38, 3e38, count)
+        ]
         x = np.float32(np.concatenate([*spans, SPECIAL]))
         x = np.concatenate([x, -x])
         (actual,) = mapped(way, lambda x: [compute(kind, [x], F32, F32)], [F32], x)

@@ -63,8 +63,9 @@ def test_the_key_covers_the_ir_the_plan_the_cpu_and_the_compiler(compiles, monke
     assert len(compiles) == 2
 
 
-def test_editing_a_kernel_changes_the_compilers_version(tmp_path, monkeypatch):
-    (kernel := tmp_path / "lowering" / "kernels" / "softmax.py").parent.mkdir(parents=True)
+@pytest.mark.parametrize("package", ["lowering", "machine"])
+def test_editing_the_compiler_changes_its_version(tmp_path, monkeypatch, package):
+    (kernel := tmp_path / package / "kernels" / "softmax.py").parent.mkdir(parents=True)
     monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "cache.py"))
     versions = set()
     for text in ("before", "after"):
@@ -155,6 +156,17 @@ def test_the_least_recently_used_entries_go_when_it_is_full(folder, monkeypatch)
     (folder / "notes.txt").write_bytes(bytes(5000))
     fetch("e")
     assert sorted(path.stat().st_size for path in folder.iterdir()) == [1032, 1032, 1032, 5000]
+
+
+def test_a_full_cache_is_seldom_listed_and_still_keeps_its_bound(folder, monkeypatch):
+    listings, evict = [], cache._evict
+    monkeypatch.setattr(cache, "MAX_BYTES", 320_000)
+    monkeypatch.setattr(cache, "_compiler_version", lambda: "fixed")
+    monkeypatch.setattr(cache, "_evict", lambda folder: listings.append(evict(folder)))
+    for number in range(1000):
+        cache.cached([str(number)], lambda: bytes(1000))
+    assert 25 < len(listings) < 100
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 1.3 * cache.MAX_BYTES
 
 
 def test_several_processes_write_and_evict_at_once(folder):
