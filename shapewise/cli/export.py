@@ -39,8 +39,7 @@ def run(args: argparse.Namespace) -> int:
             if name not in arguments:
                 raise ShapewiseError(f"{path}: {unknown_name('argument', name, arguments)}")
             bound[name] = converted(array, arguments[name])
-    solved = solve_inputs(module, bound, args.shapes)
-    shapes = [solved[value] for value in function.args]
+    shapes = solve_inputs(module, bound, args.shapes)
     code, header = export(module, args.name, bound, shapes, args.policy, args.threads, args.target)
     (folder := Path(args.output)).mkdir(parents=True, exist_ok=True)
     for suffix, content in (("o", code), ("h", header.encode())):
