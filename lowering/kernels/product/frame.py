@@ -85,8 +85,10 @@ def multiply_experts(
 ) -> None:
     """Experts take turns, so that those bound by memory run beside those bound by arithmetic."""
     work = _task_size(b, schedule, schedule.block_rows, schedule.operands.depth)
-    with b.parallel("experts", (schedule.column_blocks, experts), schedule.threads, work) as (block, expert):
-        product = product_of(expert)
+    with b.parallel("experts", (schedule.column_blocks, experts), schedule.threads, work) as (block, turn):
+        # Each block starts at another expert, or threads would meet the same ones in step.
+        first = block * experts // max(1, schedule.column_blocks)
+        product = product_of((first + turn) % max(1, experts))
         with b.loop(0, product.rows, schedule.block_rows) as row:
             _run_task(b, [schedule], product, _task_rows(b, schedule, product, row), row, block)
 
