@@ -8,6 +8,7 @@ from torch import nn
 
 import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.torch.policy import AMBIENT
 from shapewise.torch.tensors import FLOATS, as_array, as_tensor, autocast, forward_only
 
 UNSUPPORTED = {
@@ -35,7 +36,7 @@ def in_place_of_sdpa(
     """
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     causal = causal and attention_mask is None and query.shape[2] > 1
-    return _attend(query, key, value, attention_mask, "upper_left" if causal else None, options), None
+    return _attend(module, query, key, value, attention_mask, "upper_left" if causal else None, options), None
 
 
 def in_place_of_eager(
@@ -49,10 +50,11 @@ def in_place_of_eager(
     """The mask alone says what is hidden. It is added to the scores, even if it holds integers."""
     if attention_mask is not None and attention_mask.dtype not in (torch.bool, *FLOATS):
         attention_mask = attention_mask.float()
-    return _attend(query, key, value, attention_mask, None, options), None
+    return _attend(module, query, key, value, attention_mask, None, options), None
 
 
 def _attend(
+    module: nn.Module,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -87,7 +89,7 @@ def _attend(
         )
         return as_tensor(result).transpose(1, 2).contiguous()
 
-    return forward_only(compute, q, k, v, mask)
+    return forward_only(compute, getattr(module, "sw_policy", AMBIENT), q, k, v, mask)
 
 
 def _check(options: dict[str, Any]) -> None:

@@ -13,29 +13,34 @@ from torch.utils._pytree import tree_map_only
 
 import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.torch.policy import AMBIENT, ModelPolicy
 from shapewise.torch.quantize import Scheme, pack
 from shapewise.torch.tensors import as_array, as_tensor, autocast, forward_only
 
 
-class SharedLinear(nn.Linear):
+class OurLayer(nn.Module):
+    sw_policy: ModelPolicy = AMBIENT
+
+
+class SharedLinear(OurLayer, nn.Linear):
     """Reads its float weights where they are, so ties and later updates hold."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _shared_product(input, self.weight, self.bias, transposed=True)
+        return _shared_product(input, self.weight, self.bias, self.sw_policy, transposed=True)
 
 
-class SharedConv1D(nn.Module):
+class SharedConv1D(OurLayer):
     """The same for the Conv1D of transformers, a linear layer whose weights are `[K, N]`."""
 
     weight: torch.Tensor
     bias: torch.Tensor
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _shared_product(x, self.weight, self.bias, transposed=False)
+        return _shared_product(x, self.weight, self.bias, self.sw_policy, transposed=False)
 
 
 def _shared_product(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transposed: bool
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, policy: ModelPolicy, transposed: bool
 ) -> torch.Tensor:
     if x.dtype is not weight.dtype and torch.is_autocast_enabled("cpu"):
         x = x.to(weight.dtype)
@@ -44,10 +49,10 @@ def _shared_product(
         b = as_array(weight).T if transposed else as_array(weight)
         return as_tensor(sw.matmul(as_array(x), b, None if bias is None else as_array(bias)))
 
-    return autocast(forward_only(compute, x, weight, bias))
+    return autocast(forward_only(compute, policy, x, weight, bias))
 
 
-class PackedLinear(nn.Module):
+class PackedLinear(OurLayer):
     """Holds its weights only as packed integers."""
 
     bias: torch.Tensor | None
@@ -76,7 +81,7 @@ class PackedLinear(nn.Module):
                 sw.qmatmul(as_array(input), self.packed, None if bias is None else as_array(bias))
             )
 
-        return autocast(forward_only(compute, input, remnant, bias))
+        return autocast(forward_only(compute, self.sw_policy, input, remnant, bias))
 
     @property
     def weight(self) -> torch.Tensor:

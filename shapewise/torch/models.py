@@ -7,7 +7,9 @@ from typing import Literal
 from torch import nn
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
-from shapewise.torch.linear import PackedLinear, SharedConv1D, SharedLinear
+from shapewise.passes.planning.policies import PolicySpec
+from shapewise.torch.linear import OurLayer, PackedLinear, SharedConv1D, SharedLinear
+from shapewise.torch.policy import ModelPolicy
 from shapewise.torch.quantize import SCHEMES
 from shapewise.torch.tensors import FLOATS
 from shapewise.torch.threads import limit_threads, one_thread
@@ -32,22 +34,27 @@ class Report:
         return "\n".join(lines) or "found no linear layer and no attention"
 
 
-def accelerate(model: nn.Module, weights: Literal["int8", "int4"] | None = "int8") -> Report:
+def accelerate(
+    model: nn.Module, weights: Literal["int8", "int4"] | None = "int8", *, policy: PolicySpec = None
+) -> Report:
     """Route a model's linear layers, and a transformers model's attention, through shapewise, in place.
 
     With "int8" or "int4" the weights are quantized and packed, and the float ones are dropped.
-    With None they stay where they are. The model is put in evaluation mode.
+    With None they stay where they are. `policy` plans their kernels. The model is put in evaluation mode.
     """
     if not isinstance(model, nn.Module):
         raise ShapewiseError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}")
     if weights not in (*SCHEMES, None):
         raise ShapewiseError(unknown_name("weights", weights, [*SCHEMES, "None"]))
+    chosen, report = ModelPolicy(policy), Report()
     model.eval()
-    report = Report()
     _route_attention(model, report)
     # Quantizing is thousands of short ops, and on a busy machine each would wait for its slowest thread.
     with one_thread():
         _route_linear_layers(model, weights, report)
+    for name, module in model.named_modules():
+        if name in report.replaced or isinstance(module, OurLayer):
+            vars(module)["sw_policy"] = chosen
     limit_threads(model, report.replaced, report.skipped)
     return report
 

@@ -9,6 +9,9 @@ from torch.autograd import forward_ad
 
 from shapewise.dialects.elements import BF16, Array
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.execution.settings import CHOICES
+from shapewise.torch.policy import ModelPolicy
+from shapewise.torch.threads import thread_limit
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -51,15 +54,19 @@ class _ForwardOnly(torch.autograd.Function):
         )
 
 
-def forward_only(compute: Callable[[], torch.Tensor], *sources: torch.Tensor | None) -> torch.Tensor:
+def forward_only(
+    compute: Callable[[], torch.Tensor], policy: ModelPolicy, *sources: torch.Tensor | None
+) -> torch.Tensor:
     """Tie the result to its sources, so that `backward` fails instead of leaving their gradients out."""
     if torch.compiler.is_dynamo_compiling():
         # torch.compile must call shapewise, not trace its NumPy.
-        return torch.compiler.disable(_run)(compute, sources)
-    return _run(compute, sources)
+        return torch.compiler.disable(_run)(compute, policy, sources)
+    return _run(compute, policy, sources)
 
 
-def _run(compute: Callable[[], torch.Tensor], sources: tuple[torch.Tensor | None, ...]) -> torch.Tensor:
+def _run(
+    compute: Callable[[], torch.Tensor], policy: ModelPolicy, sources: tuple[torch.Tensor | None, ...]
+) -> torch.Tensor:
     if torch._C._is_tracing():
         raise ShapewiseError(
             "a trace would record shapewise's results as constants; trace the original model"
@@ -67,7 +74,11 @@ def _run(compute: Callable[[], torch.Tensor], sources: tuple[torch.Tensor | None
     # Tangents flow even under `no_grad`.
     if forward_ad._current_level >= 0 and any(map(_has_tangent, sources)):
         raise ShapewiseError("an accelerated model is for inference only; differentiate the original model")
-    return _ForwardOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
+    before = CHOICES.set((policy.loaded, thread_limit()))
+    try:
+        return _ForwardOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
+    finally:
+        CHOICES.reset(before)
 
 
 def _has_tangent(tensor: torch.Tensor | None) -> bool:

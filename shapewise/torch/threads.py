@@ -7,6 +7,7 @@ needs. Where shapewise does all the heavy work, the light ops in between run on 
 import ctypes
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,12 @@ import torch
 from torch import nn
 
 _HEAVY = (nn.modules.conv._ConvNd, nn.RNNBase, nn.Bilinear)
+_SET_ASIDE: ContextVar[int | None] = ContextVar("threads", default=None)
+
+
+def thread_limit() -> int:
+    """What the user allows PyTorch, and so us, even inside `one_thread`."""
+    return _SET_ASIDE.get() or torch.get_num_threads()
 
 
 def limit_threads(model: nn.Module, replaced: Collection[str], skipped: Collection[str]) -> None:
@@ -54,11 +61,13 @@ class _OnOneThread:
 @contextmanager
 def one_thread() -> Iterator[None]:
     set_threads, threads = _openmp_setter(), torch.get_num_threads()
+    before = _SET_ASIDE.set(thread_limit())
     try:
         set_threads(1)
         yield
     finally:
         set_threads(threads)
+        _SET_ASIDE.reset(before)
 
 
 @cache

@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import shapewise as sw  # noqa: E402
+from shapewise.machine.host import available_cores  # noqa: E402
 from shapewise.torch import accelerate  # noqa: E402
 from shapewise.torch.tensors import as_array, as_tensor  # noqa: E402
 
@@ -238,3 +239,39 @@ def test_a_tensor_with_the_negative_bit(weights):
     accelerate(model, weights)
     assert x.is_neg()
     assert torch.equal(model(x), model(x.clone()))
+
+
+def recording(seen):
+    def choose(problem, target, candidates):
+        seen.append(max(candidate.threads for candidate in candidates))
+        return candidates[0]
+
+    return choose
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_a_policy_reaches_its_model_alone_within_pytorchs_thread_limit(weights):
+    (other, model), seen = twins(lambda: nn.Sequential(nn.Linear(256, 256), nn.ReLU())), []
+    x, before = torch.randn(64, 256), torch.get_num_threads()
+    accelerate(model, weights, policy=recording(seen))
+    accelerate(other, weights)
+    expected = other(x)
+    assert not seen
+    try:
+        for limit in (2, 1):
+            torch.set_num_threads(limit)
+            assert_near(model(x), expected, 1e-5)
+            assert seen[-1] == min(limit, available_cores())
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_policy_file_is_saved_by_name(tmp_path):
+    (tmp_path / "rule.py").write_text(
+        "def choose(problem, target, candidates):\n    raise ValueError('asked')"
+    )
+    (_, model), stream = twins(), io.BytesIO()
+    accelerate(model, None, policy=tmp_path / "rule.py")
+    torch.save(model, stream)
+    with pytest.raises(sw.ShapewiseError, match="asked"):
+        torch.load(io.BytesIO(stream.getvalue()), weights_only=False)(torch.randn(2, 70))

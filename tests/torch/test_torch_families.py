@@ -218,3 +218,10 @@ def test_autocast(weights):
         expected, actual = stock(**inputs).logits, model(**inputs).logits
     assert actual.dtype == expected.dtype
     assert (actual - expected).norm() < 0.05 * expected.norm()
+
+
+def test_a_policy_reaches_attention():
+    (_, model), asked = build("llama", DECODER), set()
+    accelerate(model, None, policy=lambda problem, target, candidates: asked.add(problem.op) or candidates[0])
+    model(**batch(padding=0))
+    assert asked == {"attention", "matmul"}
