@@ -23,8 +23,7 @@ from shapewise.dialects.signature import entry_function, infer_shapes, tensor_fu
 from shapewise.dialects.sizes import Shape
 from shapewise.lowering.kernels.families import family_for
 from shapewise.lowering.kernels.problem import Problem
-from shapewise.machine.host import usable_threads
-from shapewise.machine.target import TARGET_ATTRIBUTE, Target, find_target, target_of
+from shapewise.machine.target import Target, find_target, record_target, target_of
 from shapewise.passes.patterns import find_groups
 from shapewise.passes.planning.candidates import Candidate, legal_plans, priced
 from shapewise.passes.planning.describe import describe, planning_shapes
@@ -100,11 +99,10 @@ def plan_module(
     """`shapes` are those of the entry's arguments at a call; without them, each `?` is assumed."""
     threads = None if threads is None else checked_threads(threads)
     if not isinstance(target, Target):
-        target = find_target(target) if target else target_of(module)
-    target = replace(target, cores=usable_threads(threads))
+        target = find_target(target, threads) if target else target_of(module, threads)
     policy, decisions = load_policy(policy, threads), []
     for function in tensor_functions(module):
-        module.attributes[TARGET_ATTRIBUTE] = StringAttr(target.name)
+        record_target(module, target)
         real = (
             infer_shapes(function, shapes)
             if shapes is not None and function is entry_function(module)

@@ -41,7 +41,7 @@ def _compiler_version() -> str:
     digest = hashlib.sha256(llvmlite.__version__.encode())
     root = Path(__file__).parent.parent
     for package in ("dialects", "machine", "passes", "lowering", "runtime"):
-        for path in sorted((root / package).rglob("*.py")):
+        for path in sorted(p for kind in ("*.py", "*.json") for p in (root / package).rglob(kind)):
             if path.parent.name not in ("planning", "reference"):  # the plan is in the key already
                 digest.update(path.read_bytes())
     return digest.hexdigest()

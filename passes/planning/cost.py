@@ -1,6 +1,7 @@
 """The analytic cost model: a plan's work, at the prices of the machine's profile."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shapewise.dialects.plan import WORK_PER_CLAIM, Plan
@@ -19,17 +20,20 @@ def estimate(problem: Problem, target: Target, plan: Plan) -> Cost:
     kernels = family_for(problem).work(problem, target, plan)
     computed = sum(kernel.computed for kernel in kernels)
     waste = max(0, 1 - sum(kernel.useful for kernel in kernels) / computed) if computed else 0
-    per_byte = _per_byte(sum(kernel.footprint for kernel in kernels), target)
-    return Cost(sum(_nanoseconds(kernel, target, plan.threads, per_byte) for kernel in kernels) / 1e9, waste)
+    return Cost(priced_seconds(kernels, target, plan.threads), waste)
 
 
-def _per_byte(footprint: float, target: Target) -> float:
+def priced_seconds(kernels: Sequence[Work], target: Target, threads: int) -> float:
+    per_byte = _per_byte(sum(kernel.footprint for kernel in kernels), target, threads)
+    return sum(_nanoseconds(kernel, target, threads, per_byte) for kernel in kernels) / 1e9
+
+
+def _per_byte(footprint: float, target: Target, threads: int = 1) -> float:
     """What does not fit in one cache comes from the next. Half of L3 is taken to be others'."""
     capacities = {"l2": 0, "l3": target.l2_bytes, "memory": target.l3_bytes / 2}
-    return sum(
-        target.profile.nanoseconds_per_byte[level] * max(0, 1 - before / max(1, footprint))
-        for level, before in capacities.items()
-    )
+    prices = dict(target.profile.nanoseconds_per_byte)
+    prices["memory"] *= target.profile.rates.crowding("memory", min(threads, target.cores))
+    return sum(prices[level] * max(0, 1 - before / max(1, footprint)) for level, before in capacities.items())
 
 
 def _nanoseconds(kernel: Work, target: Target, threads: int, per_byte: float) -> float:

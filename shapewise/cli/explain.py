@@ -14,7 +14,8 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Shape
 from shapewise.lab.explanation import Explanation, explain, widening_text
 from shapewise.lab.samples import solve_inputs
-from shapewise.machine.target import find_target
+from shapewise.machine.profile import Profile, shipped_profile
+from shapewise.machine.target import find_target, target_of
 from shapewise.passes.plan import plan_module
 from shapewise.source import new_context, verify_program
 from shapewise.source.parser import parse_module
@@ -50,6 +51,11 @@ def _block(explanation: Explanation, everything: bool) -> str:
     return "\n".join(lines)
 
 
+def _profile_text(profile: Profile) -> str:
+    is_shipped = profile is shipped_profile()
+    return f"the shipped profile, measured on {profile.cpu}" if is_shipped else f"the profile {profile.name}"
+
+
 def _sizes_of_a_run(module: ModuleOp, given: Mapping[str, tuple[int, ...]]) -> list[Shape] | None:
     """Those that `run`, `sweep` and `tune` make up. IR that cannot be run is still explained."""
     try:
@@ -65,13 +71,21 @@ def run(args: argparse.Namespace) -> int:
     verify_program(module := parse_module(new_context(), text, name))
     module = passes.transformed(module, passes.chosen_passes(args), **options.planning(args))
     shapes = _sizes_of_a_run(module, args.shapes)
-    target = None if args.target == "host" else find_target(args.target)
+    target = (
+        target_of(module, args.threads) if args.target == "host" else find_target(args.target, args.threads)
+    )
     decisions = plan_module(module, args.policy, args.threads, target, shapes)
     explanations, other_widenings = explain(module, decisions, text)
     if args.json:
-        print(json.dumps([explanation.as_json() for explanation in explanations], indent=2))
+        print(
+            json.dumps(
+                [explanation.as_json() | {"profile": target.profile.name} for explanation in explanations],
+                indent=2,
+            )
+        )
     elif explanations:
         print("\n\n".join(_block(explanation, args.all) for explanation in explanations))
+        print(f"\nEstimates are for {target.name}, from {_profile_text(target.profile)}.")
     else:
         print(f"{name}: no op here needs a plan")
         for line in dict.fromkeys(f"{w.location}: {widening_text(w)}" for w in other_widenings):

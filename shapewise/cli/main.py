@@ -18,6 +18,7 @@ COMMANDS = {
     "sweep": ("sweep", "time the candidate plans over a range of shapes"),
     "bench": ("bench", "compare policies on a whole program or model"),
     "tune": ("tune", "save the fastest plans as a policy"),
+    "calibrate": ("calibrate", "measure this machine for the cost model"),
     "import": ("import_model", "write each attention and matmul of an ONNX model as an IR file"),
     "export": ("export", "write a program as an object file and a header for C"),
 }

@@ -9,7 +9,7 @@ from io import BytesIO
 from pathlib import Path
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import ShrinkException
 from xdsl.xdsl_opt_main import xDSLOptMain
@@ -19,7 +19,7 @@ from shapewise.cli.passes import add_arguments as add_passes
 from shapewise.cli.passes import apply_pass, chosen_passes, failing_as
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.signature import LOOPS, tensor_functions
-from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, target_of
+from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, record_target, target_of
 from shapewise.source import print_module, verify_program
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
@@ -135,7 +135,7 @@ def _set_cpu(module: ModuleOp, cpu: str) -> None:
     target = find_target(cpu)
     if TARGET_ATTRIBUTE in module.attributes and (planned := target_of(module).name) != target.name:
         raise ShapewiseError(f"this IR was planned for {planned}, not for {target.name}", location_of(module))
-    module.attributes[TARGET_ATTRIBUTE] = StringAttr(target.name)
+    record_target(module, target)
 
 
 def _apply(tool: _StockTool, module: ModuleOp, passes: list[ModulePass]) -> None:

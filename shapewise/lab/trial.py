@@ -44,8 +44,8 @@ def digest(arrays: Iterable[Array]) -> str:
 
 class Trial:
     @_as_failure()
-    def __init__(self, case: Case, threads: int | None) -> None:
-        self.case, self.threads = case, threads
+    def __init__(self, case: Case, threads: int | None, is_checked: bool = True) -> None:
+        self.case, self.threads, self._is_checked = case, threads, is_checked
         self.arguments = arguments_of(entry_function(case.module))
         self.inputs = case.inputs()
         self.constants = {a.name: self.inputs[a.name] for a in self.arguments if a.constant}
@@ -69,7 +69,8 @@ class Trial:
         outputs = named_outputs(program.arguments, arrays, call())
         if not forced:
             raise ShapewiseError(f"the compiler did not offer the plan '{plan}' for these inputs")
-        self._check(outputs, plan)
+        if self._is_checked:
+            self._check(outputs, plan)
         return call
 
     @cached_property

@@ -4,14 +4,17 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.machine import host
 from shapewise.machine.host import available_cores, host_cpu_name  # noqa: F401
-from shapewise.machine.profile import Profile, profile_for
+from shapewise.machine.profile import Profile, own_profile, shipped_profile
 
 TARGET_ATTRIBUTE = "sw.target"
+HOST_ATTRIBUTE = "sw.on_host"
+"""The target was not named, so the passes after sw-plan may look at this machine too."""
+NOMINAL_CORES = 4
 SUMS_IN_FLIGHT = 8
 """Multiply-adds take four cycles and start two a cycle, so fewer sums than this leave a CPU idle."""
 
@@ -32,10 +35,12 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
+    profile: Profile = field(default_factory=shipped_profile, repr=False, compare=False)
+    is_host: bool = field(default=False, repr=False, compare=False)
+    """Whether the cores, the caches and the profile are this machine's, and not nominal."""
 
-    @property
-    def profile(self) -> Profile:
-        return profile_for(self.name)
+    def with_profile(self, profile: Profile) -> "Target":
+        return replace(self, profile=profile)
 
     @property
     def vector_bits(self) -> int:
@@ -83,18 +88,28 @@ def runnable_targets() -> tuple[str, ...]:
 
 
 def find_target(name: str = "host", cores: int | None = None) -> Target:
-    """The named target, with this machine's caches if it can run here."""
+    """This machine; or a named target, which is the same on every machine."""
     if name not in TARGET_NAMES:
         raise ShapewiseError(unknown_name("target", name, TARGET_NAMES))
-    target = TARGETS[runnable_targets()[0] if name == "host" else _ALIASES.get(name, name)]
-    caches = host.cache_sizes() if target.name in runnable_targets() else {}
-    return replace(target, cores=cores or host.usable_threads(), **caches)  # type: ignore[arg-type]
+    if name != "host":
+        return replace(TARGETS[_ALIASES.get(name, name)], cores=cores or NOMINAL_CORES)
+    target = replace(TARGETS[runnable_targets()[0]], **host.cache_sizes())  # type: ignore[arg-type]
+    return replace(target, cores=host.usable_threads(cores), profile=own_profile(target.name), is_host=True)
 
 
 def target_of(module: ModuleOp, cores: int | None = None) -> Target:
     """The target that a module was planned for; this machine, if it names none."""
-    name = module.attributes.get(TARGET_ATTRIBUTE, StringAttr("host"))
+    attribute = module.attributes.get(TARGET_ATTRIBUTE, StringAttr("host"))
+    name = attribute.data if isinstance(attribute, StringAttr) else str(attribute)
     try:
-        return find_target(name.data if isinstance(name, StringAttr) else str(name), cores)
+        is_host = HOST_ATTRIBUTE in module.attributes and name == runnable_targets()[0]
+        return find_target("host" if is_host else name, cores)
     except ShapewiseError as error:
         raise ShapewiseError(error.message, location_of(module)) from None
+
+
+def record_target(module: ModuleOp, target: Target) -> None:
+    module.attributes[TARGET_ATTRIBUTE] = StringAttr(target.name)
+    module.attributes.pop(HOST_ATTRIBUTE, None)
+    if target.is_host:
+        module.attributes[HOST_ATTRIBUTE] = UnitAttr()

@@ -15,7 +15,7 @@ from shapewise.dialects.constants import constant_array, is_constant
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.panels import panels_of
-from shapewise.machine.target import TARGET_ATTRIBUTE, target_of
+from shapewise.machine.target import HOST_ATTRIBUTE, TARGET_ATTRIBUTE, target_of
 
 _ARGUMENT_ATTRIBUTES = (
     signature.NAME,
@@ -48,7 +48,7 @@ def verify_program(module: ModuleOp) -> None:
     if TARGET_ATTRIBUTE in module.attributes:
         target_of(module)
     with _blaming(module):
-        _check_attribute_names(module.attributes, (TARGET_ATTRIBUTE,))
+        _check_attribute_names(module.attributes, (TARGET_ATTRIBUTE, HOST_ATTRIBUTE))
     for op in module.ops:
         if not isinstance(op, FuncOp):
             raise error_at(op, "only functions may stand at the top level; put the op in a func.func")

@@ -15,11 +15,12 @@ from front_door import example, one_op, shapewise
 import shapewise as sw
 from shapewise.cli.main import main
 from shapewise.lab import grids, sweep, trial
+from shapewise.lab.calibration.races import fitting_cases
 from shapewise.lab.cases import file_cases, grid_cases
 from shapewise.lab.timing import race
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.policies import load_policy
-from shapewise.source import read_module
+from shapewise.source import print_module, read_module
 
 ROOT = Path(__file__).parents[2]
 GRID = ["--grid", "attention", "heads=1", "head_size=2", "length=2,3"]
@@ -266,7 +267,8 @@ def test_the_usual_grids_are_valid():
 
 def test_no_held_out_shape_is_among_those_for_fitting():
     samples = runpy.run_path(str(ROOT / "benchmarks" / "lab_shapes.py"))["samples"]
-    fit, held_out = ({sample.text for sample in samples(name).values()} for name in ("fit", "held-out"))
+    held_out = {print_module(read_module(sample.text)) for sample in samples().values()}
+    fit = {print_module(case.module) for case in fitting_cases()}
     assert len(held_out) >= 60 and not fit & held_out
 
 
