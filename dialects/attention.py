@@ -1,43 +1,31 @@
 """The attention ops, and the two private ops that unfused attention is made of."""
 
-import math
 from typing import Any
 
 from xdsl.dialects.builtin import MemRefType, NoneAttr, ShapedType
 from xdsl.irdl import (
-    AttrSizedOperandSegments,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
     result_def,
     traits_def,
+    var_operand_def,
 )
 from xdsl.traits import Pure
 
 from shapewise.dialects.base import Shapes, SwOp
-from shapewise.dialects.elements import BOOL, F32, FLOATS, INTEGERS, element_of
+from shapewise.dialects.elements import F32, FLOATS, INTEGERS, element_of
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.options import finite_number, flag, integers_from, one_of, option
+from shapewise.dialects.options import flag, one_of, option
+from shapewise.dialects.scoring import ScoringOp, is_mod_input
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
 MAX_HEAD_SIZE = 2**16
 _causal = one_of("upper_left", "lower_right")
 
 
-class ScoringOp(SwOp):
-    """An op that turns dot products into attention weights."""
-
-    scale = option("scale", finite_number, None)
-    softcap = option("softcap", finite_number, None)
-    window = option("window", integers_from(-1, count=2), (-1, -1))
-
-    def check_scoring(self) -> None:
-        self.expect("mask", (BOOL, *FLOATS))
-        if self.softcap is not None and self.softcap < 1e-30:
-            raise ShapewiseError(f"softcap must be positive, not {self.softcap}")
-
-    def scale_for(self, head_size: int) -> float:
-        return 1 / math.sqrt(head_size) if self.scale is None else self.scale
+class HeadsOp(ScoringOp):
+    """An op that takes queries, keys and values."""
 
     def check_keys(self, keys: str, values: str) -> None:
         """Beside f32 queries, they may be narrower."""
@@ -71,7 +59,13 @@ def _heads_result(sizes: Sizes, shapes: Shapes) -> Shape:
     return batch, q[1], q[2], v[3]
 
 
+def _check_mods(sizes: Sizes, shapes: Shapes, scores: Shape) -> None:
+    for name in filter(is_mod_input, shapes):
+        sizes.broadcasts_to(name, shapes[name], scores)
+
+
 def _check_extras(sizes: Sizes, shapes: Shapes, scores: Shape) -> None:
+    _check_mods(sizes, shapes, scores)
     if "mask" in shapes:
         sizes.broadcasts_to("mask", shapes["mask"], scores)
     if "kv_lengths" in shapes:
@@ -79,16 +73,19 @@ def _check_extras(sizes: Sizes, shapes: Shapes, scores: Shape) -> None:
 
 
 @irdl_op_definition
-class AttentionOp(ScoringOp):
+class AttentionOp(HeadsOp):
     name = "sw.attention"
     q = operand_def()
     k = operand_def()
     v = operand_def()
+    mod_inputs = var_operand_def()
     mask = opt_operand_def()
     kv_lengths = opt_operand_def()
+    dynamic_scale = opt_operand_def()
+    dynamic_softcap = opt_operand_def()
+    dynamic_window = opt_operand_def()
     result = result_def()
     causal = option("causal", _causal, "")
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(Pure())
 
     def check_types(self) -> None:
@@ -102,7 +99,7 @@ class AttentionOp(ScoringOp):
 
 
 @irdl_op_definition
-class CachedAttentionOp(ScoringOp):
+class CachedAttentionOp(HeadsOp):
     name = "sw.cached_attention"
     q = operand_def()
     k = operand_def()
@@ -110,10 +107,13 @@ class CachedAttentionOp(ScoringOp):
     keys = operand_def()
     values = operand_def()
     offset = operand_def()
+    mod_inputs = var_operand_def()
     mask = opt_operand_def()
     beams = opt_operand_def()
+    dynamic_scale = opt_operand_def()
+    dynamic_softcap = opt_operand_def()
+    dynamic_window = opt_operand_def()
     result = result_def()
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
 
     def check_types(self) -> None:
         self.check_heads()
@@ -143,6 +143,7 @@ class CachedAttentionOp(ScoringOp):
         if "beams" in shapes:
             sizes.same("positions", keys=positions, beams=shapes["beams"][0])
             sizes.same("batch sizes", q=result[0], beams=shapes["beams"][1])
+        _check_mods(sizes, shapes, (*result[:3], positions))
         if mask := shapes.get("mask"):
             # Its last axis depends on the offset's value, so it is checked beside the offset.
             sizes.broadcasts_to("mask", (*mask[:-1], 1), (*result[:3], 1))
@@ -187,11 +188,14 @@ class MaskedSoftmaxOp(ScoringOp):
 
     name = "sw.masked_softmax"
     scores = operand_def()
+    mod_inputs = var_operand_def()
     mask = opt_operand_def()
     kv_lengths = opt_operand_def()
+    dynamic_scale = opt_operand_def()
+    dynamic_softcap = opt_operand_def()
+    dynamic_window = opt_operand_def()
     result = result_def()
     causal = option("causal", _causal, "")
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(Pure())
 
     def check_types(self) -> None:

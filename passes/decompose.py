@@ -5,6 +5,7 @@ becomes a dequantization of all its weights and a float product. Each part keeps
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -26,13 +27,13 @@ def _split_attention(op: AttentionOp) -> None:
     add, lengths = rewrite.add_planned, op.kv_lengths
     *rows, head_size = shape_of(op.q.type)
     scores_type = tensor((*rows, shape_of(op.k.type)[2]), F32)
-    scoring = {name: op.attributes.get(name) for name in ("causal", "window", "softcap")}
-    scale = op.scale_for(head_size)
+    scoring = {name: op.attributes.get(name) for name in ("causal", "window", "softcap")} | op.clause_values
 
     scores = add(HeadMatmulOp, scores_type, op.q, op.k, kv_lengths=lengths, transpose_b=True)
     weights = add(
-        MaskedSoftmaxOp, scores_type, scores, mask=op.mask, kv_lengths=lengths, scale=scale, **scoring
+        MaskedSoftmaxOp, scores_type, scores, *op.mod_inputs, scale=op.explicit_scale(head_size), **scoring
     )
+    cast(MaskedSoftmaxOp, weights.owner).take_mods_of(op)
     scores.name_hint, weights.name_hint = "scores", "weights"
     rewrite.finish(add(HeadMatmulOp, op.result.type, weights, op.v, kv_lengths=lengths))
 

@@ -7,6 +7,7 @@ in registers.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -49,10 +50,10 @@ def _pad(op: AttentionOp, multiple: int) -> None:
         AttentionOp,
         _with_head_size(op.result, sizes[op.v]) if op.v in padded else op.result.type,
         *(padded.get(value, value) for value in (op.q, op.k, op.v)),
-        mask=op.mask,
-        kv_lengths=op.kv_lengths,
-        **{**op.attributes, "scale": op.scale_for(_head_size(op.q))},
+        *op.mod_inputs,
+        **{**op.clause_values, **op.attributes, "scale": op.explicit_scale(_head_size(op.q))},
     )
+    cast(AttentionOp, result.owner).take_mods_of(op)
     if op.v in padded:
         result = rewrite.add(SliceOp, _with_head_size(op.result, _head_size(op.v)), result)
     rewrite.finish(result)

@@ -1,40 +1,34 @@
 """Attention, for one batch row and a few queries at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from shapewise.dialects.attention import (
     AttentionOp,
     CachedAttentionOp,
     HeadMatmulOp,
     MaskedSoftmaxOp,
-    ScoringOp,
 )
-from shapewise.dialects.elements import Array
+from shapewise.dialects.constants import constant_array
+from shapewise.dialects.elements import BOOL, F32, Array, element_of
+from shapewise.dialects.pointwise import ElementwiseOp
+from shapewise.dialects.scoring import ScoringOp, is_mod_input
 from shapewise.dialects.sizes import Shape
-from shapewise.runtime.reference.blocks import Block, Index, loader, multiply, positions, tiles
-from shapewise.runtime.reference.glue import normalized
+from shapewise.runtime.reference.blocks import Block, Index, loader, multiply, positions, take, tiles
+from shapewise.runtime.reference.glue import elementwise, normalized
 
 Read: TypeAlias = Callable[[Array, slice, slice], Array]
 """One batch row's keys or values `[heads, positions, features]`, for the given query heads."""
 
 
-def attention(
-    op: AttentionOp,
-    shape: Shape,
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None = None,
-    kv_lengths: Array | None = None,
-) -> Iterator[Block]:
+def attention(op: AttentionOp, shape: Shape, q: Array, k: Array, v: Array, **given: Array) -> Iterator[Block]:
     batch, heads, queries, _ = shape
     for row in range(batch):
-        length = k.shape[2] if kv_lengths is None else int(kv_lengths[row])
-        first = length - queries if op.causal == "lower_right" else 0
-        scoring = _Scoring(op, bool(op.causal), first, length, mask, (batch, heads, queries, k.shape[2]), row)
+        length = int(given["kv_lengths"][row]) if "kv_lengths" in given else k.shape[2]
+        scoring = _Scoring(op, op.causal, (row, heads, queries, length), q.shape[3], given)
         yield from _attend(scoring, row, shape, q[row], _reader(k[row], heads), _reader(v[row], heads))
 
 
@@ -47,8 +41,8 @@ def cached_attention(
     keys: Array,
     values: Array,
     offset: Array,
-    mask: Array | None = None,
     beams: Array | None = None,
+    **given: Array,
 ) -> Iterator[Block]:
     batch, heads, queries, _ = shape
     first, length = int(offset), int(offset) + queries
@@ -60,7 +54,7 @@ def cached_attention(
             slot = row
             for position in reversed(range(first)):
                 slots[position] = slot = int(beams[position, slot])
-        scoring = _Scoring(op, True, first, length, mask, (batch, heads, queries, length), row)
+        scoring = _Scoring(op, "lower_right", (row, heads, queries, length), q.shape[3], given)
         readers = (_cache_reader(cache, slots, heads) for cache in (keys, values))
         yield from _attend(scoring, row, shape, q[row], *readers)
 
@@ -78,46 +72,62 @@ def head_matmul(
             yield Block((row, *where, slice(width)), values, sums)
 
 
-def masked_softmax(
-    op: MaskedSoftmaxOp,
-    shape: Shape,
-    scores: Array,
-    mask: Array | None = None,
-    kv_lengths: Array | None = None,
-) -> Iterator[Block]:
+def masked_softmax(op: MaskedSoftmaxOp, shape: Shape, scores: Array, **given: Array) -> Iterator[Block]:
     batch, heads, queries, keys = shape
     for row in range(batch):
-        length = keys if kv_lengths is None else int(kv_lengths[row])
-        first = length - queries if op.causal == "lower_right" else 0
-        scoring = _Scoring(op, bool(op.causal), first, length, mask, shape, row)
+        length = int(given["kv_lengths"][row]) if "kv_lengths" in given else keys
+        scoring = _Scoring(op, op.causal, (row, heads, queries, length), 1, given)
         for where in tiles((heads, queries), length):
             index = (*where, slice(length))
-            weights = scoring.weights(scores[row][index].astype(np.float64) * op.scale_for(1), where)
+            weights = scoring.weights(scores[row][index].astype(np.float64), where)
             yield Block((row, *index), weights, weights)
 
 
 class _Scoring:
-    """What turns the scaled dot products of one batch row into weights. Query i stands at `first + i`."""
+    """What turns the dot products of one batch row into weights."""
 
     def __init__(
-        self, op: ScoringOp, causal: bool, first: int, length: int, mask: Array | None, shape: Shape, row: int
+        self, op: ScoringOp, causal: str, place: Shape, head_size: int, given: Mapping[str, Array]
     ) -> None:
-        self.op, self.causal, self.first, self.length = op, causal, first, length
-        self.mask = None if mask is None else np.broadcast_to(mask, shape)[row, :, :, :length]
+        self.op, self.causal, self.given = op, bool(causal), given
+        self.row, _, queries, self.length = place
+        self.first = self.length - queries if causal == "lower_right" else 0
+        self.scale = float(given.get("dynamic_scale", op.scale_for(head_size)))
 
-    def weights(self, scores: Array, where: Index) -> Array:
-        if softcap := self.op.softcap:
+    def _part(self, name: str, where: Index) -> Array:
+        part = take(self.given[name], (slice(self.row, self.row + 1), *where, slice(self.length)))
+        return part[0] if part.ndim == 4 else part
+
+    def _modified(self, scores: Array, where: Index) -> tuple[Array, Array]:
+        """The scores after `score_mod`, and what `mask_mod` hides."""
+        if not self.op.mods:
+            return scores, np.zeros((), bool)
+        inputs = [self._part(name, where) for name in self.op.named_operands if is_mod_input(name)]
+        arrays: dict[SSAValue | None, Array] = dict(zip(self.op.mods.block.args, [scores, *inputs]))
+        for op in self.op.mods.ops:
+            if isinstance(op, ElementwiseOp):
+                operands = {name: arrays[value] for name, value in op.named_operands.items()}
+                shape = np.broadcast_shapes(*(array.shape for array in operands.values()))
+                arrays[op.output] = result = np.zeros(shape, element_of(op.output).dtype)
+                for block in elementwise(op, shape, **operands):
+                    result[block.where] = block.values
+            elif op.results:
+                arrays[op.results[0]] = np.asarray(constant_array(op.results[0]))
+        modified = np.broadcast_to(arrays.get(self.op.mod(F32), scores), scores.shape)
+        return modified.astype(np.float64), ~arrays.get(self.op.mod(BOOL), np.ones((), bool))
+
+    def weights(self, dots: Array, where: Index) -> Array:
+        scores, hidden = self._modified(dots * self.scale, where)
+        if softcap := self.given.get("dynamic_softcap", self.op.softcap):
             scores = softcap * np.tanh(scores / softcap)
         ahead = np.arange(self.length) - (self.first + positions(where[1]))[:, None]
-        left, right = self.op.window
-        hidden = (
-            (self.causal & (ahead > 0)) | ((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right))
-        )
-        if self.mask is not None and self.mask.dtype == np.bool_:
-            hidden = hidden | ~self.mask[where]
-        elif self.mask is not None:
-            added = self.mask[where].astype(np.float64)
-            hidden, scores = hidden | (added == -np.inf), scores + added
+        left, right = map(int, self.given.get("dynamic_window", self.op.window))
+        hidden = hidden | (self.causal & (ahead > 0))
+        hidden = hidden | ((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right))
+        if "mask" in self.given and (mask := self._part("mask", where)).dtype == np.bool_:
+            hidden = hidden | ~mask
+        elif "mask" in self.given:
+            hidden, scores = hidden | (mask == -np.inf), scores + mask.astype(np.float64)
         return normalized(np.where(hidden, -np.inf, scores))
 
 
@@ -125,11 +135,11 @@ def _attend(scoring: _Scoring, row: int, shape: Shape, q: Array, keys: Read, val
     _, heads, queries, value_size = shape
     for where in tiles((heads, queries), max(scoring.length, value_size)):
         dots, dot_sums = _product(q[where], keys, where[0], scoring.length, transposed=True)
-        weights = scoring.weights(dots * scoring.op.scale_for(q.shape[-1]), where)
+        weights = scoring.weights(dots, where)
         mixed, sums = _product(weights, values, where[0], value_size, transposed=False)
         # Scores are rounded before the exponential, so large ones that compete move the weights.
         doubt = np.nansum(weights * (1 - weights) * dot_sums, -1, keepdims=True)
-        yield Block((row, *where), mixed, sums * (1 + doubt * abs(scoring.op.scale_for(q.shape[-1])) / 100))
+        yield Block((row, *where), mixed, sums * (1 + doubt * abs(scoring.scale) / 100))
 
 
 def _product(left: Array, read: Read, heads: slice, width: int, transposed: bool) -> tuple[Array, Array]:

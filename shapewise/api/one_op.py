@@ -131,9 +131,7 @@ def _compiled(signature: Signature) -> Dispatcher:
 def _make_op(kind: type[SwOp], operands: Mapping[str, SSAValue], attributes: Mapping[str, Any]) -> SwOp:
     """The op is built twice, since its own rule gives its result's shape."""
     clauses = {name: value for name, value in operands.items() if name in kind.clauses()}
-    required = [
-        operands[name] for name, _ in kind.get_irdl_definition().operands if name not in kind.clauses()
-    ]
+    required = [operands[name] for name, _ in kind.get_irdl_definition().operands[: kind.arity()[0]]]
     element = BF16 if element_of(required[0]) is F8 else element_of(required[0])
     draft = kind.make(TensorType(element.type, []), *required, **clauses, **attributes)
     try:

@@ -4,181 +4,132 @@ Scores are [key, query] and outputs [channel, query]. Keys and values are only e
 any head size works without padding, and the softmax needs no sum across lanes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from shapewise.dialects.elements import F32
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.kernels.attention.heads import Attention, Head
-from shapewise.lowering.kernels.attention.scoring import HIDDEN, LOWEST, key_blocks, reciprocal
+from shapewise.lowering.kernels.attention.heads import Attention, Head, key_blocks
+from shapewise.lowering.kernels.attention.schedule import Schedule, queries_schedule
+from shapewise.lowering.kernels.attention.score_tile import ScoreTile
+from shapewise.lowering.kernels.attention.scoring import HEADROOM, LOWEST, reciprocal
+from shapewise.lowering.kernels.attention.survey import Span, Survey
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.contract import contract, tile_of
-from shapewise.lowering.loops.indices import Size, Truth, identical
-from shapewise.lowering.loops.staging import Rows, columns_of, stage_row, store_columns
+from shapewise.lowering.loops.indices import Size
+from shapewise.lowering.loops.staging import Rows, columns_of, stage_row, store_columns, vectors
 from shapewise.lowering.loops.vectors import Variable, Vec
-from shapewise.lowering.loops.views import CACHE_LINE, View
-
-_MAX_VECTORS = 4
-_MAX_BROADCASTS = 8  # more rows than this run out of address registers
+from shapewise.lowering.loops.views import CACHE_LINE
 
 
 def attention_by_queries(b: Builder, attention: Attention, plan: Plan) -> None:
-    width = min(round_up(plan.tile_rows, b.lanes), _MAX_VECTORS * b.lanes)
-    block_rows = round_up(plan.block_rows, width)
-    blocks = ceil_div(attention.rows, block_rows)
-    work = attention.k.shape[2] * block_rows * (attention.head_size + attention.value_size)
+    heads = attention.heads
+    schedule = queries_schedule(heads, b.target, plan)
+    survey = Survey(b, attention, schedule)
+    *grid, all_rows = attention.extent(schedule)
+    width, task_rows = schedule.tile_rows, schedule.tiles * schedule.tile_rows
+    tasks = ceil_div(all_rows, task_rows)
+    work = attention.keys * task_rows * (heads.head_size + heads.value_size)
 
-    with b.parallel("attention", (*attention.grid, blocks), plan.threads, work) as (batch, kv_head, block):
-        head = Head(b, attention, batch, kv_head)
+    with b.parallel("attention", (*grid, tasks), schedule.threads, work) as (batch, number, part):
+        head = Head(b, attention, schedule, batch, number)
         # Late rows see the most keys under causality, so they go first and threads finish together.
-        first_row = (blocks - 1 - block if attention.scoring.has_edges else block) * block_rows
-        rows = b.min(block_rows, attention.rows - first_row)
-        task = _Task(b, head, width, block_rows // width, plan.block_columns)
+        first_row = (tasks - 1 - part if attention.scoring.has_edges else part) * task_rows
+        rows = b.min(task_rows, all_rows - first_row)
+        task = _Task(b, head, schedule)
 
         with b.loop(0, rows, width) as row:
             task.begin(row // width, first_row + row)
-        visible = head.first_key(first_row), head.end_key(first_row + block_rows - 1)
-        for start, count in key_blocks(b, *visible, task.block):
-            keys = task.rows_in_f32(head.key, attention.k, start, count)
-            values = task.rows_in_f32(head.value, attention.v, start, count)
+        visible = head.first_key(first_row), head.end_key(first_row + task_rows - 1)
+        for block, start, end in key_blocks(b, *visible, schedule.block):
+            unstaged = Variable(b.splat(1))
             with b.loop(0, rows, width) as row:
-                task.attend(row // width, first_row + row, start, count, keys, values)
+                span = survey.span(head, first_row + row, block, start, end)
+                with b.when(span.count > 0):
+                    keys, values = task.rows_in_f32(start, end, unstaged)
+                    task.attend(row // width, first_row + row, span, keys, values)
         with b.loop(0, rows, width) as row:
             task.finish(row // width, first_row + row)
 
 
 class _Task:
-    """The online softmax of a few tiles of queries, each `width` wide."""
+    """The online softmax of a few tiles of queries."""
 
-    def __init__(self, b: Builder, head: Head, width: int, tiles: int, block: int) -> None:
-        self.b, self.head, self.attention, self.scoring = b, head, head.attention, head.attention.scoring
-        self.width = width
+    def __init__(self, b: Builder, head: Head, schedule: Schedule) -> None:
+        self.b, self.head, self.schedule = b, head, schedule
+        self.heads, self.scoring = head.attention.heads, head.attention.scoring
+        self.width = width = schedule.tile_rows
         self.lanes = range(0, width, b.lanes)
-        self.height = min(b.target.tile_height(len(self.lanes)), _MAX_BROADCASTS)
-        self.block = round_up(block, self.height)
-        # A lone tile would wait for every key that it reads in place.
-        self.prefetches = tiles == 1 and self._is_in_place(self.attention.k)
-        self.queries = scratch(b, "queries", tiles, self.attention.head_size, width)
-        self.outputs = scratch(b, "outputs", tiles, self.attention.value_size, width)
-        self.maxima = scratch(b, "maxima", tiles, width)
-        self.totals = scratch(b, "totals", tiles, width)
-        self.scores = scratch(b, "scores", self.block + b.lanes, width)
+        self.queries = scratch(b, "queries", schedule.tiles, self.heads.head_size, width)
+        self.outputs = scratch(b, "outputs", schedule.tiles, self.heads.value_size, width)
+        self.maxima = scratch(b, "maxima", schedule.tiles, width)
+        self.totals = scratch(b, "totals", schedule.tiles, width)
+        self.scores = scratch(b, "scores", schedule.block + b.lanes, width)
 
     def begin(self, tile: Size, row: Size) -> None:
-        b = self.b
+        b, scale = self.b, self.scoring.dot_scale()
         with b.loop(0, self.width, b.lanes) as lane:
             rows = [self.head.query(row + lane + i) for i in range(b.lanes)]
-            for channel, column in columns_of(b, rows, self.attention.head_size):
-                self.queries[tile, channel].store(lane, column * self.scoring.dot_scale)
+            for channel, column in columns_of(b, rows, self.heads.head_size):
+                self.queries[tile, channel].store(lane, column * scale)
         for lane in self.lanes:
             self.maxima[tile].store(lane, b.splat(LOWEST))
             self.totals[tile].store(lane, b.splat(0))
-        with b.loop(0, self.attention.value_size) as channel:
+        with b.loop(0, self.heads.value_size) as channel:
             for lane in self.lanes:
                 self.outputs[tile, channel].store(lane, b.splat(0))
 
-    def _is_in_place(self, tensor: View) -> bool:
-        return tensor.element is F32 and self.attention.is_dense(tensor)
-
-    def rows_in_f32(self, row: Rows, tensor: View, start: Size, count: Size) -> Rows:
-        """A block of keys or values: in place if dense f32, else widened once for all the tiles."""
-        b, size = self.b, tensor.shape[3]
-        if self._is_in_place(tensor):
-            return lambda key: row(start + key)
-        staged = scratch(b, "block", self.block, round_up(size, b.lanes))
-        with b.loop(0, count) as key:
-            stage_row(b, row(start + key), size, staged[key])
-        return staged.__getitem__
-
-    def attend(self, tile: Size, row: Size, start: Size, count: Size, keys: Rows, values: Rows) -> None:
+    def rows_in_f32(self, start: Size, end: Size, unstaged: Variable) -> tuple[Rows, Rows]:
+        """A block's keys and values: in place, or else widened by the first tile that sees any."""
         b, head = self.b, self.head
-        last_row = row + self.width - 1
-        has_work: Truth = True
-        if self.scoring.has_edges:
-            count = b.min(count, head.end_key(last_row) - start)
-            has_work = (count > 0) & (head.first_key(row) < start + count)
-        with b.when(has_work):
-            self._score(tile, count, keys, values, lambda i: self._prefetch_ends(row, start, i))
-            self._apply_mask(row, start, count)
-            if self.scoring.has_edges:
-                with b.when((head.end_key(row) < start + count) | (head.first_key(last_row) > start)):
-                    self._hide_edges(row, start, count)
-            self._mix(tile, count, values, self._update_softmax(tile, count))
+        if not self.schedule.is_staged:
+            return head.key, head.value
+        sizes = self.heads.head_size, self.heads.value_size
+        keys, values = (scratch(b, "block", self.schedule.block, round_up(size, b.lanes)) for size in sizes)
+        with b.when((unstaged.value > 0).any()), b.loop(start, end) as key:
+            for source, size, staged in zip((head.key, head.value), sizes, (keys, values)):
+                stage_row(b, source(key), size, staged[key - start])
+        unstaged.value = b.splat(0)
+        return lambda key: keys[key - start], lambda key: values[key - start]
+
+    def attend(self, tile: Size, row: Size, span: Span, keys: Rows, values: Rows) -> None:
+        self._score(tile, span, keys, values, lambda i: self._prefetch_ends(row, span.start, i))
+        ScoreTile(self.b, self.head, self.scores, row, span).adjust()
+        self._mix(tile, span, values, self._update_softmax(tile, span.count))
 
     def _prefetch_ends(self, row: Size, start: Size, i: Size) -> None:
         """With few keys, a task would spend long waiting for its queries and for its results' lines."""
-        b, head = self.b, self.head
-        with b.when((start < self.block) & (i < self.width)):
-            for ahead in head.query(row + self.width + i), head.output(row + i):
+        b, head, out = self.b, self.head, self.head.attention.out.view
+        with b.when((start < self.schedule.block) & (i < self.width)):
+            for ahead in filter(None, (head.query(row + self.width + i), out and out[head.point(row + i)])):
                 with b.loop(0, ahead.shape[0], CACHE_LINE // ahead.element.size) as at:
                     ahead.prefetch(at, level=2)
 
     def _score(
-        self, tile: Size, count: Size, keys: Rows, values: Rows, on_step: Callable[[Size], None]
+        self, tile: Size, span: Span, keys: Rows, values: Rows, on_step: Callable[[Size], None]
     ) -> None:
-        b, queries = self.b, self.queries[tile]
-        with b.loop(0, count, self.height) as first:
-            on_step(first // self.height)
-            rows = [keys(b.min(first + i, count - 1)) for i in range(self.height)]
+        b, queries, height, ahead = (
+            self.b,
+            self.queries[tile],
+            self.schedule.tile_keys,
+            self.schedule.keys_ahead,
+        )
+        with b.loop(0, span.count, height) as first:
+            on_step(first // height)
+            rows = [keys(span.start + b.min(first + i, span.count - 1)) for i in range(height)]
 
             def query(vector: int, channel: Size) -> Vec:
                 # The tile's keys adjoin, so one channel stands for `height` of their elements.
-                if (
-                    self.prefetches
-                    and vector == 0
-                    and queries.starts_line(at := channel * self.height, self.height)
-                ):
-                    values(first).prefetch(at)
-                    keys(first + 2 * self.height).prefetch(at)
+                if ahead and vector == 0 and queries.starts_line(at := channel * height, height):
+                    values(span.start + first).prefetch(at)
+                    keys(span.start + first + height + ahead).prefetch(at)
                 return queries[channel].load(self.lanes[vector])
 
-            initial = tile_of(self.height, len(self.lanes), b.splat(0))
-            dots = contract(
-                b, initial, self.attention.head_size, lambda key, channel: rows[key].splat(channel), query
-            )
-            for key, vectors in enumerate(dots):
-                for lane, vector in zip(self.lanes, vectors):
-                    self.scores[first + key].store(lane, vector)
-
-    def _rewrite_scores(self, count: Size, rewrite: Callable[[Size, int, Vec], Vec]) -> None:
-        with self.b.loop(0, count) as key:
-            for lane in self.lanes:
-                self.scores[key].store(lane, rewrite(key, lane, self.scores[key].load(lane)))
-
-    def _apply_mask(self, row: Size, start: Size, count: Size) -> None:
-        b, scoring, mask = self.b, self.scoring, self.attention.mask
-        if scoring.softcap:
-            self._rewrite_scores(count, lambda key, lane, score: scoring.cap(score))
-        if mask is None:
-            return
-
-        def mask_of(row: Size) -> View:
-            return (self.head.mask(row) or mask).after(start)
-
-        if identical(mask.strides[2], 0) and (self.attention.group == 1 or identical(mask.strides[1], 0)):
-            shared = mask_of(0)
-            self._rewrite_scores(count, lambda key, lane, score: scoring.masked(score, shared.splat(key)))
-            return
-        with b.loop(0, self.width, b.lanes) as lane:
-            for key, column in columns_of(b, [mask_of(row + lane + i) for i in range(b.lanes)], count):
-                self.scores[key].store(lane, scoring.masked(self.scores[key].load(lane), column))
-
-    def _hide_edges(self, row: Size, start: Size, count: Size) -> None:
-        """Apply causality and the window, by comparing each lane's row with the rows that see the key."""
-        b, scoring, group = self.b, self.scoring, self.attention.group
-        last = self.attention.rows - 1 - row
-        rows = {lane: (b.lane_numbers() + lane).min(last) for lane in self.lanes}
-
-        def hide(key: Size, lane: int, score: Vec) -> Vec:
-            query = start + key - self.head.first_position
-            if scoring.after is not None:
-                score = (rows[lane] >= (query - scoring.after) * group - row).where(score, HIDDEN)
-            if scoring.before is not None:
-                score = (rows[lane] < (query + scoring.before + 1) * group - row).where(score, HIDDEN)
-            return score
-
-        self._rewrite_scores(count, hide)
+            initial = tile_of(height, len(self.lanes), b.splat(0))
+            dots = contract(b, initial, self.heads.head_size, lambda key, at: rows[key].splat(at), query)
+            for key, parts in enumerate(dots):
+                for lane, part in zip(self.lanes, parts):
+                    self.scores[first + key].store(lane, part)
 
     def _update_softmax(self, tile: Size, count: Size) -> list[Vec]:
         """Turn the scores into weights, and return the factors that bring earlier sums up to date."""
@@ -191,7 +142,7 @@ class _Task:
         totals = [Variable(b.splat(0)) for _ in self.lanes]
         with b.loop(0, count) as key:
             for lane, maximum, total in zip(self.lanes, maxima, totals):
-                scores[key].store(lane, weights := weight(scores[key].load(lane), maximum.value))
+                scores[key].store(lane, weights := weight(scores[key].load(lane), maximum.value, HEADROOM))
                 total.value += weights
         factors = [weight(old, maximum.value) for old, maximum in zip(before, maxima)]
         for lane, maximum, total, factor in zip(self.lanes, maxima, totals, factors):
@@ -199,35 +150,31 @@ class _Task:
             self.totals[tile].store(lane, self.totals[tile].load(lane).fma(factor, total.value))
         return factors
 
-    def _mix(self, tile: Size, count: Size, values: Rows, factors: list[Vec]) -> None:
+    def _mix(self, tile: Size, span: Span, values: Rows, factors: list[Vec]) -> None:
         b = self.b
-        for first, height in _even_tiles(b, self.attention.value_size, self.height):
-            sums = contract(
-                b,
-                tile_of(height, len(self.lanes), b.splat(0)),
-                count,
-                lambda channel, key, first=first: values(key).splat(first + channel),  # type: ignore[misc]
-                lambda vector, key: self.scores[key].load(self.lanes[vector]),
-            )
-            for channel, vectors in enumerate(sums):
-                output = self.outputs[tile, first + channel]
-                for lane, vector, factor in zip(self.lanes, vectors, factors):
-                    output.store(lane, output.load(lane).fma(factor, vector))
+        for start, stop, height in self.schedule.channels:
+            with b.loop(start, stop, height) as first:
+                sums = contract(
+                    b,
+                    tile_of(height, len(self.lanes), b.splat(0)),
+                    span.count,
+                    lambda channel, key, first=first: values(span.start + key).splat(first + channel),  # type: ignore[misc]
+                    lambda vector, key: self.scores[key].load(self.lanes[vector]),
+                )
+                for channel, parts in enumerate(sums):
+                    output = self.outputs[tile, first + channel]
+                    for lane, part, factor in zip(self.lanes, parts, factors):
+                        output.store(lane, output.load(lane).fma(factor, part))
 
     def finish(self, tile: Size, row: Size) -> None:
-        b = self.b
-        with b.loop(0, self.width, b.lanes) as lane:
+        b, head, size = self.b, self.head, self.heads.value_size
+        results, rows = scratch(b, "results", self.width, padded := round_up(size, b.lanes)), head.rows - row
+        with b.loop(0, b.min(self.width, rows), b.lanes) as lane:
             scale = reciprocal(self.totals[tile].load(lane))
-            rows = [self.head.output(row + lane + i) for i in range(b.lanes)]
+            lines = [results[lane + i] for i in range(b.lanes)]
             store_columns(
-                b, rows, self.attention.value_size, lambda at: self.outputs[tile, at].load(lane) * scale
+                b, lines, padded, lambda at: self.outputs[tile, b.min(at, size - 1)].load(lane) * scale
             )
-
-
-def _even_tiles(b: Builder, total: int, most: int) -> Iterator[tuple[Size, int]]:
-    """Tiles of nearly equal sizes: 13 is 5, 4, 4, because a tile of 1 takes as long as one of 4."""
-    size, larger = divmod(total, ceil_div(total, most))
-    for start, stop, step in ((0, larger * (size + 1), size + 1), (larger * (size + 1), total, size)):
-        if start < stop:
-            with b.loop(start, stop, step) as first:
-                yield first, step
+        with b.loop(0, b.min(self.width, rows)) as i:
+            for at, count in vectors(b, size):
+                head.attention.out.store((*head.point(row + i), at), 3, count, results[i].load(at))

@@ -1,11 +1,15 @@
-"""The operands of fused attention, seen one KV head at a time."""
+"""The operands of fused attention, seen one head at a time."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from shapewise.dialects.panels import ceil_div
+from shapewise.lowering.kernels.attention.schedule import Heads, Schedule
 from shapewise.lowering.kernels.attention.scoring import Scoring
+from shapewise.lowering.kernels.ports import Sink
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical, static
+from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.views import View
 
 
@@ -14,70 +18,69 @@ class Attention:
     q: View
     k: View
     v: View
-    out: View
-    mask: View | None
-    """Broadcast to [B, H, Lq, Lk]."""
+    out: Sink
     scoring: Scoring
-    length: Callable[[Size], Size]
-    """How many keys a batch row has."""
+    keys: Size
+    """How many positions of k and v are in use."""
+    lengths: View | None = None
+    """How many keys each batch row has, if not all."""
     slots: View | None = None
     """Under beam search, [B, Lk]: the batch row of k and v that holds each key."""
 
     @property
-    def grid(self) -> tuple[Size, Size]:
-        return self.q.shape[0], self.k.shape[1]
+    def heads(self) -> Heads:
+        is_dense = self.slots is None and all(
+            view.is_unit_stride and identical(view.strides[2], view.shape[3]) for view in (self.k, self.v)
+        )
+        return Heads(
+            max(1, static(self.q.shape[1] // self.k.shape[1])),
+            static(self.q.shape[3]),
+            static(self.v.shape[3]),
+            self.k.element,
+            is_dense,
+            bool(self.scoring.score_mod or self.scoring.mask_mod),
+        )
 
-    @property
-    def group(self) -> int:
-        return static(self.q.shape[1] // self.k.shape[1])
+    def extent(self, schedule: Schedule) -> tuple[Size, Size, Size]:
+        """How many batch rows, heads and rows of a head there are."""
+        batch, heads, queries, _ = self.q.shape
+        return batch, heads // schedule.group, schedule.group * queries
 
-    @property
-    def rows(self) -> Size:
-        return self.group * self.q.shape[2]
 
-    @property
-    def head_size(self) -> int:
-        return static(self.q.shape[3])
+def length_of(b: Builder, lengths: View | None, batch: Size, keys: Size) -> Size:
+    """The guard has checked the length; the clamp lets range analysis know."""
+    return keys if lengths is None else b.clamp(lengths.load_index(batch), 0, keys)
 
-    @property
-    def value_size(self) -> int:
-        return static(self.v.shape[3])
 
-    def is_dense(self, tensor: View) -> bool:
-        """Whether the keys, or the values, of a head follow each other in memory."""
-        return tensor.is_unit_stride and identical(tensor.strides[2], tensor.shape[3]) and not self.slots
+def key_blocks(b: Builder, first: Size, end: Size, block: int) -> Iterator[tuple[Size, Size, Size]]:
+    """The number of each block that has some of these keys, and where they start and end in it."""
+    with b.loop(first // block, ceil_div(end, block)) as number:
+        yield number, b.max(number * block, first), b.min((number + 1) * block, end)
 
 
 class Head:
-    """The query heads that share a KV head are its rows, interleaved, so that they read it once."""
+    """A group of query heads that share their keys. Their queries are its rows, interleaved."""
 
-    def __init__(self, b: Builder, attention: Attention, batch: Size, kv_head: Size) -> None:
-        self.b, self.attention, self.batch, self.kv_head = b, attention, batch, kv_head
-        self.length = attention.length(batch)
+    def __init__(self, b: Builder, attention: Attention, schedule: Schedule, batch: Size, head: Size) -> None:
+        self.b, self.attention, self.batch, self.number = b, attention, batch, head
+        self.group, self.rows = schedule.group, attention.extent(schedule)[2]
+        self.kv_head = head // (attention.heads.group // self.group)
+        self.length = length_of(b, attention.lengths, batch, attention.keys)
         self.first_position = attention.scoring.first_position(attention.q.shape[2], self.length)
 
-    def _row_of(self, tensor: View, row: Size) -> View:
-        """A row past the last repeats the last, so that tiles need no edge case."""
-        row, group = self.b.min(row, self.attention.rows - 1), max(1, self.attention.group)
-        return tensor[self.batch, self.kv_head * group + row % group, row // group]
+    def point(self, row: Size) -> tuple[Size, Size, Size]:
+        """Its place in [B, H, Lq]. A row past the last repeats the last, so that tiles need no edge case."""
+        row = self.b.min(row, self.rows - 1)
+        return self.batch, self.number * self.group + row % self.group, row // self.group
 
     def query(self, row: Size) -> View:
-        return self._row_of(self.attention.q, row)
-
-    def output(self, row: Size) -> View:
-        return self._row_of(self.attention.out, row)
-
-    def mask(self, row: Size) -> View | None:
-        return self.attention.mask and self._row_of(self.attention.mask, row)
-
-    def position(self, row: Size) -> Size:
-        return self.first_position + self.b.min(row, self.attention.rows - 1) // max(1, self.attention.group)
+        return self.attention.q[self.point(row)]
 
     def first_key(self, row: Size) -> Size:
-        return self.attention.scoring.first_key(self.b, self.position(row))
+        return self.attention.scoring.first_key(self.b, self.first_position + self.point(row)[2])
 
     def end_key(self, row: Size) -> Size:
-        return self.attention.scoring.end_key(self.b, self.position(row), self.length)
+        return self.attention.scoring.end_key(self.b, self.first_position + self.point(row)[2], self.length)
 
     def _slot(self, key: Size) -> Size:
         if (slots := self.attention.slots) is None:
@@ -86,6 +89,9 @@ class Head:
 
     def key(self, key: Size) -> View:
         return self.attention.k[self._slot(key), self.kv_head, key]
+
+    def keys_from(self, first: Size) -> Rows:
+        return lambda key: self.key(first + key)
 
     def value(self, key: Size) -> View:
         return self.attention.v[self._slot(key), self.kv_head, key]

@@ -9,20 +9,22 @@ from shapewise.dialects.attention import (
     CachedAttentionOp,
     HeadMatmulOp,
     MaskedSoftmaxOp,
-    ScoringOp,
 )
 from shapewise.dialects.base import MAX_SIZE, SwOp
-from shapewise.dialects.elements import BOOL, F32, I64, element_of
+from shapewise.dialects.elements import BOOL, F32
 from shapewise.dialects.plan import ATTENTION_KERNELS, PRODUCT_KERNELS, Plan
+from shapewise.dialects.scoring import ScoringOp
 from shapewise.lowering.formats.weights import DenseWeights
 from shapewise.lowering.kernels.attention.by_head import attention_by_head
 from shapewise.lowering.kernels.attention.by_queries import attention_by_queries
+from shapewise.lowering.kernels.attention.cache import append, guard_cache, trace_beams
 from shapewise.lowering.kernels.attention.describe import (
     describe_attention,
     describe_cached,
     describe_head_matmul,
 )
-from shapewise.lowering.kernels.attention.heads import Attention
+from shapewise.lowering.kernels.attention.heads import Attention, length_of
+from shapewise.lowering.kernels.attention.mods import mod_of
 from shapewise.lowering.kernels.attention.plans import attention_plans
 from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.attention.work import attention_work
@@ -32,79 +34,56 @@ from shapewise.lowering.kernels.product.frame import Product, into_rows, multipl
 from shapewise.lowering.kernels.rows.describe import describe_softmax
 from shapewise.lowering.kernels.rows.softmax import softmax
 from shapewise.lowering.kernels.values import Values, rows_of
-from shapewise.lowering.loops.buffers import temporary
-from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, static
-from shapewise.lowering.loops.staging import vectors
-from shapewise.lowering.loops.views import View
 
 _KERNELS = {"queries": attention_by_queries, "head": attention_by_head}
 
 
-def _scoring(op: ScoringOp, causal: str, head_size: int, mask: SSAValue | None) -> Scoring:
-    before, after = (side if 0 <= side < MAX_SIZE else None for side in op.window)
-    is_boolean = mask is not None and element_of(mask) is BOOL
+def _scoring(values: Values, op: ScoringOp, causal: str, head_size: int, shape: Sequence[Size]) -> Scoring:
+    b, given = values.b, {name: values[value] for name, value in op.clause_values.items()}
+    numbers = {name: view.with_unit_axis(0) for name, view in given.items()}
+    sides: list[Size | None] = [side if 0 <= side < MAX_SIZE else None for side in op.window]
+    if window := given.get("dynamic_window"):
+        reach = shape[2] + shape[3]
+        sides = [
+            b.clamp(b.select(side < 0, reach, side), 0, reach) for side in map(window.load_index, (0, 1))
+        ]
+    adds = op.mod(F32) or ("mask" in given and given["mask"].element.is_float)
     return Scoring(
-        scale=op.scale_for(head_size),
-        softcap=op.softcap,
-        before=before,
-        after=0 if causal else after,
+        scale=numbers.get("dynamic_scale", op.scale_for(head_size)),
+        softcap=numbers.get("dynamic_softcap", op.softcap),
+        before=sides[0],
+        after=0 if causal else sides[1],
         lower_right=causal == "lower_right",
-        mask_is_boolean=is_boolean,
-        in_base_two=(mask is None or is_boolean) and max(abs(op.scale or 0), op.softcap or 0) < 1e30,
+        mask=given["mask"].broadcast(shape) if "mask" in given else None,
+        score_mod=mod_of(values, op, F32, shape),
+        mask_mod=mod_of(values, op, BOOL, shape),
+        in_base_two=not adds and max(abs(op.scale or 0), op.softcap or 0) < 1e30,
     )
 
 
 def _lengths(values: Values, kv_lengths: SSAValue | None, keys: Size) -> Callable[[Size], Size]:
-    if kv_lengths is None:
-        return lambda batch: keys
-    lengths = values[kv_lengths]
-    # The guard has checked the length; the clamp lets range analysis know.
-    return lambda batch: values.b.clamp(lengths.load_index(batch), 0, keys)
+    return lambda batch: length_of(values.b, kv_lengths and values[kv_lengths], batch, keys)
 
 
 def lower_attention(values: Values, op: AttentionOp, plan: Plan) -> None:
     q, k, v = values[op.q], values[op.k], values[op.v]
-    mask = values.optional(op.mask, (*q.shape[:3], k.shape[2]))
-    scoring = _scoring(op, op.causal, static(q.shape[3]), op.mask)
-    lengths = _lengths(values, op.kv_lengths, k.shape[2])
-    _KERNELS[plan.kernel](
-        values.b, Attention(q, k, v, values.define(op.result), mask, scoring, lengths), plan
+    scoring = _scoring(values, op, op.causal, static(q.shape[3]), (*q.shape[:3], k.shape[2]))
+    attention = Attention(
+        q, k, v, values.sink(op.result), scoring, k.shape[2], op.kv_lengths and values[op.kv_lengths]
     )
+    _KERNELS[plan.kernel](values.b, attention, plan)
 
 
 def lower_cached_attention(values: Values, op: CachedAttentionOp, plan: Plan) -> None:
     b, q = values.b, values[op.q]
-    keys, cached_values = (values[cache].permuted(1, 2, 0, 3) for cache in (op.keys, op.values))
-    offset = b.clamp(values[op.offset].with_unit_axis(0).load_index(0), 0, keys.shape[2])
+    k, v = (values[cache].permuted(1, 2, 0, 3) for cache in (op.keys, op.values))
+    offset = b.clamp(values[op.offset].with_unit_axis(0).load_index(0), 0, k.shape[2])
     length = offset + q.shape[2]
-    with b.parallel("append", values[op.k].shape[:3], 1, 1) as (batch, head, i):
-        for new, cache in ((values[op.k], keys), (values[op.v], cached_values)):
-            for at, count in vectors(b, new.shape[3]):
-                lanes = new[batch, head, i].raw(at, count)
-                lanes = lanes if new.element is cache.element else lanes.to(F32)
-                cache[batch, head, offset + i].store(at, lanes, count)
-    slots = _trace_beams(b, values[op.beams], offset, length) if op.beams else None
-    mask = values.optional(op.mask, (*q.shape[:3], length))
-    scoring = _scoring(op, "lower_right", static(q.shape[3]), op.mask)
-    keys = keys.window((), (*keys.shape[:2], length, keys.shape[3]))
-    attention = Attention(
-        q, keys, cached_values, values.define(op.result), mask, scoring, lambda batch: length, slots
-    )
-    _KERNELS[plan.kernel](b, attention, plan)
-
-
-def _trace_beams(b: Builder, beams: View, offset: Size, length: Size) -> View:
-    """For each batch row and position, the slot that holds its key."""
-    positions, batch = beams.shape
-    slots = temporary(b, (batch, positions + 1), I64)
-    with b.parallel("trace beams", (batch,), 1, 1) as (row,):
-        with b.loop(offset, length + 1) as position:
-            slots[row].store_index(position, row)
-        with b.loop(0, offset) as back:
-            position = offset - 1 - back
-            slots[row].store_index(position, beams[position].load_index(slots[row].load_index(position + 1)))
-    return slots
+    append(b, offset, plan.threads, (values[op.k], k), (values[op.v], v))
+    slots = trace_beams(b, values[op.beams], offset, length) if op.beams else None
+    scoring = _scoring(values, op, "lower_right", static(q.shape[3]), (*q.shape[:3], k.shape[2]))
+    _KERNELS[plan.kernel](b, Attention(q, k, v, values.sink(op.result), scoring, length, slots=slots), plan)
 
 
 def lower_head_matmul(values: Values, op: HeadMatmulOp, plan: Plan) -> None:
@@ -126,34 +105,11 @@ def lower_head_matmul(values: Values, op: HeadMatmulOp, plan: Plan) -> None:
 
 def lower_masked_softmax(values: Values, op: MaskedSoftmaxOp, plan: Plan) -> None:
     scores = values[op.scores]
-    mask, lengths = values.optional(op.mask, scores.shape), _lengths(values, op.kv_lengths, scores.shape[3])
-    softmax(
-        values.b,
-        scores,
-        values.define(op.result),
-        plan.threads,
-        _scoring(op, op.causal, 1, op.mask),
-        mask,
-        lengths,
+    scoring, lengths = (
+        _scoring(values, op, op.causal, 1, scores.shape),
+        _lengths(values, op.kv_lengths, scores.shape[3]),
     )
-
-
-def _guard_cache(values: Values, op: CachedAttentionOp) -> None:
-    b, offset = values.b, values[op.offset].with_unit_axis(0).load_index(0)
-    (positions, slots, *_), queries = values.shapes[op.keys], values.shapes[op.q][2]
-    b.check(offset >= 0, f"{op.name}: offset is {{}}, which is negative", offset)
-    message = f"{op.name}: the cache is full: offset {{}} and {{}} new keys exceed its {{}} positions"
-    b.check(offset <= positions - queries, message, offset, queries, positions)
-    if op.mask and (mask := values.shapes[op.mask]):
-        fits = b.equal(mask[-1], 1) | b.equal(mask[-1], offset + queries)
-        b.check(
-            fits, f"{op.name}: mask covers {{}} keys, but offset + Lq is {{}}", mask[-1], offset + queries
-        )
-    if op.beams:
-        with b.loop(0, offset) as position, b.loop(0, slots) as row:
-            slot = values[op.beams][position].load_index(row)
-            message = f"{op.name}: beams[{{}}, {{}}] is {{}}, outside 0..{{}}"
-            b.check((slot >= 0) & (slot < slots), message, position, row, slot, slots - 1)
+    softmax(values.b, scores, values.define(op.result), plan.threads, scoring, lengths)
 
 
 def _guard_lengths(keys: str, axis: int) -> Callable[[Values, SwOp], None]:
@@ -165,8 +121,8 @@ def _guard_lengths(keys: str, axis: int) -> Callable[[Values, SwOp], None]:
 ATTENTION = Family(
     kinds=(Kind.ATTENTION, Kind.CACHED_ATTENTION),
     ops={
-        AttentionOp: OpRules(describe_attention, lower_attention, _guard_lengths("k", 2)),
-        CachedAttentionOp: OpRules(describe_cached, lower_cached_attention, _guard_cache),
+        AttentionOp: OpRules(describe_attention, lower_attention, _guard_lengths("k", 2), has_epilogue=True),
+        CachedAttentionOp: OpRules(describe_cached, lower_cached_attention, guard_cache, has_epilogue=True),
         HeadMatmulOp: OpRules(describe_head_matmul, lower_head_matmul, _guard_lengths("b", 2)),
         MaskedSoftmaxOp: OpRules(describe_softmax, lower_masked_softmax, _guard_lengths("scores", 3)),
     },

@@ -2,6 +2,7 @@
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
 
 from shapewise.dialects.attention import AttentionOp
 from shapewise.dialects.glue import PadOp, SliceOp, WindowOp
@@ -30,7 +31,8 @@ def fold_padding(function: FuncOp) -> None:
             continue
         q, k, v = map(_unpadded, (op.q, op.k, op.v))
         if q is not op.q and _head_size(q) == _head_size(k):
-            op.attributes["scale"] = to_attribute(op.scale_for(_head_size(op.q)))
+            if (scale := op.explicit_scale(_head_size(op.q))) is not None:
+                op.attributes["scale"] = to_attribute(scale)
             op.operands[0], op.operands[1] = q, k
         cut = op.result.get_user_of_unique_use()
         if (
@@ -38,17 +40,10 @@ def fold_padding(function: FuncOp) -> None:
             and _changes_only_the_head(cut)
             and _head_size(cut.result) == _head_size(v)
         ):
-            folded = AttentionOp.create(
-                operands=[op.q, op.k, v, *op.operands[3:]],
-                result_types=[cut.result.type],
-                properties=op.properties,
-                attributes=op.attributes,
-                location=op.location,
-            )
-            function.body.block.insert_op_before(folded, op)
-            cut.result.replace_all_uses_with(folded.result)
+            op.operands[2] = v
+            Rewriter.replace_value_with_new_type(op.result, cut.result.type)
+            cut.result.replace_all_uses_with(op.result)
             function.body.block.erase_op(cut)
-            function.body.block.erase_op(op)
     for op in reversed(list(function.body.block.ops)):
         if isinstance(op, PadOp) and not op.result.uses:
             function.body.block.erase_op(op)

@@ -1,58 +1,91 @@
 """The rules that turn dot products into attention weights, shared by every attention kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shapewise.lowering.kernels.attention.mods import Mod
+from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.elementary import LOG2_E, exp2, tanh
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.vectors import Vec
+from shapewise.lowering.loops.views import View
 
 HIDDEN = -math.inf
 LOWEST = -3.4028234663852886e38
 """Where a running maximum starts. It is finite, so that a row of hidden keys never computes inf - inf."""
+HEADROOM = 2.0**-8
+"""Weights carry this factor until they are normalised, so that sums of huge values stay finite."""
+QUERY_AXIS, KEY_AXIS = 2, 3
+
+
+def _number(given: float | View) -> float | Vec:
+    return given.splat(0) if isinstance(given, View) else given
 
 
 @dataclass(frozen=True)
 class Scoring:
-    scale: float = 1
-    softcap: float | None = None
-    before: int | None = None
+    """A `point` is a score's coordinates in [B, H, Lq, Lk]. A number that the call gives is a view."""
+
+    scale: float | View = 1
+    softcap: float | View | None = None
+    before: Size | None = None
     """How many keys before its own position a query sees; None for all."""
-    after: int | None = None
+    after: Size | None = None
     lower_right: bool = False
-    mask_is_boolean: bool = False
+    mask: View | None = None
+    """Broadcast to all the points."""
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
     in_base_two: bool = False
-    """Scores are scaled by log2(e) early, for free. A float mask forbids it: its values may overflow."""
+    """Scores are scaled by log2(e) early, for free. What is added to them forbids it: it may overflow."""
 
     @property
     def has_edges(self) -> bool:
         return self.before is not None or self.after is not None
 
     @property
+    def masks(self) -> list[View]:
+        """All that the masks read."""
+        return [*filter(None, [self.mask]), *(self.mask_mod.inputs.values() if self.mask_mod else ())]
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.mask or self.mask_mod)
+
+    @property
     def _unit(self) -> float:
         return LOG2_E if self.in_base_two else 1
 
-    @property
-    def dot_scale(self) -> float:
-        """The factor that `adjust` expects the dot products to carry already."""
-        return self.scale / self.softcap if self.softcap else self.scale * self._unit
+    def dot_scale(self) -> float | Vec:
+        """The factor that `score` expects the dot products to carry already."""
+        return _number(self.scale) * (1 if self.softcap else self._unit)
 
     def cap(self, score: Vec) -> Vec:
-        return tanh(score) * (self.softcap * self._unit) if self.softcap else score
+        if self.softcap is None:
+            return score
+        cap = _number(self.softcap)
+        return tanh(score * (1 / cap)) * (cap * self._unit)
 
-    def masked(self, score: Vec, mask: Vec) -> Vec:
+    def score(self, dots: Vec, point: Sequence[Size], count: Size) -> Vec:
+        """The scores of `count` keys, before the masks."""
+        return self.cap(self.score_mod.at(point, KEY_AXIS, count, dots) if self.score_mod else dots)
+
+    def under_mask(self, score: Vec, mask: Vec) -> Vec:
         """Hiding is a select, not a sum, so that a hidden NaN goes too."""
-        if self.mask_is_boolean:
-            return mask.equals(0).where(HIDDEN, score)
-        return mask.equals(HIDDEN).where(HIDDEN, score + mask)
+        if self.mask and self.mask.element.is_float:
+            return mask.equals(HIDDEN).where(HIDDEN, score + mask)
+        return mask.equals(0).where(HIDDEN, score)
 
-    def adjust(self, score: Vec, mask: Vec | None) -> Vec:
-        return self.cap(score) if mask is None else self.masked(self.cap(score), mask)
+    def masked(self, score: Vec, point: Sequence[Size], count: Size) -> Vec:
+        """The scores of `count` keys, after the masks."""
+        if self.mask:
+            score = self.under_mask(score, line_through(self.mask, point, KEY_AXIS).load_broadcast(0, count))
+        return self.mask_mod.at(point, KEY_AXIS, count).where(score, HIDDEN) if self.mask_mod else score
 
-    def weight(self, score: Vec, maximum: Vec) -> Vec:
-        return exp2((score - maximum) * (LOG2_E / self._unit))
+    def weight(self, score: Vec, maximum: Vec, times: float = 1) -> Vec:
+        return exp2((score - maximum) * (LOG2_E / self._unit), times)
 
     def first_position(self, queries: Size, length: Size) -> Size:
         return length - queries if self.lower_right else 0
@@ -75,9 +108,3 @@ def hide_outside(b: Builder, scores: Vec, first: Size, end: Size) -> Vec:
     if b.range(first).high > 0:
         scores = (lanes >= first).where(scores, HIDDEN)
     return scores if b.range(end).low >= b.lanes else (lanes < end).where(scores, HIDDEN)
-
-
-def key_blocks(b: Builder, first: Size, end: Size, block: int) -> Iterator[tuple[Size, Size]]:
-    """(start, count) for each block of keys."""
-    with b.loop(first, end, block) as start:
-        yield start, b.min(block, end - start)

@@ -1,9 +1,14 @@
-"""Counting the work of attention plans. Each count mirrors a loop nest in lowering/kernels."""
+"""Counting the work of attention plans. The counts follow the schedule that the emitters follow."""
 
-from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.kernels.problem import Kind, Problem
+from shapewise.lowering.kernels.attention.describe import heads_of
+from shapewise.lowering.kernels.attention.schedule import (
+    Schedule,
+    head_schedule,
+    queries_schedule,
+)
+from shapewise.lowering.kernels.problem import Problem
 from shapewise.lowering.kernels.product.tiling import Order
 from shapewise.lowering.kernels.product.work import dense_work
 from shapewise.lowering.kernels.work import Work, slots, softmax_work
@@ -11,77 +16,89 @@ from shapewise.machine.target import Target
 
 
 class _Attention:
-    """Its `heads` are KV heads, and their `rows` all the queries that share one."""
+    """Its `heads` are groups of query heads, and their `rows` all the queries of one."""
 
-    def __init__(self, problem: Problem) -> None:
-        sizes, self.problem = problem.sizes, problem
-        self.group = max(1, sizes["heads"] // sizes["kv_heads"])
-        self.heads, self.rows = sizes["batch"] * sizes["kv_heads"], self.group * sizes["queries"]
+    def __init__(self, problem: Problem, group: int) -> None:
+        sizes, self.problem, self.group = problem.sizes, problem, group
+        self.heads, self.rows = sizes["batch"] * sizes["heads"] // group, group * sizes["queries"]
         self.keys, self.head_size, self.value_size = sizes["keys"], sizes["head_size"], sizes["value_size"]
         self.channels = self.head_size + self.value_size
-        self.element_bytes = ELEMENTS[problem.types["k"]].size
+        self.element = heads_of(problem).element
 
     def vectors(self, lanes: int) -> int:
         return int(ceil_div(self.head_size, lanes) + ceil_div(self.value_size, lanes))
 
-    def fused(self, target: Target, plan: Plan, splits: int, computed: float) -> Work:
-        blocks = ceil_div(self.rows, plan.block_rows)
-        head_bytes = self.problem.visible_keys * self.channels * self.element_bytes
+    def keys_of_tile(self, rows: int) -> float:
+        """A tile visits the keys that any of its queries sees."""
+        before, after = self.problem.options.get("window", (-1, -1))
+        edges = (before >= 0) + (after >= 0 or "causal" in self.problem.options)
+        queries = ceil_div(min(rows, self.rows), self.group)
+        return min(self.keys, self.problem.visible_keys + edges * (queries - 1) / 2)
+
+    def fused(self, target: Target, schedule: Schedule, tasks: int, splits: int, computed: float) -> Work:
+        task_rows = schedule.tiles * schedule.tile_rows
+        head_bytes = self.problem.visible_keys * self.channels * self.element.size
+        reads = (
+            self.heads * ceil_div(self.rows, task_rows)
+            - self.problem.sizes["batch"] * self.problem.sizes["kv_heads"]
+        )
         return Work(
-            tasks=self.heads * blocks * splits,
-            task_size=self.keys * plan.block_rows * self.channels / splits,
+            tasks=tasks * splits,
+            task_size=self.keys * task_rows * self.channels / splits,
             footprint=self.problem.bytes,
-            rereads=self.heads * max(0, blocks - 1) * head_bytes * min(1, head_bytes / target.l2_bytes),
+            rereads=max(0, reads) * head_bytes * min(1, head_bytes / target.l2_bytes),
             useful=self.problem.flops / 2,
             computed=computed,
         )
 
 
 def attention_work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
+    heads = heads_of(problem)
     if not plan.fused:
-        return _unfused(_Attention(problem), target, plan)
-    return [(_by_queries if plan.kernel == "queries" else _by_head)(_Attention(problem), target, plan)]
+        return _unfused(_Attention(problem, heads.group), target, plan)
+    resolve, count = (
+        (queries_schedule, _by_queries) if plan.kernel == "queries" else (head_schedule, _by_head)
+    )
+    schedule = resolve(heads, target, plan)
+    return [count(_Attention(problem, schedule.group), target, schedule)]
 
 
-def _by_queries(a: _Attention, target: Target, plan: Plan) -> Work:
-    lanes, problem = target.lanes, a.problem
-    vectors, tiles = ceil_div(plan.tile_rows, lanes), a.heads * ceil_div(a.rows, plan.tile_rows)
-    height = min(8, target.tile_height(vectors))
-    # A tile visits the keys that any of its queries sees.
-    keys = min(a.keys, problem.visible_keys + min(plan.tile_rows, a.rows) / a.group / 2)
-    score_tiles = max(keys / height, ceil_div(min(keys, plan.block_columns), height))
-    mix_tiles = ceil_div(a.value_size, height)
-    passes = 1 + ("mask" in problem.types) + ("softcap" in problem.options)
+def _by_queries(a: _Attention, target: Target, schedule: Schedule) -> Work:
+    lanes, width, height = target.lanes, schedule.tile_rows, schedule.tile_keys
+    vectors, tiles = width // lanes, a.heads * ceil_div(a.rows, width)
+    keys = a.keys_of_tile(width)
+    score_tiles = ceil_div(a.keys, height) if keys == a.keys else keys / height + 0.5
+    passes = 1 + ("mask" in a.problem.types) + len(a.problem.options.keys() & {"softcap", "score_mod"})
 
-    work = a.fused(target, plan, 1, tiles * vectors * lanes * keys * a.channels)
-    work.overlaps = plan.block_rows == plan.tile_rows  # only a lone tile prefetches its keys
+    tasks = a.heads * ceil_div(a.rows, schedule.tiles * width)
+    work = a.fused(
+        target, schedule, tasks, 1, tiles * width * (score_tiles * height * a.head_size + keys * a.value_size)
+    )
+    work.overlaps = schedule.tiles == 1  # only a lone tile prefetches its keys
     work.add(multiply=tiles * score_tiles * a.head_size * slots(height, vectors))
-    work.add(multiply=tiles * keys * mix_tiles * slots(a.value_size / mix_tiles, vectors))
+    for start, stop, size in schedule.channels:
+        work.add(multiply=tiles * keys * (stop - start) / size * slots(size, vectors))
     return work.add(
-        tile=tiles * (score_tiles + ceil_div(keys, plan.block_columns) * mix_tiles),
+        tile=tiles * (score_tiles + ceil_div(keys, schedule.block) * schedule.channel_tiles),
         score=tiles * keys * vectors * passes,
         broadcast=tiles * keys * a.channels,
-        fetch=work.tasks * keys * a.vectors(lanes),
-        transpose=tiles * vectors * lanes * a.vectors(lanes),
-        stage=work.tasks
-        * keys
-        * a.vectors(lanes)
-        * (a.element_bytes < 4 or problem.op == Kind.CACHED_ATTENTION),
+        fetch=tasks * keys * a.vectors(lanes),
+        transpose=tiles * width * a.vectors(lanes),
+        stage=tasks * keys * a.vectors(lanes) * schedule.is_staged,
     )
 
 
-def _by_head(a: _Attention, target: Target, plan: Plan) -> Work:
-    splits, keys = max(1, min(plan.splits, a.keys // 64)), max(1, a.problem.visible_keys)
-    tiles, vectors = a.heads * ceil_div(a.rows, plan.tile_rows), a.vectors(target.lanes)
-    rows, blocks = (
-        tiles * plan.tile_rows,
-        ceil_div(keys / splits, max(plan.block_columns, 4 * target.lanes)) * splits,
-    )
-    return a.fused(target, plan, splits, rows * keys * vectors * target.lanes).add(
+def _by_head(a: _Attention, target: Target, schedule: Schedule) -> Work:
+    splits = schedule.splits_for(a.keys)
+    keys, vectors = max(1, a.keys_of_tile(schedule.tile_rows)), a.vectors(target.lanes)
+    tiles, batch = a.heads * ceil_div(a.rows, schedule.tile_rows), a.problem.sizes["batch"]
+    rows, blocks = tiles * schedule.tile_rows, ceil_div(keys / splits, schedule.block) * splits
+    tasks = batch * ceil_div(tiles // max(1, batch), schedule.tiles)
+    return a.fused(target, schedule, tasks, splits, rows * keys * vectors * target.lanes).add(
         multiply=rows * keys * vectors,
         load=tiles * keys * vectors,
         lane_sum=rows * keys,
-        score=rows * ceil_div(keys, 4 * target.lanes) * 4,
+        score=rows * ceil_div(keys, target.lanes),
         row_block=rows * blocks,
         move=rows * vectors * (blocks / 2 + 2 * splits),
         kernel=splits > 1,
@@ -89,11 +106,10 @@ def _by_head(a: _Attention, target: Target, plan: Plan) -> Work:
 
 
 def _unfused(a: _Attention, target: Target, plan: Plan) -> list[Work]:
-    element = ELEMENTS[a.problem.types["k"]]
     kernels = [
-        dense_work(a.heads, a.rows, a.keys, a.head_size, Order.ALONG_K, element, target, plan),
+        dense_work(a.heads, a.rows, a.keys, a.head_size, Order.ALONG_K, a.element, target, plan),
         softmax_work(a.heads * a.rows, a.keys, target),
-        dense_work(a.heads, a.rows, a.value_size, a.keys, Order.ALONG_N, element, target, plan),
+        dense_work(a.heads, a.rows, a.value_size, a.keys, Order.ALONG_N, a.element, target, plan),
     ]
     for work in kernels:
         work.useful *= a.problem.visible_keys / max(1, a.keys)

@@ -1,9 +1,9 @@
 """Softmax as a kernel of its own, a row to a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shapewise.dialects.elements import F32
-from shapewise.lowering.kernels.attention.scoring import LOWEST, Scoring, hide_outside, key_blocks, reciprocal
+from shapewise.lowering.kernels.attention.scoring import LOWEST, Scoring, hide_outside, reciprocal
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical
 from shapewise.lowering.loops.lanes import across_lanes
@@ -20,7 +20,6 @@ def softmax(
     out: View,
     threads: int,
     scoring: Scoring,
-    mask: View | None = None,
     length: Callable[[Size], Size] | None = None,
 ) -> None:
     """With a `length` for each batch row, the source is attention's scores, and `scoring` may hide keys."""
@@ -32,14 +31,7 @@ def softmax(
             position = row[2] + scoring.first_position(grid[2], keys := length(row[0]))
             end = scoring.end_key(b, position, keys)
             first = b.min(scoring.first_key(b, position), end)
-        _softmax_row(
-            b,
-            source[row].after(first),
-            out[row].after(first),
-            end - first,
-            scoring,
-            mask and mask[row].after(first),
-        )
+        _softmax_row(b, source[row].after(first), out[row].after(first), end - first, scoring, (*row, first))
         for start, stop in ((0, first), (end, columns)):
             if not identical(start, stop):
                 for at, count in b.tiles(stop - start, b.lanes):
@@ -47,13 +39,11 @@ def softmax(
 
 
 def _softmax_row(
-    b: Builder, source: View, out: View, size: Size, scoring: Scoring, mask: View | None
+    b: Builder, source: View, out: View, size: Size, scoring: Scoring, corner: Sequence[Size]
 ) -> None:
     def score(at: Size, count: Size) -> Vec:
-        dots = source.load(at, count) * scoring.dot_scale
-        return hide_outside(
-            b, scoring.adjust(dots, mask.load_broadcast(at, count) if mask else None), 0, count
-        )
+        point, dots = (*corner[:-1], corner[-1] + at), source.load(at, count) * scoring.dot_scale()
+        return hide_outside(b, scoring.masked(scoring.score(dots, point, count), point, count), 0, count)
 
     running = Variable(b.splat(LOWEST))
     for at, count in b.tiles(size, b.lanes):
@@ -63,9 +53,9 @@ def _softmax_row(
     # A narrower result would round the weights twice, so they are computed again instead of kept.
     keeps_weights = out.element is F32
     total = Variable(b.splat(0))
-    for start, terms in key_blocks(b, 0, size, _TERMS_PER_SUM):
+    with b.loop(0, size, _TERMS_PER_SUM) as start:
         part = Variable(b.splat(0))
-        for at, count in b.tiles(terms, b.lanes):
+        for at, count in b.tiles(b.min(_TERMS_PER_SUM, size - start), b.lanes):
             part.value += (weights := scoring.weight(score(start + at, count), maximum))
             if keeps_weights:
                 out.store(start + at, weights, count)

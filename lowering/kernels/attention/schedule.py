@@ -1,0 +1,116 @@
+"""A plan of fused attention, resolved into the loops that the emitters write and the cost model counts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shapewise.dialects.elements import F32, Element
+from shapewise.dialects.panels import ceil_div, round_up
+from shapewise.dialects.plan import Plan
+from shapewise.lowering.loops.contract import dot_columns
+from shapewise.machine.target import Target
+
+BLOCKS_PER_SUM = 512
+"""More key blocks than this, added in turn, could round worse than --check allows."""
+_KEYS_PER_SPLIT = 64  # fewer are not worth a task of their own
+_MAX_VECTORS = 4
+_MAX_BROADCASTS = 8  # more rows than this run out of address registers
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What is known of attention's operands before a call."""
+
+    group: int
+    """How many query heads share a KV head."""
+    head_size: int
+    value_size: int
+    element: Element
+    """Of the keys and values."""
+    is_dense: bool
+    """Whether the keys of a head follow each other in memory, and likewise its values."""
+    has_mods: bool
+
+
+class Tiles(NamedTuple):
+    """Register tiles of one size, which cover the channels from `start` to `stop`."""
+
+    start: int
+    stop: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    threads: int
+    group: int
+    """How many query heads are interleaved as the rows of one head, so that they read their keys once."""
+    tile_rows: int
+    tiles: int
+    """The row tiles of one task."""
+    block: int
+    """The keys of one softmax step. Blocks start at its multiples, whichever rows see them."""
+    tile_keys: int
+    """The keys of one register tile of scores."""
+    channels: tuple[Tiles, ...]
+    """The register tiles of the result."""
+    keys_ahead: int = 0
+    """How far beyond a tile of scores it prefetches the keys that it only broadcasts; 0 for not at all."""
+    splits: int = 1
+    """The most tasks that share the keys of one row."""
+    is_staged: bool = False
+    """Whether each block of keys and values is copied to dense f32, once for all the tiles."""
+
+    def splits_for(self, keys: Any, least: Callable[..., Any] = min, most: Callable[..., Any] = max) -> Any:
+        """Enough to occupy the threads and to keep sums short, however full a cache is. Takes indices too."""
+        busy = least(keys // _KEYS_PER_SPLIT, max(2, self.threads))
+        return most(least(most(busy, ceil_div(keys, self.block * BLOCKS_PER_SUM)), self.splits), 1)
+
+    @property
+    def channel_tiles(self) -> int:
+        return sum((stop - start) // size for start, stop, size in self.channels)
+
+
+def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
+    vectors = min(ceil_div(plan.tile_rows, target.lanes), _MAX_VECTORS)
+    tiles = ceil_div(plan.block_rows, vectors * target.lanes)
+    height = min(target.tile_height(vectors), _MAX_BROADCASTS)
+    is_staged = heads.element is not F32 or not heads.is_dense
+    return Schedule(
+        plan.threads,
+        # The operands of a mod are loaded along one axis, so the lanes must not mix heads.
+        group=1 if heads.has_mods else heads.group,
+        tile_rows=vectors * target.lanes,
+        tiles=tiles,
+        block=round_up(plan.block_columns, height),
+        tile_keys=height,
+        channels=_even_tiles(heads.value_size, height, 1),
+        # A lone tile would wait for every key that it reads in place.
+        keys_ahead=target.profile.prefetch["scored_keys"] if tiles == 1 and not is_staged else 0,
+        is_staged=is_staged,
+    )
+
+
+def head_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
+    height = min(plan.tile_rows, _MAX_BROADCASTS)
+    vectors = max(1, (target.registers - height - 2) // height)
+    return Schedule(
+        plan.threads,
+        group=heads.group,
+        tile_rows=height,
+        tiles=ceil_div(plan.block_rows, height),
+        block=round_up(plan.block_columns, target.lanes),
+        tile_keys=dot_columns(target, height),
+        channels=_even_tiles(heads.value_size, vectors, target.lanes),
+        splits=plan.splits,
+    )
+
+
+def _even_tiles(channels: int, most: int, unit: int) -> tuple[Tiles, ...]:
+    """Nearly equal tiles of up to `most` units: 13 is 5, 4, 4, as one of 1 takes as long as one of 4."""
+    units = ceil_div(channels, unit)
+    size, larger = divmod(units, ceil_div(units, most))
+    middle = larger * (size + 1) * unit
+    last = channels if channels % unit == 0 else (units - size) * unit
+    runs = (0, middle, (size + 1) * unit), (middle, last, size * unit), (last, channels, channels - last)
+    return tuple(Tiles(*run) for run in runs if run[0] < run[1])

@@ -1,0 +1,77 @@
+"""Mods, the cap, masks and edges, applied to scores that have queries in their lanes."""
+
+from collections.abc import Callable
+
+from shapewise.lowering.kernels.attention.heads import Head
+from shapewise.lowering.kernels.attention.mods import Mod
+from shapewise.lowering.kernels.attention.scoring import HIDDEN, QUERY_AXIS
+from shapewise.lowering.kernels.attention.survey import Span
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.indices import Size, identical, static
+from shapewise.lowering.loops.staging import columns_of
+from shapewise.lowering.loops.vectors import Vec
+from shapewise.lowering.loops.views import View
+
+
+class ScoreTile:
+    """`scores` is [key, query], for the keys of the span and the rows from `row` on."""
+
+    def __init__(self, b: Builder, head: Head, scores: View, row: Size, span: Span) -> None:
+        self.b, self.head, self.scores, self.row, self.span = b, head, scores, row, span
+        self.scoring, self.width = head.attention.scoring, static(scores.shape[1])
+        self.lanes = range(0, self.width, b.lanes)
+
+    def adjust(self) -> None:
+        b, head, scoring, (start, count, needs_masks) = self.b, self.head, self.scoring, self.span
+        if scoring.score_mod:
+            mods = self._by_lane(scoring.score_mod)
+            self._rewrite(lambda key, lane, score: mods[lane](key, score))
+        if scoring.softcap:
+            self._rewrite(lambda key, lane, score: scoring.cap(score))
+        with b.when(needs_masks):
+            if scoring.mask:
+                self._apply_mask(scoring.mask)
+            if scoring.mask_mod:
+                shows = self._by_lane(scoring.mask_mod)
+                self._rewrite(lambda key, lane, score: shows[lane](key, None).where(score, HIDDEN))
+        if scoring.has_edges:
+            last_row = self.row + self.width - 1
+            with b.when((head.end_key(self.row) < start + count) | (head.first_key(last_row) > start)):
+                self._hide_edges()
+
+    def _rewrite(self, rewrite: Callable[[Size, int, Vec], Vec]) -> None:
+        with self.b.loop(0, self.span.count) as at:
+            for lane in self.lanes:
+                self.scores[at].store(lane, rewrite(self.span.start + at, lane, self.scores[at].load(lane)))
+
+    def _by_lane(self, mod: Mod) -> dict[int, Callable[..., Vec]]:
+        rows = {lane: self.row + lane for lane in self.lanes}
+        return {
+            lane: mod.for_keys(self.head.point(row), QUERY_AXIS, self.b.max(self.head.rows - row, 0))
+            for lane, row in rows.items()
+        }
+
+    def _apply_mask(self, mask: View) -> None:
+        b, head, under_mask = self.b, self.head, self.scoring.under_mask
+        if identical(mask.strides[2], 0) and (head.group == 1 or identical(mask.strides[1], 0)):
+            self._rewrite(lambda key, lane, score: under_mask(score, mask[head.point(0)].splat(key)))
+            return
+        with b.loop(0, self.width, b.lanes) as lane:
+            rows = [mask[head.point(self.row + lane + i)].after(self.span.start) for i in range(b.lanes)]
+            for at, column in columns_of(b, rows, self.span.count):
+                self.scores[at].store(lane, under_mask(self.scores[at].load(lane), column))
+
+    def _hide_edges(self) -> None:
+        """Apply causality and the window, by comparing each lane's row with the rows that see the key."""
+        scoring, head, row = self.scoring, self.head, self.row
+        rows = {lane: (self.b.lane_numbers() + lane).min(head.rows - 1 - row) for lane in self.lanes}
+
+        def hide(key: Size, lane: int, score: Vec) -> Vec:
+            query = key - head.first_position
+            if scoring.after is not None:
+                score = (rows[lane] >= (query - scoring.after) * head.group - row).where(score, HIDDEN)
+            if scoring.before is not None:
+                score = (rows[lane] < (query + scoring.before + 1) * head.group - row).where(score, HIDDEN)
+            return score
+
+        self._rewrite(hide)
