@@ -20,6 +20,7 @@ from shapewise.lab.samples import make_inputs, with_own_caches
 from shapewise.source import new_context, read_module
 from shapewise.source.text import path_or_stdin
 from shapewise.storage import arrays as array_files
+from shapewise.storage.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,13 +51,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target(parser)
     passes.add_arguments(parser)
     parser.add_argument("--check", action="store_true", help="compare with the float64 reference of FILE")
-    parser.add_argument("--profile", action="store_true", help="time each kernel")
+    parser.add_argument(
+        "--profile", action="store_true", help="time each kernel, beside its floor and estimate"
+    )
+    parser.add_argument("--trace", metavar="OUT.json", help="as --profile, and save it as a Chrome trace")
     parser.add_argument("-o", "--output", metavar="OUT.npz", help="save the results and the updated caches")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.output and args.output.endswith((".npy", ".safetensors", ".mlir")):
         raise argparse.ArgumentError(None, f"-o writes a .npz file, so {args.output!r} would be misnamed")
+    args.profile |= bool(args.trace)
     if args.profile and args.backend != "native":
         raise argparse.ArgumentError(None, f"--profile times native kernels, not the {args.backend} backend")
     original = read_module(path_or_stdin(args.file))
@@ -98,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
     for comparison in comparisons:
         print(f"check {comparison}")
     if args.profile:
-        _print_profile(program, inputs)
+        _print_profile(module, args, inputs)
     if failed := [comparison.name for comparison in comparisons if not comparison.passed]:
         print(f"error: the check failed for {', '.join(failed)}", file=sys.stderr)
     return int(bool(failed))
@@ -162,13 +167,10 @@ def _describe(name: str, array: Array) -> str:
     return f"{name}: {'x'.join(map(str, array.shape))}x{element_for(array, name)}"
 
 
-def _print_profile(program: sw.Program, inputs: Mapping[str, Array]) -> None:
-    arrays = with_own_caches(program.arguments, inputs).values()
-    program.profile(*arrays)  # this one pays for compiling, and for cold caches
-    times = program.profile(*arrays)
-    total = sum(kernel.seconds for kernel in times)
-    width = max((len(kernel.name) for kernel in times), default=0)
-    for kernel in times:
-        share = kernel.seconds / total if total else 0
-        print(f"{kernel.seconds * 1e3:10.3f} ms {share:5.0%}  {kernel.name:{width}}  {kernel.location}")
-    print(f"{total * 1e3:10.3f} ms in {len(times)} kernel{'s' * (len(times) != 1)}")
+def _print_profile(module: ModuleOp, args: argparse.Namespace, inputs: Mapping[str, Array]) -> None:
+    from shapewise.lab import profiling
+
+    kernels, target = profiling.profile(module, inputs, args.policy, args.threads, args.target)
+    print("\n".join(profiling.table(kernels, target)))
+    if args.trace:
+        write_atomically(args.trace, profiling.chrome_trace(kernels))
