@@ -17,6 +17,7 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import LOOPS, Argument, arguments_of, entry_function
 from shapewise.lab import checking
 from shapewise.lab.samples import make_inputs, with_own_caches
+from shapewise.runtime.reference.blocks import tiles
 from shapewise.source import new_context, read_module
 from shapewise.source.text import path_or_stdin
 from shapewise.storage import arrays as array_files
@@ -100,6 +101,10 @@ def run(args: argparse.Namespace) -> int:
         comparisons = checking.check_against(other, outputs)
     elif args.check:
         comparisons = checking.check(original, inputs, outputs)
+    if args.check and all(c.passed for c in comparisons) and not any(map(_says_something, outputs.values())):
+        warnings.warn(
+            "every output is empty, 0 or not finite, so the check shows little; give inputs", stacklevel=1
+        )
     for comparison in comparisons:
         print(f"check {comparison}")
     if args.profile:
@@ -136,6 +141,10 @@ def _read_input(text: str, argument: Argument) -> Array:
             return np.array(float(text) if argument.element.is_float else int(text), argument.element.dtype)
     except (ValueError, ArithmeticError):
         raise ShapewiseError(f"{text!r} is neither a file nor a value of {argument.element}") from None
+
+
+def _says_something(array: Array) -> bool:
+    return any((np.isfinite(block := array[index]) & (block != 0)).any() for index in tiles(array.shape))
 
 
 def _output_names(module: ModuleOp) -> list[str]:

@@ -112,6 +112,13 @@ def test_one_decode_step_feeds_the_next(here):
     assert "the cache is full" in shapewise("run", DECODE, "--input", "offset=64").err
 
 
+def test_a_check_of_nothing_says_so(here):
+    np.save("zeros.npy", np.zeros((2, 3), np.float32))
+    for given in ("--input", "a=zeros.npy"), ("--shape", "a=0x3"):
+        assert "the check shows little" in shapewise("run", "product.mlir", *given, "--check").err
+    assert not shapewise("run", "product.mlir", "--check").err
+
+
 def test_a_wrong_result_fails_the_check(here, monkeypatch):
     real = checking.check
     monkeypatch.setattr(

@@ -60,8 +60,10 @@ def test_from_the_output_of_each_pass(tmp_path, name, policy):
 @pytest.mark.parametrize("name", quick_only(SMALL_EXAMPLES, ["masked_mha_decode"]))
 def test_loops_are_checked_against_the_other_backend(tmp_path, name):
     shapewise("opt", example(name), "-p", "sw-pipeline", "-o", tmp_path / "loops.mlir")
-    status, out, err = shapewise("run", tmp_path / "loops.mlir", "--check")
-    assert status == 0 and "the native and numpy backends are compared" in out, err
+    # Loops would get zeros for their counts, and then compute nothing.
+    save_arrays(tmp_path / "in.npz", make_inputs(read_module(example(name))))
+    status, out, err = shapewise("run", tmp_path / "loops.mlir", "--inputs", tmp_path / "in.npz", "--check")
+    assert status == 0 and "the native and numpy backends are compared" in out and "shows little" not in err
 
 
 @pytest.mark.slow
