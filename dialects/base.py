@@ -51,6 +51,8 @@ class SwOp(IRDLOperation):
 
     PACKABLE: ClassVar[tuple[str, ...]] = ()
     """The operands that may be stored in panels."""
+    POSITIONAL: ClassVar[tuple[str, ...]] = ()
+    """Optional operands that are written after the required ones, without a clause."""
 
     pinned = option("plan", plan_attribute, None)
     reason = option("reason", one_of(), "")
@@ -70,7 +72,8 @@ class SwOp(IRDLOperation):
         given = {name: value for name, value in named.items() if value is not None and value is not False}
         attributes = {name: to_attribute(value) for name, value in given.items()}
         fixed, is_variadic = cls.arity()
-        listed = [*operands[:fixed], operands[fixed:]] if is_variadic else operands
+        listed = [*operands[:fixed], operands[fixed:]] if is_variadic else [*operands]
+        listed += [()] * (fixed + len(cls.POSITIONAL) - len(listed))
         return cls.build(operands=[*listed, *clauses], result_types=[result_type], attributes=attributes)
 
     @property
@@ -178,7 +181,10 @@ class SwOp(IRDLOperation):
 
     @classmethod
     def clauses(cls) -> list[str]:
-        return [name for name, kind in cls.get_irdl_definition().operands if isinstance(kind, OptOperandDef)]
+        optional = (
+            name for name, kind in cls.get_irdl_definition().operands if isinstance(kind, OptOperandDef)
+        )
+        return [name for name in optional if name not in cls.POSITIONAL]
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -205,7 +211,7 @@ class SwOp(IRDLOperation):
         parser.parse_punctuation(":")
         types = parser.parse_function_type()
         fixed, is_variadic = cls.arity()
-        wanted = max(fixed, len(operands)) if is_variadic else fixed
+        wanted = max(fixed, len(operands) if is_variadic else min(len(operands), fixed + len(cls.POSITIONAL)))
         if not len(operands) == len(types.inputs) == wanted or len(types.outputs) != 1:
             parser.raise_error(
                 f"{cls.name} takes {wanted} operand(s), each with a type, and has one result", start

@@ -1,4 +1,4 @@
-"""The matrix products, and the private ops that pack and dequantize their weights."""
+"""The matrix products, a look-up in their weights, and the private ops that pack and dequantize those."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -15,7 +15,7 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 
 from shapewise.dialects.base import Shapes, SwOp
-from shapewise.dialects.elements import F8, F32, FLOATS, I8, INTEGERS, QUANTIZED, element_of
+from shapewise.dialects.elements import F8, F32, FLOATS, I8, INTEGERS, QUANTIZED, U8, element_of
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.options import flag, integer_from, integers_from, one_of, option
 from shapewise.dialects.panels import Panels, ceil_div, panels_of, weight_panels
@@ -27,14 +27,46 @@ _FEW_VECTORS = 4
 class WeightedOp(SwOp):
     """An op whose `PACKABLE` operands are weights `[..., N, K]` and then their factors."""
 
+    @property
+    def weights(self) -> SSAValue:
+        return self.named_operands[self.PACKABLE[0]]
+
+    @property
+    def blocks(self) -> Panels | None:
+        """The layout of weights in a block format, whose last axis counts bytes."""
+        layout = panels_of(self.weights.type)
+        return layout if layout and layout.format else None
+
+    @property
+    def weight_shape(self) -> Shape:
+        *leading, last = shape_of(self.weights.type)
+        return (*leading, blocks.depth if (blocks := self.blocks) else last)
+
+    @property
+    def scaling(self) -> tuple[int | None, int]:
+        """How many inputs and how many outputs share a scale; None without scales."""
+        return None, 1
+
     def weight_layout(self, width: int) -> Panels:
-        raise NotImplementedError
+        columns, depth = self.weight_shape[-2:]
+        return self.blocks or weight_panels(width, element_of(self.weights), columns, depth, *self.scaling)
 
     def packed_layouts(self, width: int) -> dict[str, Panels]:
         """The layout, at a panel width, of each weight or factor operand."""
-        weights, *factors = (name for name in self.PACKABLE if name in self.named_operands)
-        layout = self.weight_layout(width)
-        return {weights: layout} | dict.fromkeys(factors, replace(layout, holds="factors"))
+        operands, layout = self.named_operands, self.weight_layout(width)
+        layouts = {self.PACKABLE[0]: layout}
+        for name in (name for name in self.PACKABLE[1:] if name in operands):
+            wanted, given = layout.for_factors(element_of(operands[name])), panels_of(operands[name].type)
+            layouts[name] = replace(wanted, narrow=given.narrow) if given else wanted
+        return layouts
+
+    def check_blocks(self, rank: int, *factor_options: object) -> None:
+        self.expect("w", (U8,))
+        self.expect_static_weights("w", rank)
+        if any(factor_options) or self.named_operands.keys() & set(self.PACKABLE[1:]):
+            raise ShapewiseError("weights in a block format hold their own scales, in groups of their own")
+        if self.weight_layout(0).columns != self.weight_shape[-2]:
+            raise ShapewiseError("w is packed for another op")
 
     def check_packing(self) -> None:
         given = {n: panels_of(v.type) for n, v in self.named_operands.items() if n in self.PACKABLE}
@@ -68,10 +100,6 @@ class MatmulOp(WeightedOp):
         is_few = isinstance(columns, int) and columns <= _FEW_VECTORS
         return is_few and not panels_of(self.b.type) and not (isinstance(rows, int) and rows <= columns)
 
-    def weight_layout(self, width: int) -> Panels:
-        columns, depth = shape_of(self.b.type)
-        return weight_panels(width, element_of(self.b), columns, depth, None)
-
     def check_types(self) -> None:
         for name in ("a", "b", "bias", "result"):
             self.expect(name, FLOATS)
@@ -81,6 +109,8 @@ class MatmulOp(WeightedOp):
             raise ShapewiseError("transpose_b needs b to have rank 2 or more")
         if not panels_of(self.b.type):
             self.expect_same_element("a", "b")
+        elif self.blocks:
+            raise ShapewiseError("weights in a block format are for sw.qmatmul")
         elif not self.transpose_b:
             raise ShapewiseError("packed weights are [N, K], so they need transpose_b")
         else:
@@ -98,17 +128,19 @@ class MatmulOp(WeightedOp):
 
 
 class QuantizedOp(WeightedOp):
+    POSITIONAL: ClassVar = ("scales",)
     group_size = option("group_size", integer_from(1), None)
 
     @property
-    def weights(self) -> SSAValue:
-        return self.named_operands["w"]
-
-    def weight_layout(self, width: int) -> Panels:
-        columns, depth = shape_of(self.weights.type)
-        return weight_panels(width, element_of(self.weights), columns, depth, self.group_size)
+    def scaling(self) -> tuple[int | None, int]:
+        return self.group_size, 1
 
     def check_weights(self) -> None:
+        if self.blocks:
+            self.check_blocks(2, self.group_size)
+            return
+        if "scales" not in self.named_operands:
+            raise ShapewiseError("w needs scales, unless it is in a block format")
         self.expect("w", QUANTIZED)
         self.expect("scales", FLOATS)
         self.expect("zero_points", QUANTIZED)
@@ -133,7 +165,7 @@ class QMatmulOp(QuantizedOp):
     PACKABLE: ClassVar = ("w", "scales", "zero_points")
     x = operand_def()
     w = operand_def()
-    scales = operand_def()
+    scales = opt_operand_def()
     zero_points = opt_operand_def()
     bias = opt_operand_def()
     result = result_def()
@@ -150,7 +182,7 @@ class QMatmulOp(QuantizedOp):
         self.check_weights()
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
-        x, w = shapes["x"], shapes["w"]
+        x, w = shapes["x"], self.weight_shape
         sizes.same("inner sizes", x=x[-1], w=w[1])
         result = (*x[:-1], w[0])
         sizes.broadcasts_to("bias", shapes.get("bias", ()), result)
@@ -164,15 +196,16 @@ class DequantizeOp(QuantizedOp):
     name = "sw.dequantize"
     PACKABLE: ClassVar = ("w", "scales", "zero_points", "result")
     w = operand_def()
-    scales = operand_def()
+    scales = opt_operand_def()
     zero_points = opt_operand_def()
     result = result_def()
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(Pure())
 
     def check_types(self) -> None:
         self.check_weights()
         self.expect("result", (F32,))
-        columns, depth = shape_of(self.w.type)
+        columns, depth = self.weight_shape
         layout = panels_of(self.result.type)
         widths = {packed.width for value in self.operands if (packed := panels_of(value.type))}
         if (
@@ -183,7 +216,36 @@ class DequantizeOp(QuantizedOp):
             raise ShapewiseError("the result must be packed, in panels as wide as those of w")
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
-        return shapes["w"]
+        return self.weight_shape
+
+
+@irdl_op_definition
+class GatherRowsOp(QuantizedOp):
+    """`w[ids]`, dequantized to f32. As in NumPy, a negative id counts from the end."""
+
+    name = "sw.gather_rows"
+    PACKABLE: ClassVar = ("w", "scales", "zero_points")
+    ids = operand_def()
+    w = operand_def()
+    scales = opt_operand_def()
+    zero_points = opt_operand_def()
+    result = result_def()
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(Pure())
+
+    def check_types(self) -> None:
+        self.expect("ids", INTEGERS)
+        self.expect("result", (F32,))
+        if element_of(self.w) in FLOATS and not (
+            self.blocks or self.scales or self.zero_points or self.group_size
+        ):
+            self.expect_static_weights("w", 2)
+            self.check_packing()
+        else:
+            self.check_weights()
+
+    def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
+        return (*shapes["ids"], self.weight_shape[1])
 
 
 @irdl_op_definition
@@ -199,13 +261,13 @@ class GroupedMatmulOp(WeightedOp):
     result = result_def()
     block_shape = option("block_shape", integers_from(1, count=2), ())
     expected_rows = option("expected_rows", integer_from(0), None)
+    activations = option("activations", one_of("float", "int8"), "float")
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     traits = traits_def(Pure())
 
-    def weight_layout(self, width: int) -> Panels:
-        _, columns, depth = shape_of(self.w.type)
-        shared_columns, group = self.block_shape if self.scales else (1, None)
-        return weight_panels(width, element_of(self.w), columns, depth, group, shared_columns)
+    @property
+    def scaling(self) -> tuple[int | None, int]:
+        return (self.block_shape[1], self.block_shape[0]) if self.scales else (None, 1)
 
     def check_types(self) -> None:
         if (self.group_ids is None) == (self.row_counts is None):
@@ -214,7 +276,12 @@ class GroupedMatmulOp(WeightedOp):
             raise ShapewiseError("scales and row_scales need block_shape, and block_shape needs one of them")
         rank = 2 if self.group_ids else 3
         self.expect("x", (*FLOATS, F8), rank)
-        self.expect("w", (*FLOATS, I8, F8))
+        if self.blocks:
+            self.check_blocks(3, self.block_shape)
+        else:
+            self.expect("w", (*FLOATS, I8, F8))
+        if self.activations == "int8" and (element_of(self.w).is_float or self.row_scales):
+            raise ShapewiseError('activations = "int8" needs integer weights, and no row_scales')
         self.expect("scales", FLOATS)
         self.expect("row_scales", FLOATS, rank)
         self.expect("group_ids", INTEGERS, rank=1)
@@ -225,7 +292,7 @@ class GroupedMatmulOp(WeightedOp):
         self.check_packing()
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
-        x, (experts, columns, depth) = shapes["x"], shapes["w"]
+        x, (experts, columns, depth) = shapes["x"], self.weight_shape
         sizes.same("inner sizes", x=x[-1], w=depth)
         if self.group_ids:
             sizes.same("row counts", x=x[0], group_ids=shapes["group_ids"][0])
@@ -253,8 +320,10 @@ class PackOp(SwOp):
     def check_types(self) -> None:
         self.expect("source", (*FLOATS, F8, *QUANTIZED))
         self.expect_same_element("source", "result")
-        if not panels_of(self.result.type):
+        if not (layout := panels_of(self.result.type)):
             raise ShapewiseError("the result must be packed")
+        if layout.format:
+            raise ShapewiseError("weights in a block format must come packed, as an argument")
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         return shapes["source"]

@@ -41,10 +41,17 @@ def _split_attention(op: AttentionOp) -> None:
 def _split_qmatmul(op: QMatmulOp, width: int) -> None:
     rewrite = Rewrite(op)
     add = rewrite.add_planned
-    columns, depth = shape_of(op.w.type)
+    columns, depth = op.weight_shape
     floats = tensor((columns, depth), F32, weight_panels(width, F32, columns, depth, None))
 
-    weights = add(DequantizeOp, floats, op.w, op.scales, zero_points=op.zero_points, group_size=op.group_size)
+    weights = add(
+        DequantizeOp,
+        floats,
+        op.w,
+        *filter(None, [op.scales]),
+        zero_points=op.zero_points,
+        group_size=op.group_size,
+    )
     weights.name_hint = "dequantized"
     rewrite.finish(add(MatmulOp, op.result.type, op.x, weights, bias=op.bias, transpose_b=True))
 

@@ -10,6 +10,7 @@ from shapewise.dialects.elements import BOOL, I4, U4, Array, Element
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, is_one
+from shapewise.lowering.formats.registry import pack_array, unpack_array
 from shapewise.machine.memory import require_memory
 
 NIBBLES = {"int4": I4, "uint4": U4}
@@ -154,7 +155,7 @@ def unpacked(argument: Argument, array: Array) -> Array:
     """The inverse of `conform`."""
     if not (argument.panels and isinstance(array, PanelArray)):
         return array
-    plain = argument.panels.unpack(np.asarray(array), argument.element, argument.shape)
+    plain = unpack_array(argument.panels, argument.element, np.asarray(array), argument.shape)
     return plain.T if argument.transposed else plain
 
 
@@ -165,7 +166,9 @@ def conform(argument: Argument, array: Array) -> Array:
             return array
         size = math.prod(argument.stored_shape) * argument.stored_element.size
         require_memory(size, f"packing '{argument.name}'")
-        return panels.pack(array.T if argument.transposed else array, argument.element).view(PanelArray)
+        return pack_array(panels, argument.element, array.T if argument.transposed else array).view(
+            PanelArray
+        )
     strides = _row_major(array.shape) if argument.strides is None else argument.strides
     return array if _fits(array, strides) else _with_strides(array, strides, argument.name)
 

@@ -72,6 +72,7 @@ EXPRESSIONS: dict[type[Operation], str] = {
     simd.ConvertOp: "convert({0}, {dtype})",
     simd.BitcastOp: "{0}.view({dtype})",
     simd.ShuffleOp: "np.concatenate(({0}, {1}))[{picks}]",
+    simd.LookUpOp: "look_up({op}.table, {0})",
     simd.DotOp: "dot({0}, {1}, {2})",
     simd.DimOp: "{0}.array.shape[{op}.axis]",
     simd.StrideOp: "{0}.array.strides[{op}.axis] // {0}.array.itemsize",

@@ -15,6 +15,12 @@ def dot(sums: Array, a: Array, b: Array) -> Array:
     return result
 
 
+def look_up(table: tuple[int, ...], places: Array) -> Array:
+    if places.max() >= len(table):
+        raise Trap(f"looks up entry {places.max()} of {len(table)}")
+    return np.array(table, places.dtype).take(places)
+
+
 def quotient(a: Array, b: Array) -> Array:
     result: Array = a / b if a.dtype == np.float32 else (a - np.fmod(a, b)) // b
     return result
@@ -32,4 +38,4 @@ def convert(a: Array, dtype: np.dtype[Any]) -> Array:
     return np.array([int(max(limits.min, min(x, limits.max))) for x in np.nan_to_num(a).tolist()], dtype)
 
 
-LANE_HELPERS = {helper.__name__: helper for helper in (dot, quotient, shift_in_zeros, convert)}
+LANE_HELPERS = {helper.__name__: helper for helper in (dot, look_up, quotient, shift_in_zeros, convert)}

@@ -12,9 +12,8 @@ import numpy as np
 
 from shapewise.dialects.elements import ELEMENTS, Array
 from shapewise.dialects.errors import ShapewiseError, fill_message
-from shapewise.dialects.panels import aligned_bytes
 from shapewise.lowering.llvm.manifest import ALIGNMENT, ARENA_BYTES, ENTRY, THREAD_LIMIT, TIMES, Manifest
-from shapewise.machine.memory import require_memory
+from shapewise.machine.memory import aligned_bytes, require_memory
 from shapewise.runtime.jit import Library
 from shapewise.runtime.pool import the_pool
 

@@ -213,3 +213,16 @@ class DotOp(PureOp):
         sums, a, b = self.operands
         group = DOTS.get((element_of(sums), element_of(a), element_of(b)), 0)
         return sums.type == self.results[0].type and lanes_of(a) == lanes_of(b) == group * lanes_of(sums)
+
+
+@irdl_op_definition
+class LookUpOp(PureOp):
+    """Replaces each ui8 lane, which must be below 16, by that entry of `table`."""
+
+    name = "simd.look_up"
+    TAKES: ClassVar = "v"
+    table = option("table", integers_from(0, count=16), ())
+
+    def is_valid(self) -> bool:
+        places, result = self.operands[0], self.results[0]
+        return max(self.table, default=256) < 256 and element_of(places) is U8 and places.type == result.type

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import reduce
+from math import ceil
 
 from shapewise.dialects.elements import F32, I8, I32, Element
 from shapewise.dialects.panels import Panels
+from shapewise.lowering.formats.format import QUAD, Factors, Format, Stored, byte_mask, quad_place
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size, identical
+from shapewise.lowering.loops.indices import Size, identical, static
 from shapewise.lowering.loops.staging import columns_of
 from shapewise.lowering.loops.vectors import Vec
-from shapewise.lowering.loops.views import View
-
-_BYTES_AHEAD = 2048
+from shapewise.lowering.loops.views import CACHE_LINE, View
 
 
 @dataclass(frozen=True)
 class DenseWeights:
     matrix: View
     """[N, K], with any strides."""
-    gain = 1
 
     @property
     def columns(self) -> Size:
@@ -68,16 +70,21 @@ class DenseWeights:
 
 @dataclass(frozen=True)
 class PackedWeights:
-    layout: Panels
-    element: Element
-    values: View
-    """[panel, word, lane]"""
-    scales: View | None = None
-    """[panel, block, lane]"""
-    zero_points: View | None = None
+    """A `column` names the vector of outputs from there on. A panel past the last repeats the last."""
+
+    format: Format
+    stored: Stored
 
     def expert(self, index: Size) -> PackedWeights:
-        return replace(self, values=self.values[index], scales=self.scales and self.scales[index])
+        return replace(self, stored=self.stored[index])
+
+    @property
+    def layout(self) -> Panels:
+        return self.stored.layout
+
+    @property
+    def element(self) -> Element:
+        return self.format.element
 
     @property
     def columns(self) -> int:
@@ -96,69 +103,96 @@ class PackedWeights:
         return self.element is F32 and not self.layout.group
 
     @property
-    def gain(self) -> int:
-        """The power of two that `decode` leaves in its values."""
-        return 2 ** (32 - self.element.bits) if self.element.kind == "signed" else 1
+    def inputs_per_word(self) -> int:
+        """In the widest plane of the codes; one for floats."""
+        return 32 // max(self.format.planes, default=32)
 
-    def _line(self, stored: View, column: Size, step: Size) -> tuple[View, Size]:
-        """A panel past the last repeats the last."""
-        return stored[stored.b.min(column // self.width, self.layout.count - 1), step], column % self.width
+    def _panel(self, column: Size) -> Stored:
+        return self.stored[self.stored.values.b.min(column // self.width, self.layout.count - 1)]
 
-    def word(self, column: Size, index: Size, *, is_streamed: bool = False) -> Vec:
-        """What is stored for adjacent outputs, at one step of the stream."""
-        line, lane = self._line(self.values, column, index)
-        if is_streamed and line.starts_line(index * self.width + lane):
-            line.prefetch(lane + _BYTES_AHEAD // line.element.size)
-        return line.raw(lane)
+    def word(self, column: Size, k: Size) -> Vec:
+        """Float weights as they are stored."""
+        return self._panel(column).values[k].raw(column % self.width)
+
+    def factors(self, column: Size, block: Size) -> Factors:
+        return self.format.factors(self._panel(column), column % self.width, block)
+
+    def quads(self, column: Size, block: Size) -> Callable[[Size], Vec]:
+        """Gives each quad of a block's codes. They must be asked for in order, whole words to a loop step."""
+        panel, planes, words = self._panel(column), self.format.planes, {}
+
+        def piece(quad: Size, plane: int) -> Vec:
+            (index, shift), bits, low = quad_place(quad, planes[plane]), planes[plane], sum(planes[:plane])
+            if not isinstance(shift, int) or not shift:
+                words[plane] = self.format.word(panel, column % self.width, block, plane, index)
+            word = words[plane]
+            if not isinstance(shift, int):
+                word, shift = word.shift_right(word.like(shift)), 0
+            moved = word.shift_right(shift - low) if shift > low else word << low - shift
+            return moved & byte_mask(bits) << low if bits < 8 else moved
+
+        return lambda quad: self.format.code(reduce(Vec.__or__, (piece(quad, p) for p in range(len(planes)))))
+
+    def codes(
+        self, column: Size, block: Size, widen: Callable[[Vec, int], Vec] = lambda quad, i: byte_of(quad, i)
+    ) -> Callable[[Size], Vec]:
+        """Gives each of a block's codes as f32, in order. A float is its own code."""
+        if not self.format.planes:
+            return lambda k: self.word(column, block * self.layout.block + k).to(F32)
+        quads, current = self.quads(column, block), {}
+
+        def code(k: Size) -> Vec:
+            if not (position := static(k % QUAD)):
+                current["quad"] = quads(k // QUAD)
+            return widen(current["quad"], position).to(F32)
+
+        return code
+
+    def stream(self, column: Size, k: Size, count: int, ahead: Size = 0, level: int = 1) -> None:
+        """Prefetch the values of `count` inputs of a panel, `ahead` bytes after those of input k."""
+        values = self.stored.values[column // self.width, 0]
+        rate, size = self.format.bytes_per_weight * self.width, values.element.size
+        for at in range(0, ceil(rate * count), CACHE_LINE):
+            values.prefetch(_times(k, rate / size) + (ahead + at) // size, level)
+
+    def stream_factors(self, column: Size, block: Size, ahead: int = 0, level: int = 1) -> None:
+        """Prefetch those that are not among the values: of the block whose values are `ahead` bytes on."""
+        for factors in filter(None, (self.stored.scales, self.stored.zero_points)):
+            later = ceil(ahead / (self.format.bytes_per_weight * self.width * self.layout.block))
+            factors[column // self.width, block + later].prefetch(0, level)
 
     def prefetch(self, column: Size, k: Size, step: Size, offset: int) -> None:
-        per_word, panel = self.layout.per_word, column // self.width
-        for lane in range(0, self.width, self.values.b.lanes) if offset % per_word == 0 else ():
-            if self.values.starts_line(at := offset // per_word * self.width + lane):
-                self.values[panel, 0].prefetch(k * (self.width // per_word) + at, level=2)
-
-    def decode(self, word: Vec, position: int) -> Vec:
-        """One of the values that share a word, as f32, times `gain`.
-
-        A signed value moves to the top of its lane. That takes one shuffle, and sign extension two shifts.
-        """
-        if self.layout.per_word == 1:
-            return word.to(F32)
-        is_signed, is_high = self.element.kind == "signed", position >= 4
-        if self.element.bits == 4 and is_signed:
-            word = (word if is_high else word << 4) & 0xF0F0F0F0
-        elif self.element.bits == 4:
-            word = word.shift_right(4 * is_high) & 0x0F0F0F0F
-        source, place, size = position % 4, 3 * is_signed, 4 * word.lanes
-        picks = [byte - place + source if byte % 4 == place else size for byte in range(size)]
-        return word.bits_as(I8).shuffle(picks, word.like(0).bits_as(I8)).bits_as(I32).to(F32)
-
-    def scale(self, column: Size, block: Size) -> Vec | None:
-        return self._factor(self.scales, column, block) if self.scales else None
-
-    def zero_point(self, column: Size, block: Size, gain: int = 1) -> Vec | None:
-        return self._factor(self.zero_points, column, block) * gain if self.zero_points else None
-
-    def _factor(self, factors: View, column: Size, block: Size) -> Vec:
-        line, lane = self._line(factors, column, block)
-        return line.load(lane)
+        """As that of `DenseWeights`."""
+        if offset % max(1, CACHE_LINE // (self.format.bytes_per_weight * self.width)) == 0:
+            self.stream(column, k + offset, 1, level=2)
 
     def stage(self, b: Builder, column: Size, start: Size, depth: Size, panel: View) -> None:
         """Write the dequantized f32 panel [depth, width] that starts at (column, start)."""
-        per_word, lanes = self.layout.per_word, range(0, self.width, b.lanes)
-        block = self.layout.block if self.layout.group else depth
-        with b.loop(0, depth, block) if self.layout.group else b.loop(0, 1) as first:
-            number = (start + first) // block if self.layout.group else 0
-            scales = [(self.scale(column + lane, number) or b.splat(1)) * (1 / self.gain) for lane in lanes]
-            zero_points = [self.zero_point(column + lane, number, self.gain) for lane in lanes]
-            for index in b.unrolled(block // per_word, 2 if per_word == 1 else 1):
-                for lane, scale, zero_point in zip(lanes, scales, zero_points):
-                    word = self.word(column + lane, (start + first) // per_word + index)
-                    for position in range(per_word):
-                        value = self.decode(word, position)
-                        value = value - zero_point if zero_point else value
-                        value = value * scale if self.layout.group else value
-                        panel[first + index * per_word + position].store(lane, value)
+        lanes = range(0, self.width, b.lanes)
+        if not self.layout.group:
+            for k in b.unrolled(depth, 2):
+                for lane in lanes:
+                    panel[k].store(lane, self.word(column + lane, start + k))
+            return
+        with b.loop(0, depth, self.layout.block) as first:
+            block = (start + first) // self.layout.block
+            readers = [
+                (lane, self.factors(column + lane, block), self.codes(column + lane, block)) for lane in lanes
+            ]
+            for k in b.unrolled(self.layout.block, max(2, self.inputs_per_word)):
+                for lane, factors, code in readers:
+                    panel[first + k].store(lane, factors.weight(code(k)))
+
+
+def byte_of(quad: Vec, position: int, place: int = 0) -> Vec:
+    """One byte of each lane, moved to another place in it, and zeros. That takes one shuffle."""
+    size = QUAD * quad.lanes
+    picks = [byte - place + position if byte % QUAD == place else size for byte in range(size)]
+    return quad.bits_as(I8).shuffle(picks, quad.like(0).bits_as(I8)).bits_as(I32)
+
+
+def _times(size: Size, factor: Fraction) -> Size:
+    return size * factor.numerator // factor.denominator
 
 
 Weights = DenseWeights | PackedWeights

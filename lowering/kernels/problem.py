@@ -9,6 +9,7 @@ from typing import Any
 
 from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.panels import ceil_div
+from shapewise.lowering.formats.registry import FORMATS
 
 
 class Kind(StrEnum):
@@ -93,8 +94,12 @@ class Problem:
     @property
     def weight_bytes(self) -> float:
         """The bytes of one weight of a product, with its share of the scales."""
-        factors = ("scales" in self.types) + ("zero_points" in self.types)
-        return ELEMENTS[self.types["w"]].bits / 8 + 4 * factors / min(self.options.get("group_size", 1), 256)
+        factors = sum(
+            ELEMENTS[self.types[name]].size for name in ("scales", "zero_points") if name in self.types
+        )
+        return float(FORMATS[self.types["w"]].bytes_per_weight) + factors / min(
+            self.options.get("group_size", 1), 256
+        )
 
 
 def bucket(size: int) -> int:

@@ -13,6 +13,7 @@ from shapewise.dialects.glue import ReshapeOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.sizes import Dim, Sizes
 from shapewise.lowering.formats.pack import pack
+from shapewise.lowering.formats.registry import pack_array
 from shapewise.lowering.kernels.ports import Sink, Source
 from shapewise.lowering.loops.buffers import constant_view, temporary
 from shapewise.lowering.loops.builder import Builder
@@ -126,7 +127,9 @@ class Values:
         if (value, layout) not in self._packed:
             element = element_of(value)
             if (array := constant_array(value)) is not None:
-                view = constant_view(self.b, layout.pack(array, element), layout.stored_element(element))
+                view = constant_view(
+                    self.b, pack_array(layout, element, array), layout.stored_element(element)
+                )
             else:
                 pack(self.b, self[value], layout, view := self._allocate(value, layout), threads)
             self._packed[value, layout] = view

@@ -1,55 +1,57 @@
-"""`simd.dot`: each target's integer dot product, and the plain arithmetic that they all mean."""
+"""`simd.dot` and `simd.look_up`: the target's instruction for each, or simpler ones that mean the same."""
 
-from shapewise.dialects.elements import I8, I16, U8, Element
-from shapewise.lowering.llvm.writer import Value, Writer, constant, vector
+from collections.abc import Sequence
 
-# By the vector's size in bytes: (feature, intrinsic).
-_BYTE_PAIRS = {32: ("avx2", "x86.avx2.pmadd.ub.sw"), 64: ("avx512bw", "x86.avx512.pmaddubs.w.512")}
-_SHORT_PAIRS = {
-    16: ("sse2", "x86.sse2.pmadd.wd"),
-    32: ("avx2", "x86.avx2.pmadd.wd"),
-    64: ("avx512bw", "x86.avx512.pmaddw.d.512"),
-}
-
-
-def _available(w: Writer, table: dict[int, tuple[str, str]], size: int) -> str | None:
-    feature, name = table.get(size, ("", ""))
-    return name if w.has(feature) else None
+from shapewise.dialects.elements import I8, U8
+from shapewise.lowering.llvm.writer import Value, Writer, constant, counting, scalar_type, vector
+from shapewise.machine.instructions import (
+    BYTE_PAIRS,
+    SHORT_PAIRS,
+    SIGNED_QUADS,
+    Bytewise,
+    Dot,
+    find_instruction,
+)
 
 
-def dot(w: Writer, sums: Value, a: Value, b: Value, element: Element) -> Value:
-    """`element` is a's."""
-    size, group = a.lanes * element.size, a.lanes // sums.lanes
-    if group == 2:
-        name = _available(w, _SHORT_PAIRS if element is I16 else _BYTE_PAIRS, size)
-        return (
-            w.binary("add", sums, w.intrinsic(name, sums.type, a, b))
-            if name
-            else _plain(w, sums, a, b, element)
-        )
-    if element is U8 and size == 64 and w.has("avx512vnni"):
-        return w.intrinsic("x86.avx512.vpdpbusd.512", sums.type, sums, a, b)
-    if element is I8 and size == 16 and w.has("dotprod"):
-        return w.intrinsic("aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, a, b)
-    shorts = vector(a.lanes // 2, "i16")
-    if element is I8 and size == 32 and w.has("avx2"):
-        # With a's sign moved to b, a pair sums to 2 * 128 * 127 at most, and cannot saturate.
-        magnitude = w.intrinsic("abs.v32i8", a.type, a, constant("i1", 0))
-        pairs = w.intrinsic(
-            _BYTE_PAIRS[32][1], shorts, magnitude, w.intrinsic("x86.avx2.psign.b", b.type, b, a)
-        )
-        return dot(w, sums, pairs, constant(shorts, 1), I16)
-    a, b = w.cast("bitcast", a, shorts), w.cast("bitcast", b, shorts)
-    for left in (8, 0):
-        a_half = w.binary("ashr" if element is I8 else "lshr", w.binary("shl", a, left), 8)
-        sums = dot(w, sums, a_half, w.binary("ashr", w.binary("shl", b, left), 8), I16)
-    return sums
+def dot(w: Writer, meaning: Dot, sums: Value, a: Value, b: Value) -> Value:
+    bits = sums.lanes * meaning.sums.bits
+    if not (row := find_instruction(meaning, bits, w.target.features)):
+        return (_pairs if a.lanes == 2 * sums.lanes else _quads)(w, meaning, sums, a, b)
+    if row.accumulates:
+        return w.intrinsic(row.intrinsic, sums.type, sums, a, b)
+    return w.binary("add", sums, w.intrinsic(row.intrinsic, sums.type, a, b))
 
 
-def _plain(w: Writer, sums: Value, a: Value, b: Value, element: Element) -> Value:
-    scalar = "i32" if element is I16 else "i16"
-    wide = w.cast_lanes("zext" if element is U8 else "sext", a, scalar)
+def _pairs(w: Writer, meaning: Dot, sums: Value, a: Value, b: Value) -> Value:
+    scalar = scalar_type(meaning.sums)
+    wide = w.cast_lanes("zext" if meaning.a is U8 else "sext", a, scalar)
     products = w.binary("mul", wide, w.cast_lanes("sext", b, scalar))
     for parity in (0, 1):
         sums = w.binary("add", sums, w.shuffle(products, products, range(parity, a.lanes, 2)))
     return sums
+
+
+def _quads(w: Writer, meaning: Dot, sums: Value, a: Value, b: Value) -> Value:
+    shorts, bits = vector(a.lanes // 2, "i16"), 8 * a.lanes
+    if meaning == SIGNED_QUADS and (sign := find_instruction(Bytewise.COPY_SIGN, bits, w.target.features)):
+        # With a's sign moved to b, a pair sums to 2 * 128 * 127 at most, and cannot saturate.
+        magnitude = w.intrinsic(f"abs.v{a.lanes}i8", a.type, a, constant("i1", 0))
+        pairs = dot(w, BYTE_PAIRS, constant(shorts, 0), magnitude, w.intrinsic(sign.intrinsic, b.type, b, a))
+        return dot(w, SHORT_PAIRS, sums, pairs, constant(shorts, 1))
+    a, b = w.cast("bitcast", a, shorts), w.cast("bitcast", b, shorts)
+    for left in (8, 0):
+        a_half = w.binary("ashr" if meaning.a is I8 else "lshr", w.binary("shl", a, left), 8)
+        sums = dot(w, SHORT_PAIRS, sums, a_half, w.binary("ashr", w.binary("shl", b, left), 8))
+    return sums
+
+
+def look_up(w: Writer, table: Sequence[int], places: Value) -> Value:
+    if row := find_instruction(Bytewise.LOOK_UP, 8 * places.lanes, w.target.features):
+        return w.intrinsic(
+            row.intrinsic, places.type, counting("i8", [*table] * (places.lanes // 16)), places
+        )
+    result = constant(places.type, 0)
+    for place, entry in enumerate(table):
+        result = w.select(w.compare("icmp eq", places, place), constant(places.type, entry), result)
+    return result

@@ -12,8 +12,9 @@ from shapewise.dialects.loops import SIGNED_PREDICATES, constant_value
 from shapewise.lowering.llvm import memory
 from shapewise.lowering.llvm.conversions import convert
 from shapewise.lowering.llvm.division import divide
-from shapewise.lowering.llvm.dots import dot
+from shapewise.lowering.llvm.dots import dot, look_up
 from shapewise.lowering.llvm.writer import Value, Writer, constant, counting, scalar_type, type_of
+from shapewise.machine.instructions import Dot
 from shapewise.machine.target import Target
 
 # nsw is sound: range analysis has proved every i32 index, and i64 ones measure real memory.
@@ -274,4 +275,9 @@ def _shuffle(e: Emitter, op: simd.ShuffleOp, a: Value, b: Value) -> Value:
 
 @emits(simd.DotOp)
 def _dot(e: Emitter, op: Operation, sums: Value, a: Value, b: Value) -> Value:
-    return dot(e, sums, a, b, element_of(op.operands[1]))
+    return dot(e, Dot(*map(element_of, op.operands)), sums, a, b)
+
+
+@emits(simd.LookUpOp)
+def _look_up(e: Emitter, op: simd.LookUpOp, places: Value) -> Value:
+    return look_up(e, op.table, places)

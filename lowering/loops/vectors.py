@@ -161,6 +161,9 @@ class Vec:
     def plus_dot(self, a: Vec, b: Vec) -> Vec:
         return self._op(simd.DotOp, a, b)
 
+    def look_up(self, table: Sequence[int]) -> Vec:
+        return self._op(simd.LookUpOp, table=_lane_list(tuple(table)))
+
     def to(self, element: Element) -> Vec:
         return self if element is self.element else self._op(simd.ConvertOp, element=element)
 

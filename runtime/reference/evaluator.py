@@ -18,7 +18,7 @@ from shapewise.dialects.elements import Array, element_of
 from shapewise.dialects.errors import error_at, location_of
 from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp, PadOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
-from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp
+from shapewise.dialects.products import DequantizeOp, GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.dialects.signature import LOOPS, infer_shapes
 from shapewise.dialects.sizes import Shape
 from shapewise.machine.memory import require_memory
@@ -36,6 +36,7 @@ MEANINGS: dict[type[SwOp], Callable[..., Iterator[Block]]] = {
     MatmulOp: products.matmul,
     QMatmulOp: products.qmatmul,
     DequantizeOp: products.dequantize,
+    GatherRowsOp: products.gather_rows,
     GroupedMatmulOp: products.grouped_matmul,
     SoftmaxOp: glue.softmax,
     ElementwiseOp: glue.elementwise,

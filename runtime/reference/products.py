@@ -5,7 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from shapewise.dialects.elements import Array
-from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp, QuantizedOp
+from shapewise.dialects.products import (
+    DequantizeOp,
+    GatherRowsOp,
+    GroupedMatmulOp,
+    MatmulOp,
+    QMatmulOp,
+    QuantizedOp,
+    WeightedOp,
+)
 from shapewise.dialects.sizes import Shape
 from shapewise.runtime.reference.blocks import Block, Index, Load, loader, multiply, positions, take, tiles
 
@@ -22,7 +30,7 @@ def qmatmul(
     shape: Shape,
     x: Array,
     w: Array,
-    scales: Array,
+    scales: Array | None = None,
     zero_points: Array | None = None,
     bias: Array | None = None,
 ) -> Iterator[Block]:
@@ -31,11 +39,26 @@ def qmatmul(
 
 
 def dequantize(
-    op: DequantizeOp, shape: Shape, w: Array, scales: Array, zero_points: Array | None = None
+    op: DequantizeOp, shape: Shape, w: Array, scales: Array | None = None, zero_points: Array | None = None
 ) -> Iterator[Block]:
     for index in tiles(shape):
         weights = _dequantized(op, w, scales, zero_points)(index)
         yield Block(index, weights, weights)
+
+
+def gather_rows(
+    op: GatherRowsOp,
+    shape: Shape,
+    ids: Array,
+    w: Array,
+    scales: Array | None = None,
+    zero_points: Array | None = None,
+) -> Iterator[Block]:
+    load = _dequantized(op, w, scales, zero_points)
+    for where in np.ndindex(ids.shape):
+        row = int(ids[where]) % len(w)
+        weights = load((slice(row, row + 1), slice(0, shape[-1])))[0]
+        yield Block((*where, slice(0, shape[-1])), weights, weights)
 
 
 def grouped_matmul(
@@ -51,6 +74,8 @@ def grouped_matmul(
     block_columns, block_depth = op.block_shape or (1, 1)
 
     def one_expert(expert: int, outer: tuple[int, ...], rows: Array) -> Iterator[Block]:
+        stored = _values(op, w[expert])
+
         def inputs(index: Index) -> Array:
             chosen, k = rows[index[0]], index[1]
             values = x[outer][chosen, k].astype(np.float64)
@@ -59,7 +84,7 @@ def grouped_matmul(
             return values
 
         def weights(index: Index) -> Array:
-            values = w[expert][index].astype(np.float64)
+            values = stored(index)
             if scales is not None:
                 n, k = map(positions, index)
                 values *= scales[expert][np.ix_(n // block_columns, k // block_depth)].astype(np.float64)
@@ -75,7 +100,35 @@ def grouped_matmul(
             yield from one_expert(expert, (), np.flatnonzero(group_ids == expert))
 
 
-def _dequantized(op: QuantizedOp, w: Array, scales: Array, zero_points: Array | None) -> Load:
+def _values(op: WeightedOp, matrix: Array) -> Load:
+    """A block format means what the gguf package says that it does."""
+    if not (layout := op.blocks):
+        return lambda index: matrix[index[-2:]].astype(np.float64)
+    try:
+        import gguf
+    except ImportError:
+        raise op.failure(
+            f"the reference reads {layout.format} weights with the gguf package; install it"
+        ) from None
+    kind = gguf.GGMLQuantizationType.__members__.get(layout.format)
+    inputs, size = gguf.GGML_QUANT_SIZES[kind] if kind is not None else (0, 0)
+    if kind is None or layout.depth % inputs or layout.depth // inputs * size != matrix.shape[1]:
+        raise op.failure(f"w does not hold {layout.depth} weights a row in a format named {layout.format!r}")
+
+    def load(index: Index) -> Array:
+        n, k = index[-2:]
+        first, end = k.start // inputs, -(-k.stop // inputs)
+        blocks = np.ascontiguousarray(matrix[n, first * size : end * size])
+        values = gguf.quants.dequantize(blocks, kind) if blocks.size else np.zeros((len(blocks), k.stop))
+        return values[:, k.start - first * inputs : k.stop - first * inputs].astype(np.float64)
+
+    return load
+
+
+def _dequantized(op: QuantizedOp, w: Array, scales: Array | None, zero_points: Array | None) -> Load:
+    if scales is None:
+        return _values(op, w)
+
     def load(index: Index) -> Array:
         n, k = index[-2:]
         groups = positions(k) // min(op.group_size or w.shape[1], w.shape[1])

@@ -19,8 +19,8 @@ def check_ranges(op: SwOp, shapes: Shapes, integers: Mapping[str, Array]) -> Non
     if "kv_lengths" in integers:
         keys = shapes["scores"][3] if "scores" in shapes else shapes["k" if "k" in shapes else "b"][2]
         require("kv_lengths", integers["kv_lengths"], 0, keys)
-    if "ids" in integers and "table" in shapes:
-        require("ids", integers["ids"], -shapes["table"][0], shapes["table"][0] - 1)
+    if "ids" in integers and (table := shapes.get("table", shapes.get("w"))):
+        require("ids", integers["ids"], -table[0], table[0] - 1)
     if "group_ids" in integers:
         require("group_ids", integers["group_ids"], -1, shapes["w"][0] - 1)
     if "row_counts" in integers:

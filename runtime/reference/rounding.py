@@ -11,7 +11,7 @@ from xdsl.dialects.func import ReturnOp
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import BF16, F32, Array, element_of
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
-from shapewise.dialects.products import QMatmulOp
+from shapewise.dialects.products import GroupedMatmulOp, QMatmulOp
 from shapewise.runtime.reference.blocks import Block
 
 SUM_TOLERANCE = 2e-5
@@ -58,7 +58,7 @@ class Shaken(Rounding):
         self.has_shaken = False
 
     def operands(self, op: SwOp, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-        if isinstance(op, QMatmulOp) and op.activations == "int8":
+        if isinstance(op, QMatmulOp | GroupedMatmulOp) and op.activations == "int8":
             x = arrays["x"].astype(np.float64)
             return {**arrays, "x": self._snapped(x, _largest_nearby(x) / 127, phase=0)}
         return arrays

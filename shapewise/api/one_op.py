@@ -114,7 +114,7 @@ def _compiled(signature: Signature) -> Dispatcher:
     block = Block(arg_types=types)
     kind, attributes = signature.kind, dict(signature.attributes)
     operands: dict[str, SSAValue] = dict(zip(names, block.args))
-    if kind is QMatmulOp and "scales" not in operands:
+    if kind is QMatmulOp and element_of(operands["w"]).is_float:
         if attributes.get("activations", "float") != "float":
             raise ShapewiseError('float weights take only activations="float"')
         kind, attributes = MatmulOp, {"transpose_b": True}
@@ -131,7 +131,7 @@ def _compiled(signature: Signature) -> Dispatcher:
 def _make_op(kind: type[SwOp], operands: Mapping[str, SSAValue], attributes: Mapping[str, Any]) -> SwOp:
     """The op is built twice, since its own rule gives its result's shape."""
     clauses = {name: value for name, value in operands.items() if name in kind.clauses()}
-    required = [operands[name] for name, _ in kind.get_irdl_definition().operands[: kind.arity()[0]]]
+    required = [operands[n] for n, _ in kind.get_irdl_definition().operands if n in operands.keys() - clauses]
     element = BF16 if element_of(required[0]) is F8 else element_of(required[0])
     draft = kind.make(TensorType(element.type, []), *required, **clauses, **attributes)
     try:

@@ -1,16 +1,32 @@
 """Weights that are packed once, for `qmatmul` and `grouped_matmul`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from xdsl.dialects.builtin import TensorType
 
-from shapewise.dialects.elements import ELEMENTS, F8, F32, FLOATS, I8, QUANTIZED, Array, Element, element_for
-from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.panels import Panels, PanelsAttr, aligned_bytes, ceil_div, weight_panels
+from shapewise.dialects.elements import (
+    ELEMENTS,
+    F8,
+    F16,
+    F32,
+    FLOATS,
+    I8,
+    QUANTIZED,
+    U8,
+    Array,
+    Element,
+    element_for,
+)
+from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.panels import Panels, PanelsAttr, ceil_div, weight_panels
 from shapewise.dialects.signature import Argument
+from shapewise.execution import loading
+from shapewise.lowering.formats.loading import GROUP, SCHEMES
+from shapewise.lowering.formats.registry import block_format
+from shapewise.machine.memory import aligned_bytes
 from shapewise.machine.target import find_target
 from shapewise.runtime.arguments import NIBBLES, PanelArray, admit, as_array, conform
 
@@ -122,9 +138,21 @@ def pack_weights(
     bits: int = 8,
     group_size: int | None = None,
     block_shape: tuple[int, int] | None = None,
+    format: str | None = None,
+    quantize: str | None = None,
 ) -> PackedWeights:
-    """Pack weights [N, K] for `qmatmul`, or [G, N, K] for `grouped_matmul`."""
+    """Pack weights [N, K] for `qmatmul`, or [G, N, K] for `grouped_matmul`.
+
+    With `format`, `values` holds the bytes of GGUF blocks. With `quantize`, it holds floats to be rounded.
+    """
     values = as_array(values, "values")
+    if format is not None or quantize is not None:
+        others = (format, quantize, scales, zero_points, group_size, block_shape, None if bits == 8 else bits)
+        if sum(other is not None for other in others) > 1:
+            raise ShapewiseError(
+                f"{'format' if format is not None else 'quantize'} takes no other argument beside values"
+            )
+        return _from_blocks(values, format) if format is not None else _from_floats(values, quantize)
     element = _weight_element(values, bits)
     _check_applicable(
         element,
@@ -150,7 +178,44 @@ def pack_weights(
             holds = _scale_element(array) if name == "scales" else element
             # With K = 0 the one default group may be given or left out.
             shape = array.shape if not (depth or options) and array.shape == (columns, 1) else factor_shape
-            arrays[PackedOperand(name, holds.name, shape, replace(layout, holds="factors"))] = array
+            arrays[PackedOperand(name, holds.name, shape, layout.for_factors(holds))] = array
 
-    operands, packed = tuple(arrays), tuple(operand.pack(array) for operand, array in arrays.items())
-    return PackedWeights(values.shape, packed, operands, tuple(options.items()), repr((operands, options)))
+    return _held(values.shape, {operand: operand.pack(array) for operand, array in arrays.items()}, options)
+
+
+def _held(
+    shape: tuple[int, ...], arrays: dict[PackedOperand, Array], options: dict[str, Any]
+) -> PackedWeights:
+    operands, packed = tuple(arrays), tuple(array.view(PanelArray) for array in arrays.values())
+    return PackedWeights(shape, packed, operands, tuple(options.items()), repr((operands, options)))
+
+
+def _from_blocks(data: Array, name: str) -> PackedWeights:
+    blocks = block_format(name)
+    if data.dtype != U8.dtype or data.ndim not in (2, 3) or data.shape[-1] % blocks.file_bytes:
+        raise ShapewiseError(
+            f"argument 'values' is {data.dtype} {list(data.shape)}, but {name} weights are uint8 "
+            f"[N, bytes] or [G, N, bytes], in blocks of {blocks.file_bytes} bytes"
+        )
+    *experts, columns, size = data.shape
+    layout = blocks.layout(find_target().panel_width, columns, size // blocks.file_bytes * blocks.inputs)
+    operand = PackedOperand("w", U8.name, data.shape, layout)
+    return _held((*experts, columns, layout.depth), {operand: loading.repacked(blocks, layout, data)}, {})
+
+
+def _from_floats(values: Array, name: Any) -> PackedWeights:
+    if not isinstance(name, str) or name not in SCHEMES:
+        raise ShapewiseError(unknown_name("quantize", str(name), SCHEMES))
+    if values.ndim != 2 or element_for(values, "values") not in FLOATS:
+        raise ShapewiseError(
+            f"quantize takes floats [N, K], but argument 'values' is {values.dtype} {list(values.shape)}"
+        )
+    scheme, (columns, depth) = SCHEMES[name], values.shape
+    layout = weight_panels(find_target().panel_width, scheme.element, columns, depth, GROUP)
+    factors = {"scales": F16} | ({"zero_points": scheme.element} if scheme.has_zero_points else {})
+    operands = [PackedOperand("w", scheme.element.name, values.shape, layout)] + [
+        PackedOperand(role, element.name, (columns, ceil_div(depth, GROUP)), layout.for_factors(element))
+        for role, element in factors.items()
+    ]
+    arrays = loading.quantized(scheme, values, [(o.layout, ELEMENTS[o.element]) for o in operands])
+    return _held(values.shape, dict(zip(operands, arrays)), {"group_size": GROUP})

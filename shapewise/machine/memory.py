@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
+from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.machine.host import ROOT, cgroup_limits
 
@@ -48,3 +51,9 @@ def require_memory(size_in_bytes: int, what: str) -> None:
         raise ShapewiseError(
             f"{what} needs {_readable(size_in_bytes)} of memory, but {_readable(available)} is available"
         )
+
+
+def aligned_bytes(size: int) -> Array:
+    """Uninitialised memory that starts on a cache line."""
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size]

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.machine import host
 from shapewise.machine.host import available_cores, host_cpu_name  # noqa: F401
+from shapewise.machine.instructions import BYTE_PAIRS, SIGNED_QUADS, UNSIGNED_QUADS, Meaning, find_instruction
 from shapewise.machine.profile import Profile, own_profile, shipped_profile
 
 TARGET_ATTRIBUTE = "sw.target"
@@ -25,8 +26,6 @@ class Target:
     lanes: int
     """The vector width, in f32 values."""
     registers: int
-    byte_dot: Literal["none", "pairs", "vnni", "sdot"]
-    """How the CPU multiplies bytes: not at all, into 16-bit pair sums, or four at a time."""
     architecture: Literal["x86_64", "aarch64"]
     cpu: str
     features: tuple[str, ...] = field(repr=False)
@@ -51,6 +50,15 @@ class Target:
         """The output columns of one register tile, and so of one panel of packed weights."""
         return 2 * self.lanes
 
+    @property
+    def byte_dot(self) -> str:
+        """How the CPU multiplies bytes: four at a time, into 16-bit pair sums, or not at all."""
+        names = {UNSIGNED_QUADS: "vnni", SIGNED_QUADS: "sdot", BYTE_PAIRS: "pairs"}
+        return next((name for dot, name in names.items() if self.has(dot)), "none")
+
+    def has(self, meaning: Meaning) -> bool:
+        return find_instruction(meaning, self.vector_bits, self.features) is not None
+
     def tile_height(self, vectors: int) -> int:
         """The most rows whose accumulators, `vectors` wide, fit in registers beside their operands."""
         # Without a fused multiply-add, the product needs a register too.
@@ -65,12 +73,13 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", 16, 32, "vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
-        Target("avx512-novnni", 16, 32, "pairs", "x86_64", "x86-64-v4", _AVX512),
-        Target("avx2", 8, 16, "pairs", "x86_64", "x86-64-v3", _AVX2),
-        Target("x86-64", 4, 16, "none", "x86_64", "x86-64", ("sse2",)),
-        Target("neon", 4, 32, "sdot", "aarch64", "generic", ("neon", "dotprod")),
-        Target("neon-nodot", 4, 32, "none", "aarch64", "generic", ("neon",)),
+        Target("avx512", 16, 32, "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
+        Target("avx512-novnni", 16, 32, "x86_64", "x86-64-v4", _AVX512),
+        Target("avx-vnni", 8, 16, "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
+        Target("avx2", 8, 16, "x86_64", "x86-64-v3", _AVX2),
+        Target("x86-64", 4, 16, "x86_64", "x86-64", ("sse2",)),
+        Target("neon", 4, 32, "aarch64", "generic", ("neon", "dotprod")),
+        Target("neon-nodot", 4, 32, "aarch64", "generic", ("neon",)),
     )
 }
 _ALIASES = {"avx512-vnni": "avx512", "aarch64": "neon", "baseline": "x86-64"}

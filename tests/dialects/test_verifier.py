@@ -30,6 +30,7 @@ VALID = {
     "broadcast": {"source": "1x3xf32", "b": "?xi1", "result": "?x3xf32", "attributes": 'sizes = "2 * b0"'},
     "iota": {"result": "4xi64"},
     "gather": {"table": "9x3xf16", "ids": "2x?xi64", "result": "2x?x3xf16"},
+    "gather_rows": {"ids": "?xi32", "w": "4x8xf16", "result": "?x8xf32"},
     "concat": {"a": "2x3xf32", "b": "?x3xf32", "result": "?x3xf32"},
     "head_matmul": {"a": "2x4x3x5xf32", "b": "2x2x5x6xf32", "result": "2x4x3x6xf32"},
     "masked_softmax": {"scores": "2x4x3x5xf32", "result": "2x4x3x5xf32"},
@@ -109,6 +110,7 @@ FAULTS = [
     ("concat", {"b": "?x4xf32"}, "sizes on axis 1 differ"),
     ("head_matmul", {"attributes": "transpose_b"}, "inner sizes differ"),
     ("masked_softmax", {"scores": "2x4x3x5xf16"}, "scores must hold f32"),
+    ("gather_rows", {"w": "4x8xi8"}, "w needs scales"),
     ("dequantize", {"result": "4x8xf32"}, "must be packed"),
     ("pack", {"result": "4x8xf32"}, "must be packed"),
 ]

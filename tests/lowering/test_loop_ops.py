@@ -14,6 +14,7 @@ from shapewise.dialects.elements import ELEMENTS, element_for
 from shapewise.dialects.loops import LOOP_OPS
 from shapewise.dialects.panels import weight_panels
 from shapewise.lowering.formats.pack import pack
+from shapewise.lowering.formats.registry import pack_array
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.machine.target import find_target, runnable_targets
 
@@ -320,7 +321,7 @@ def test_the_pack_kernel_makes_what_numpy_packs(way, element, depth, group, hold
     width, columns, element = find_target().panel_width, 35, ELEMENTS[element]
     layout = replace(weight_panels(width, element, columns, depth, group, shared_columns=2), holds=holds)
     source = values((2, 18, 2) if holds == "factors" else (2, columns, depth), element.name)
-    expected = layout.pack(source, element)
+    expected = pack_array(layout, element, source)
     stored = layout.stored_element(element)
 
     def build(b, x):

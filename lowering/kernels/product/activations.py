@@ -1,11 +1,22 @@
-"""Laying rows of x out like packed weights: in f32, a block at a time, with zeros in the padding."""
+"""Laying rows of x out like packed weights: a block at a time, with zeros in the padding.
+
+A widened row is f32. A quantized one is i32 words: the bytes of every block, then each block's scale and
+sum as f32 bits.
+"""
 
 from collections.abc import Iterator
 
+from shapewise.dialects.elements import I8, I32
 from shapewise.dialects.panels import Panels
+from shapewise.lowering.formats.format import QUAD
 from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.elementary import ROUNDER
 from shapewise.lowering.loops.indices import Size, identical
+from shapewise.lowering.loops.lanes import across_lanes
+from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
+
+_SMALLEST_SCALE = 1.1754944e-38
 
 
 def block_inputs(b: Builder, layout: Panels) -> Iterator[tuple[Size, Size, Size]]:
@@ -39,3 +50,28 @@ def _runs(b: Builder, layout: Panels, group: int) -> Iterator[tuple[Size, Size, 
     else:
         yield from ((first, size, first, size) for first, size in b.tiles(layout.depth, group))
         yield layout.depth, layout.padded_depth - layout.depth, 0, 0
+
+
+def quantized_words(layout: Panels) -> int:
+    return layout.padded_depth // QUAD + 2 * layout.blocks
+
+
+def quantize_row(b: Builder, source: View, out: View, layout: Panels) -> None:
+    quads = layout.padded_depth // QUAD
+    for block, first, count in block_inputs(b, layout):
+        largest, poison = Variable(b.splat(0)), Variable(b.splat(0))
+        for at, size in b.tiles(count, b.lanes):
+            value = source.load(first + at, size)
+            largest.value = value.max(0 - value).max(largest.value)
+            poison.value = value.fma(0, poison.value)  # NaN if any input is not finite
+        scale = b.splat(_SMALLEST_SCALE).max(across_lanes(largest.value, Vec.max) * (1 / 127))
+        inverse, total = 1 / scale, Variable(poison.value)
+        for at, size in b.tiles(layout.block, b.lanes):
+            value = source.load(first + at, b.min(size, count - at))
+            rounded = (value * inverse).max(-127).min(127) + ROUNDER
+            total.value += rounded - ROUNDER
+            words = rounded.bits_as(I32).to(I8).bits_as(I32)
+            out.store((block * layout.block + at) // QUAD, words, size // QUAD)
+        block_sum = across_lanes(total.value, Vec.__add__)
+        factors = block_sum.fma(0, scale).shuffle([0, b.lanes], block_sum)
+        out.store(quads + 2 * block, factors.bits_as(I32))

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.constants import is_constant
-from shapewise.dialects.elements import ELEMENTS, Element
+from shapewise.dialects.elements import Element, element_of
+from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.glue import SliceOp, TransposeOp
-from shapewise.dialects.panels import Panels, panels_of, weight_panels
+from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
 from shapewise.dialects.signature import argument_for
 from shapewise.dialects.sizes import UNKNOWN, is_one, shape_of
+from shapewise.lowering.formats.format import Format
+from shapewise.lowering.formats.registry import FORMATS, format_of
 from shapewise.lowering.formats.weights import PackedWeights, Weights
 from shapewise.lowering.kernels.family import ValueShapes, types_of
 from shapewise.lowering.kernels.problem import Kind, Problem
@@ -78,26 +82,44 @@ def _unit_axis(value: SSAValue) -> int | None:
 
 
 def describe_grouped(op: GroupedMatmulOp, shapes: ValueShapes) -> Problem:
-    experts, n, k = shapes[op.w]
+    experts, n, k = op.weight_shape
     rows = math.prod(shapes[op.x][:-1])
     if op.expected_rows is not None:
         rows = min(rows, max(1, op.expected_rows) * experts)
     options: dict[str, Any] = {"weights": Order.PACKED.value} | (
         {"group_size": op.block_shape[-1]} if op.scales else {}
     )
-    return Problem(
-        Kind.GROUPED_MATMUL, product_sizes(1, rows, n, k) | {"experts": experts}, types_of(op), options
-    )
+    if asks_for_int8(op):
+        options["activations"] = op.activations
+    sizes = product_sizes(1, rows, n, k) | {"experts": experts}
+    return _with_format(op, Problem(Kind.GROUPED_MATMUL, sizes, types_of(op), options))
+
+
+def _with_format(op: WeightedOp, problem: Problem) -> Problem:
+    """To a policy, a block format is the type of w."""
+    if not (layout := op.blocks):
+        return problem
+    types = {**problem.types, "w": weight_format(op, layout).name}
+    return replace(problem, types=types, options={**problem.options, "group_size": layout.group})
+
+
+def weight_format(op: WeightedOp, layout: Panels) -> Format:
+    try:
+        return format_of(layout, element_of(op.weights), shape_of(op.weights.type))
+    except ShapewiseError as error:
+        raise op.failure(error.message) from None
 
 
 def describe_qmatmul(op: QMatmulOp, shapes: ValueShapes) -> Problem:
-    sizes = product_sizes(1, math.prod(shapes[op.x][:-1]), *shapes[op.w])
+    sizes = product_sizes(1, math.prod(shapes[op.x][:-1]), *op.weight_shape)
     options = {"group_size": op.group_size or max(1, sizes["k"]), "activations": op.activations}
-    return Problem(Kind.QMATMUL, sizes, types_of(op), options | {"weights": Order.PACKED.value})
+    return _with_format(
+        op, Problem(Kind.QMATMUL, sizes, types_of(op), options | {"weights": Order.PACKED.value})
+    )
 
 
 def asks_for_int8(op: Operation) -> bool:
-    return isinstance(op, QMatmulOp) and op.activations == "int8"
+    return isinstance(op, QMatmulOp | GroupedMatmulOp) and op.activations == "int8"
 
 
 def has_one_matrix(op: MatmulOp | QMatmulOp) -> bool:
@@ -127,7 +149,15 @@ def why_not_siblings(a: MatmulOp | QMatmulOp, b: MatmulOp | QMatmulOp) -> str:
 def _packed_operands(layout: Panels, element: Element, may_quantize: bool) -> Operands:
     depth, block = layout.padded_depth, layout.block if layout.group else 0
     return Operands(
-        layout.columns, depth, Order.PACKED, element, layout.width, block, depth != layout.depth, may_quantize
+        layout.columns,
+        depth,
+        Order.PACKED,
+        element,
+        layout.width,
+        block,
+        depth != layout.depth,
+        may_quantize,
+        layout.format,
     )
 
 
@@ -147,8 +177,8 @@ def operands_of(b: Builder, weights: Weights, may_quantize: bool = False) -> Ope
 
 def problem_operands(problem: Problem, target: Target) -> Operands:
     """As the planner expects them."""
-    columns, depth, element = problem.sizes["n"], problem.sizes["k"], ELEMENTS[problem.types["w"]]
+    columns, depth, chosen = problem.sizes["n"], problem.sizes["k"], FORMATS[problem.types["w"]]
     if (order := Order(problem.options["weights"])) is not Order.PACKED:
-        return Operands(columns, depth, order, element, target.panel_width)
-    layout = weight_panels(target.panel_width, element, columns, depth, problem.options.get("group_size"))
-    return _packed_operands(layout, element, problem.options.get("activations") == "int8")
+        return Operands(columns, depth, order, chosen.element, target.panel_width)
+    layout = chosen.layout(target.panel_width, columns, depth, problem.options.get("group_size"))
+    return _packed_operands(layout, chosen.element, problem.options.get("activations") == "int8")

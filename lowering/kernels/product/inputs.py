@@ -9,8 +9,7 @@ from xdsl.ir import SSAValue
 from shapewise.dialects.elements import F32, I32, Element
 from shapewise.dialects.panels import round_up
 from shapewise.lowering.formats.weights import PackedWeights, Weights
-from shapewise.lowering.kernels.product.activations import widen_row
-from shapewise.lowering.kernels.product.integer import quantize_row, quantized_words
+from shapewise.lowering.kernels.product.activations import quantize_row, quantized_words, widen_row
 from shapewise.lowering.kernels.product.schedule import ProductSchedule
 from shapewise.lowering.kernels.values import Values, rows_of
 from shapewise.lowering.loops.buffers import scratch, temporary

@@ -1,15 +1,12 @@
-"""Products with int8 activations: x is quantized a block at a time, and summed in integers.
+"""Products with int8 activations. A block's sum is an exact integer, so a row's bits depend on no tile."""
 
-A quantized row is i32 words: the bytes of every block, then each block's scale and sum as f32 bits.
-"""
+from collections.abc import Callable, Sequence
 
-from collections.abc import Sequence
-
-from shapewise.dialects.elements import F32, I8, I16, I32, U8
-from shapewise.dialects.panels import Panels
+from shapewise.dialects.elements import F32, I8, I16, I32
+from shapewise.dialects.panels import round_up
 from shapewise.dialects.plan import Plan
+from shapewise.lowering.formats.format import EACH_BYTE, QUAD, Factors, Format
 from shapewise.lowering.formats.weights import PackedWeights
-from shapewise.lowering.kernels.product.activations import block_inputs
 from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile, accumulate
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
@@ -19,129 +16,236 @@ from shapewise.lowering.kernels.product.tiling import (
     Tiling,
 )
 from shapewise.lowering.kernels.work import Work
+from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.contract import Tile, contract, tile_of
-from shapewise.lowering.loops.elementary import ROUNDER
+from shapewise.lowering.loops.contract import Loader, Tile, contract, tile_of
 from shapewise.lowering.loops.indices import Size, constant_part
-from shapewise.lowering.loops.lanes import across_lanes
-from shapewise.lowering.loops.staging import Rows
+from shapewise.lowering.loops.staging import Rows, vectors
 from shapewise.lowering.loops.vectors import Variable, Vec
-from shapewise.lowering.loops.views import View
+from shapewise.lowering.loops.views import CACHE_LINE, View
+from shapewise.machine.instructions import BYTE_PAIRS, SHORT_PAIRS, SIGNED_QUADS, UNSIGNED_QUADS, Dot
 from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
-_QUAD = 4
-_SMALLEST_SCALE = 1.1754944e-38
-# 16 bits hold this many pair sums of a 4-bit weight and an activation: 8 * 2 * 15 * 127 < 2^15.
-_QUADS_PER_SHORT_SUM = 8
-_RUNS_PER_CACHE_BLOCK = 8
+_LARGEST_BYTE, _LARGEST_SHORT = I8.limits[1], I16.limits[1]
+_STEPS_UNROLLED = 8
+_RUNS_PER_STAGE = 2
 
 
-def quantized_words(layout: Panels) -> int:
-    return layout.padded_depth // _QUAD + 2 * layout.blocks
+def _native_dot(weights: Format, target: Target) -> Dot | None:
+    """The byte product that the target has for these codes. Pair sums of whole bytes would saturate."""
+    dots = (UNSIGNED_QUADS, SIGNED_QUADS, *[BYTE_PAIRS] * (weights.largest <= _LARGEST_BYTE))
+    return next(filter(target.has, dots), None)
 
 
-def quantize_row(b: Builder, source: View, out: View, layout: Panels) -> None:
-    quads = layout.padded_depth // _QUAD
-    for block, first, count in block_inputs(b, layout):
-        largest, poison = Variable(b.splat(0)), Variable(b.splat(0))
-        for at, size in b.tiles(count, b.lanes):
-            value = source.load(first + at, size)
-            largest.value = value.max(0 - value).max(largest.value)
-            poison.value = value.fma(0, poison.value)  # NaN if any input is not finite
-        scale = b.splat(_SMALLEST_SCALE).max(across_lanes(largest.value, Vec.max) * (1 / 127))
-        inverse, total = 1 / scale, Variable(poison.value)
-        for at, size in b.tiles(layout.block, b.lanes):
-            value = source.load(first + at, b.min(size, count - at))
-            rounded = (value * inverse).max(-127).min(127) + ROUNDER
-            total.value += rounded - ROUNDER
-            words = rounded.bits_as(I32).to(I8).bits_as(I32)
-            out.store((block * layout.block + at) // _QUAD, words, size // _QUAD)
-        block_sum = across_lanes(total.value, Vec.__add__)
-        factors = block_sum.fma(0, scale).shuffle([0, b.lanes], block_sum)
-        out.store(quads + 2 * block, factors.bits_as(I32))
+def _count_sums(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+    sums = cover.rows * cover.vectors * operands.depth
+    work.add(byte_dot=sums / QUAD * (1 if _native_dot(operands.format, target) else 2))
+    work.add(multiply=2 * sums / operands.block)
 
 
 class Integer(Multiplier[PackedWeights]):
-    """Multiplies rows from `quantize_row`. Weights go from their words straight into byte dot products."""
+    """For a few rows from `quantize_row`. Weights go from their words straight into byte dot products."""
+
+    EMULATED = SIGNED_QUADS
+    """What serves if the target has no byte product for the codes."""
 
     @staticmethod
     def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
         height = min(plan.tile_rows, MAX_DIRECT_ROWS)
         panels = operands.panels_per_tile(height, SUMS_IN_FLIGHT // 2, target)
-        step = operands.runs(RUNS_PER_STREAM if plan.block_rows <= height else _RUNS_PER_CACHE_BLOCK, target)
-        return Tiling(plan.block_rows, height, operands.width * panels, step, panels)
+        return Tiling(
+            plan.block_rows, height, operands.width * panels, operands.runs(RUNS_PER_STREAM, target), panels
+        )
 
     @staticmethod
     def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
-        quads = cover.vectors * operands.depth / _QUAD
-        is_split = operands.element.bits == 8 and target.byte_dot in ("pairs", "none")
-        work.add(byte_dot=cover.rows * quads * (1 + is_split), decode=cover.passes * quads)
-        work.add(move=2 * cover.rows * cover.vectors * operands.depth / operands.block)
+        _count_sums(work, operands, target, cover)
+        work.add(
+            decode=cover.passes * cover.vectors * operands.depth / QUAD * operands.format.decode_cost / 2
+        )
 
     def __init__(self, b: Builder, weights: PackedWeights, tiling: Tiling) -> None:
         super().__init__(b, weights, tiling)
-        self.layout = weights.layout
-        bits, byte_dot = weights.element.bits, b.target.byte_dot
-        self.has_short_sums = bits == 4 and byte_dot == "pairs"
-        self.bytes = U8 if byte_dot == "vnni" or self.has_short_sums else I8
-        # Flipping the top bit moves a weight between signed and unsigned, and the zero point with it.
-        wants_unsigned = bits == 4 or self.bytes is U8
-        flips = wants_unsigned == (weights.element.kind == "signed")
-        self.flip = flips * (0x88888888 if bits == 4 else 0x80808080)
-        self.shift = flips * 2 ** (bits - 1) * (1 if wants_unsigned else -1)
+        self.size, self.dot = weights.layout.block, _native_dot(weights.format, b.target) or self.EMULATED
+        # Flipping its top bit makes a code a signed byte, and moves its zero by as much.
+        self.flip = 128 * (self.dot.a is I8 and weights.format.largest > _LARGEST_BYTE)
 
     def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
         return x
 
     def multiply(self, block: Block, tile: RowTile) -> None:
-        b, size, offsets = self.b, self.layout.block, self.offsets(block)
-        columns = [block.column + at for at in offsets]
-        with b.loop(block.start // size, (block.start + block.depth) // size) as number:
-            dots = self._block_sums(tile.x, columns, number * (size // _QUAD))
-            for row, sums, parts in zip(tile.x, tile.sums, dots):
-                factors = row.after(self.layout.padded_depth // _QUAD + 2 * number)
-                row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
-                for at, column, part in zip(offsets, columns, parts):
-                    exact = self._without_zero_point(part.to(F32), row_sum, column, number)
-                    accumulate(sums, at, exact * row_scale, self.weights.scale(column, number))
+        b, weights, quads = self.b, self.weights, self.size // QUAD
+        columns, ahead = (
+            [block.column + at for at in self.offsets(block)],
+            b.target.profile.prefetch["streamed_bytes"],
+        )
+        panels = columns[:: weights.width // b.lanes]
+        unroll = (
+            _STEPS_UNROLLED if len(tile.x) == 1 else 2
+        )  # a taller tile has no registers for overlapping its steps
+        with b.loop(block.start // self.size, (block.start + block.depth) // self.size) as number:
+            readers = [self.quads(column, number) for column in columns]
 
-    def _without_zero_point(self, dots: Vec, row_sum: Vec, column: Size, block: Size) -> Vec:
-        """Every term is an integer below 2^24, so f32 loses nothing here."""
-        if zero_point := self.weights.zero_point(column, block):
-            return (-self.shift - zero_point).fma(row_sum, dots)
-        return row_sum.fma(-self.shift, dots) if self.shift else dots
+            def prefetch(quad: Size) -> None:
+                for column in panels if constant_part(quad) % unroll == 0 else ():
+                    weights.stream(column, (number * quads + quad) * QUAD, min(unroll, quads) * QUAD, ahead)
 
-    def _block_sums(self, x: Sequence[View], columns: Sequence[Size], first: Size) -> Tile:
-        b, quads = self.b, self.layout.block // _QUAD
-        zeros = tile_of(len(x), len(columns), b.splat(0, I32))
-        if not self.has_short_sums:
-            return self._contract(zeros, x, columns, first, quads)
-        totals = [[Variable(zero) for zero in row] for row in zeros]
-        short_zeros = tile_of(len(x), len(columns), b.splat(0, I16, 2 * b.lanes))
-        ones = b.splat(1, I16, 2 * b.lanes)
-        for at, count in b.tiles(quads, _QUADS_PER_SHORT_SUM):
-            for row, parts in zip(totals, self._contract(short_zeros, x, columns, first + at, count)):
+            for column in panels:
+                weights.stream_factors(column, number, ahead)
+            x = [row.after(number * quads) for row in tile.x]
+            dots = self.sums(x, lambda j, quad: readers[j](quad), quads, unroll, prefetch)
+            row_factors = [row.after(weights.depth // QUAD + 2 * number) for row in tile.x]
+            self.add_scaled(
+                block, tile, dots, row_factors, [self.factors(column, number) for column in columns]
+            )
+
+    def quads(self, column: Size, number: Size) -> Callable[[Size], Vec]:
+        quads = self.weights.quads(column, number)
+        return (lambda quad: quads(quad) ^ self.flip * EACH_BYTE) if self.flip else quads
+
+    def factors(self, column: Size, number: Size) -> Factors:
+        factors = self.weights.factors(column, number)
+        return factors._replace(zero=factors.zero - self.flip) if self.flip else factors
+
+    def sums(
+        self,
+        x: Sequence[View],
+        word: Loader,
+        steps: int,
+        unroll: int,
+        ahead: Callable[[Size], None] = lambda step: None,
+    ) -> Tile:
+        """The i32 sums of one block, whose every step takes a word of each operand."""
+        b, dot, across = self.b, self.dot, self.width // self.b.lanes
+
+        def run(first: Size, count: Size) -> Tile:
+            return contract(
+                b,
+                tile_of(len(x), across, b.splat(0, dot.sums, b.lanes * I32.size // dot.sums.size)),
+                count,
+                lambda i, step: x[i].raw_splat(first + step).bits_as(dot.b),
+                lambda j, step: word(j, first + step).bits_as(dot.a),
+                unroll,
+                lambda x, w, total: total.plus_dot(w, x),
+                lambda step: ahead(first + step),
+            )
+
+        if dot.sums is I32:
+            return run(0, steps)
+        most = (
+            _LARGEST_SHORT // (2 * self.weights.format.largest * _LARGEST_BYTE) // 2 * 2
+        )  # that 16 bits hold
+        totals = [[Variable(b.splat(0, I32)) for _ in range(across)] for _ in x]
+        runs = [(at, min(most, steps - at)) for at in range(0, steps, most)]
+        for first, count in runs if steps <= _STEPS_UNROLLED else b.tiles(steps, most):
+            for row, parts in zip(totals, run(first, count)):
                 for total, part in zip(row, parts):
-                    total.value = total.value.plus_dot(part, ones)
+                    total.value = total.value.plus_dot(part, part.like(1))
         return [[total.value for total in row] for row in totals]
 
-    def _contract(
-        self, initial: Tile, x: Sequence[View], columns: Sequence[Size], first: Size, quads: Size
-    ) -> Tile:
-        b, per_word = self.b, self.layout.per_word // _QUAD
-        words: dict[int, Vec] = {}
+    def add_scaled(
+        self, block: Block, tile: RowTile, dots: Tile, row_factors: Sequence[View], columns: Sequence[Factors]
+    ) -> None:
+        for sums, parts, factors in zip(tile.sums, dots, row_factors):
+            row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
+            for at, part, (scale, zero, minimum) in zip(self.offsets(block), parts, columns):
+                # Every term is an integer below 2^24, so f32 loses nothing here.
+                exact = (row_sum.like(zero) * -1).fma(row_sum, part.to(F32)) if zero else part.to(F32)
+                if minimum:
+                    accumulate(sums, at, row_sum.fma(minimum, exact * scale), row_scale)
+                else:
+                    accumulate(sums, at, exact * row_scale, scale)
 
-        def weight(vector: int, quad: Size) -> Vec:
-            if (half := constant_part(quad) % per_word) == 0:
-                word = self.weights.word(columns[vector], (first + quad) // per_word, is_streamed=True)
-                words[vector] = word ^ self.flip if self.flip else word
-            word = words[vector] if per_word == 1 else words[vector].shift_right(4 * half) & 0x0F0F0F0F
-            return word.bits_as(self.bytes)
 
-        def activation(row: int, quad: Size) -> Vec:
-            return x[row].raw_splat(first + quad).bits_as(I8)
+class StagedInteger(Integer):
+    """For many rows. A panel is decoded once, to bytes or, where those cannot be multiplied, to 16 bits."""
 
-        unroll = 8 if len(x) == 1 else 2  # a taller tile has no registers to spare for overlapping its steps
-        return contract(
-            b, initial, quads, activation, weight, unroll, lambda x, w, total: total.plus_dot(w, x)
+    EMULATED = SHORT_PAIRS
+
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        height = min(plan.tile_rows, target.tile_height(operands.width // target.lanes))
+        return Tiling(plan.block_rows, height, operands.width, operands.runs(_RUNS_PER_STAGE, target))
+
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        _count_sums(work, operands, target, cover)
+        quads = cover.row_blocks * cover.vectors * operands.depth / QUAD
+        work.add(stage=quads * operands.format.decode_cost, move=cover.x_vectors / 2)
+        work.add(
+            broadcast=cover.rows * cover.vectors * target.lanes / cover.tiling.width * operands.depth / QUAD
         )
+
+    def __init__(self, b: Builder, weights: PackedWeights, tiling: Tiling) -> None:
+        super().__init__(b, weights, tiling)
+        self.per_word, blocks = I32.size // self.dot.a.size, tiling.depth_step // self.size
+        self.words = scratch(b, "panel", blocks, self.size // self.per_word, self.width, element=I32)
+        self.staged_factors = scratch(b, "factors", blocks, len(Factors._fields), self.width)
+
+    def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
+        b, tiling, words = self.b, self.tiling, self.tiling.depth_step // self.per_word
+        length = round_up(words + 2 * tiling.depth_step // self.size, CACHE_LINE // I32.size)
+        staged = scratch(b, "x", round_up(tiling.block_rows, tiling.height), length, element=I32)
+        with b.loop(0, round_up(count, tiling.height)) as row:
+            source, factor = x(row), QUAD // self.per_word
+            for at, size in vectors(b, depth // self.per_word):
+                quads = source.raw(start // QUAD + at // factor, size // factor, b.lanes // factor)
+                staged[row].store(at, quads.bits_as(I8).to(self.dot.b).bits_as(I32), size)
+            factors = source.after(self.weights.depth // QUAD + 2 * (start // self.size))
+            for at, size in b.tiles(2 * (depth // self.size), b.lanes):
+                staged[row].store(words + at, factors.raw(at, size), size)
+        return staged.__getitem__
+
+    def prepare(self, block: Block) -> None:
+        b = self.b
+        with b.loop(0, block.depth // self.size) as i:
+            number = block.start // self.size + i
+            for lane in range(0, self.width, b.lanes):
+                factors, quads = (
+                    self.factors(block.column + lane, number),
+                    self.quads(block.column + lane, number),
+                )
+                folded = factors.zero if self.dot.a is I16 and isinstance(factors.zero, int) else 0
+                for quad in b.unrolled(self.size // QUAD, _STEPS_UNROLLED):
+                    codes = quads(quad)
+                    words = _as_shorts(codes, folded) if self.dot.a is I16 else [codes]
+                    for half, word in enumerate(words):
+                        self.words[i, quad * len(words) + half].store(lane, word)
+                self.kinds = factors._replace(zero=0) if folded else factors
+                for slot, factor in enumerate(self.kinds):
+                    if isinstance(factor, Vec):
+                        self.staged_factors[i, slot].store(lane, factor)
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        b, steps = self.b, self.size // self.per_word
+        with b.loop(0, block.depth // self.size) as i:
+            self._prefetch_next_panel(block, tile, i)
+            x = [row.after(i * steps) for row in tile.x]
+            dots = self.sums(x, lambda j, step: self.words[i, step].raw(j * b.lanes), steps, 2)
+            row_factors = [row.after(self.tiling.depth_step // self.per_word + 2 * i) for row in tile.x]
+            self.add_scaled(
+                block, tile, dots, row_factors, [self._staged(i, at) for at in self.offsets(block)]
+            )
+
+    def _staged(self, i: Size, lane: Size) -> Factors:
+        views = (self.staged_factors[i, slot] for slot in range(len(self.kinds)))
+        return Factors._make(
+            view.load(lane) if isinstance(kind, Vec) else kind for view, kind in zip(views, self.kinds)
+        )
+
+    def _prefetch_next_panel(self, block: Block, tile: RowTile, i: Size) -> None:
+        """Each tile fetches another line of each block."""
+        number = block.next_start // self.size + i
+        self.weights.stream(block.next_column, number * self.size, 1, tile.number * CACHE_LINE, level=2)
+        self.weights.stream_factors(block.next_column, number, level=2)
+
+
+def _as_shorts(quad: Vec, zero: int) -> list[Vec]:
+    """Two words of two 16-bit values each, less `zero`. Adding half their range keeps them from borrowing."""
+    size, zeros = QUAD * quad.lanes, quad.like(0).bits_as(I8)
+    words = []
+    for first in (0, 2):
+        picks = [size if byte % 2 else byte - byte % QUAD // 2 + first for byte in range(size)]
+        word = quad.bits_as(I8).shuffle(picks, zeros).bits_as(I32)
+        words.append(word + (0x8000 - zero) * 0x10001 ^ 0x80008000 if zero else word)
+    return words

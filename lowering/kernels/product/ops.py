@@ -3,16 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shapewise.dialects.elements import F8, F32, element_of
+from shapewise.dialects.elements import F8, F32, I32, element_of
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.plan import PRODUCT_KERNELS, Plan
-from shapewise.dialects.products import DequantizeOp, GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
-from shapewise.lowering.formats.pack import dequantize
+from shapewise.dialects.products import (
+    DequantizeOp,
+    GatherRowsOp,
+    GroupedMatmulOp,
+    MatmulOp,
+    QMatmulOp,
+    WeightedOp,
+)
+from shapewise.lowering.formats.format import Stored
+from shapewise.lowering.formats.pack import dequantize, gather_rows
 from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weights
 from shapewise.lowering.kernels.family import Family, OpRules, each_within
 from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.kernels.problem import Kind
-from shapewise.lowering.kernels.product.activations import widen_row
+from shapewise.lowering.kernels.product.activations import quantize_row, quantized_words, widen_row
 from shapewise.lowering.kernels.product.describe import (
     asks_for_int8,
     describe_grouped,
@@ -21,6 +29,7 @@ from shapewise.lowering.kernels.product.describe import (
     has_one_matrix,
     operands_of,
     shared_input,
+    weight_format,
     why_not_siblings,
 )
 from shapewise.lowering.kernels.product.experts import groups_by_count, groups_by_id, zero_padding
@@ -40,6 +49,7 @@ from shapewise.lowering.kernels.product.work import product_work
 from shapewise.lowering.kernels.rows.describe import describe_rows
 from shapewise.lowering.kernels.values import Values, rows_of
 from shapewise.lowering.loops.indices import Size, product, static
+from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import View
 
@@ -52,9 +62,8 @@ def _packed_weights(values: Values, op: WeightedOp, plan: Plan) -> PackedWeights
     if layout.width % target.lanes:
         raise op.failure(f"weights in panels of {layout.width} are too narrow for target {target.name}")
     views = {name: values.packed(operands[name], layout, plan.threads) for name, layout in layouts.items()}
-    return PackedWeights(
-        layout, element_of(operands[name]), views[name], views.get("scales"), views.get("zero_points")
-    )
+    stored = Stored(layout, views[name], views.get("scales"), views.get("zero_points"))
+    return PackedWeights(weight_format(op, layout), stored)
 
 
 def _matrices(values: Values, op: MatmulOp) -> View:
@@ -155,6 +164,27 @@ def lower_dequantize(values: Values, op: DequantizeOp, plan: Plan) -> None:
     dequantize(values.b, _packed_weights(values, op, plan), values.define(op.result), plan.threads)
 
 
+def _each_id(values: Values, op: GatherRowsOp) -> tuple[Size, Rows]:
+    ids = values[op.ids]
+    return rows_of(ids.with_unit_axis(len(ids.shape)))
+
+
+def lower_gather_rows(values: Values, op: GatherRowsOp, plan: Plan) -> None:
+    (count, ids), out = _each_id(values, op), rows_of(values.define(op.result))[1]
+    gather_rows(values.b, _packed_weights(values, op, plan), ids, count, out, plan.threads)
+
+
+def _guard_ids(values: Values, op: GatherRowsOp) -> None:
+    b, (count, ids), rows = values.b, _each_id(values, op), op.weight_shape[0]
+    with b.loop(0, count) as i:
+        given = ids(i).load_index(0)
+        b.check(
+            (given >= -rows) & (given < rows),
+            f"{op.name}: ids holds {{}}, outside {-rows}..{rows - 1}",
+            given,
+        )
+
+
 def lower_grouped_matmul(values: Values, op: GroupedMatmulOp, plan: Plan) -> None:
     b, weights, sink = values.b, _packed_weights(values, op, plan), values.sink(op.result)
     experts, (count, x) = static(values.shapes[op.w][0]), rows_of(values[op.x])
@@ -162,12 +192,16 @@ def lower_grouped_matmul(values: Values, op: GroupedMatmulOp, plan: Plan) -> Non
         groups = groups_by_id(b, values[op.group_ids], experts)
     else:
         groups = groups_by_count(b, values[op.named_operands["row_counts"]], sink.shape[1])
-    schedule, given = product_schedule(operands_of(b, weights), b.target, plan), x
+    schedule, given = product_schedule(operands_of(b, weights, asks_for_int8(op)), b.target, plan), x
 
     def widen(row: Size, into: View) -> None:
         with b.when(groups.is_padding(row) >= 0):
             scales = (rows_of(values[op.row_scales])[1](row), op.block_shape[-1]) if op.row_scales else None
             widen_row(b, given(row), into, weights.layout, scales)
+
+    def quantize(row: Size, into: View) -> None:
+        with b.when(groups.is_padding(row) >= 0):
+            quantize_row(b, given(row), into, weights.layout)
 
     def store_row(row: Size) -> RowStore:
         point = sink.point(row)
@@ -181,7 +215,11 @@ def lower_grouped_matmul(values: Values, op: GroupedMatmulOp, plan: Plan) -> Non
             lambda i: store_row(groups.row(expert, i)),
         )
 
-    if op.row_scales or element_of(op.x) is F8 or schedule.converts_x:
+    if schedule.quantizes:
+        x = Recipe("quantize", quantized_words(weights.layout), I32, quantize).in_memory(
+            b, count, plan.threads
+        )
+    elif op.row_scales or element_of(op.x) is F8 or schedule.converts_x:
         x = Recipe("widen rows", weights.depth, F32, widen).in_memory(b, count, plan.threads)
     zero_padding(b, groups, store_row, count, weights.columns, plan.threads)
     multiply_experts(b, schedule, experts, product_of)
@@ -198,6 +236,7 @@ PRODUCT = Family(
         MatmulOp: OpRules(describe_matmul, lower_matmul, has_epilogue=True, prologue=shared_input),
         QMatmulOp: OpRules(describe_qmatmul, lower_qmatmul, has_epilogue=True, prologue=shared_input),
         DequantizeOp: OpRules(describe_rows, lower_dequantize),
+        GatherRowsOp: OpRules(describe_rows, lower_gather_rows, _guard_ids),
         GroupedMatmulOp: OpRules(describe_grouped, lower_grouped_matmul, _guard_grouped, has_epilogue=True),
     },
     kernels=lambda problem, fused: PRODUCT_KERNELS,

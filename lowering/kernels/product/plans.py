@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
+from shapewise.lowering.formats.registry import FORMATS
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.lowering.kernels.product.schedule import WIDEST_PANEL
 from shapewise.lowering.kernels.product.tiling import Order
@@ -53,6 +53,14 @@ def _wide_plans(fused: bool, rows: int, columns: int, target: Target, threads: i
         yield Plan(fused, 1, ProductKernel.BLOCKED, height, block_rows, block)
 
 
+def _staged_integer_plans(rows: int, columns: int, target: Target, threads: int) -> Iterator[Plan]:
+    height = target.tile_height(2)
+    for most in (16, 32):
+        block_rows = height * even_tile(ceil_div(rows, height), most)
+        for block in {_even_block(columns, widest, threads) for widest in (_NARROW_BLOCK, 256)}:
+            yield Plan(True, 1, ProductKernel.DIRECT, height, max(block_rows, 2 * height), block)
+
+
 def _expert_plans(problem: Problem, target: Target, blocks: list[int]) -> Iterator[Plan]:
     height = target.tile_height(2)
     for block in blocks:
@@ -77,27 +85,33 @@ def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Pl
     yield from _wide_plans(can_fuse, rows, columns, target, threads if problem.sizes["batch"] == 1 else 1)
     if can_fuse:
         yield from tilings(False, rows, target, blocked[-1:], direct[-1:])
-    if problem.op == Kind.QMATMUL and rows > FEW_ROWS:
+    if _quantizes(problem) and rows > target.registers // 4:
+        yield from _staged_integer_plans(rows, columns, target, threads)
+    elif problem.op == Kind.QMATMUL and rows > FEW_ROWS:
         yield from (
             Plan(True, 1, ProductKernel.DIRECT, target.registers // 4, 64, block) for block in blocked
         )
 
 
 def _has_scales(problem: Problem) -> bool:
-    return "group_size" in problem.options or not ELEMENTS[problem.types["w"]].is_float
+    return "group_size" in problem.options or bool(FORMATS[problem.types["w"]].planes)
+
+
+def _quantizes(problem: Problem) -> bool:
+    return problem.options.get("activations") == "int8"
 
 
 def is_as_asked(problem: Problem, plan: Plan) -> bool:
-    """Of the plans for int8 activations, only those that read the weights directly quantize x."""
-    return problem.options.get("activations") != "int8" or (
-        plan.fused and plan.kernel == ProductKernel.DIRECT
-    )
+    """Of the plans for int8 activations, those that are blocked or unfused leave x as floats."""
+    return not _quantizes(problem) or (plan.fused and plan.kernel != ProductKernel.BLOCKED)
 
 
 def is_invariant(problem: Problem, target: Target, plan: Plan) -> bool:
     """Tiles and tasks never change the order of a sum. Kernels differ in when they scale, and along K."""
     if not plan.fused and (problem.op == Kind.QMATMUL or problem.options.get("separate_bias")):
         return False
+    if _quantizes(problem):
+        return is_as_asked(problem, plan)
     if _has_scales(problem):
         return plan.kernel == ProductKernel.DIRECT
     return plan.kernel != ProductKernel.DIRECT or problem.options["weights"] != Order.ALONG_K

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.kernels.product.floats import Blocked, Dotted, Swept
-from shapewise.lowering.kernels.product.integer import Integer
+from shapewise.lowering.kernels.product.integer import Integer, StagedInteger
 from shapewise.lowering.kernels.product.multiplier import Multiplier
 from shapewise.lowering.kernels.product.streamed import Streamed
 from shapewise.lowering.kernels.product.tiling import RUNS_PER_STREAM, Operands, Order, Tiling
@@ -45,7 +45,7 @@ class ProductSchedule:
 
     @property
     def quantizes(self) -> bool:
-        return self.methods[-1].multiplier is Integer
+        return issubclass(self.methods[-1].multiplier, Integer)
 
     @property
     def column_blocks(self) -> int:
@@ -77,8 +77,11 @@ def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductS
         spans = (run := operands.run(target), 2 * RUNS_PER_STREAM * run)
         return Method(multiplier, tiling, tuple(span for span in spans if span > tiling.depth_step))
 
-    direct = Integer if operands.may_quantize else _DIRECT[operands.order]
-    methods = [method(direct if plan.kernel == ProductKernel.DIRECT else Blocked, block_rows, plan.tile_rows)]
+    few: type[Multiplier[Any]] = Integer if operands.may_quantize else _DIRECT[operands.order]
+    main = few if plan.kernel == ProductKernel.DIRECT else Blocked
+    if operands.may_quantize and plan.kernel != ProductKernel.BLOCKED:
+        main = StagedInteger if block_rows > plan.tile_rows else Integer
+    methods = [method(main, block_rows, plan.tile_rows)]
     if plan.kernel == ProductKernel.ADAPTIVE and plan.align_rows == 1:
-        methods[:0] = [method(_DIRECT[operands.order], rows, rows) for rows in (1, 2, 4) if rows < block_rows]
+        methods[:0] = [method(few, rows, rows) for rows in (1, 2, 4) if rows < block_rows]
     return ProductSchedule(operands, plan.threads, block_rows, block_columns, plan.align_rows, tuple(methods))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from shapewise.dialects.elements import Element
 from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
+from shapewise.lowering.formats.format import Format
+from shapewise.lowering.formats.registry import FORMATS
 from shapewise.machine.target import Target
 
 MAX_DIRECT_ROWS = 8
@@ -39,6 +41,11 @@ class Operands:
     is_padded: bool = False
     may_quantize: bool = False
     """Whether the op asks for int8 activations."""
+    block_format: str = ""
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.block_format or self.element.name]
 
     def run(self, target: Target) -> int:
         """The inputs whose f32 panel fills half of L1: whole blocks, and about as many as the last run has.

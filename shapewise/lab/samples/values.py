@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from shapewise.dialects.base import Shapes, SwOp
 from shapewise.dialects.elements import BOOL, INTEGERS, QUANTIZED, Array, Element, element_of
 from shapewise.dialects.glue import ConcatOp, IotaOp, LayoutOp
+from shapewise.dialects.panels import panels_of
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.sizes import Shape, shape_of
@@ -17,6 +18,7 @@ from shapewise.dialects.sizes import Shape, shape_of
 Draw: TypeAlias = Callable[[int], Array]
 """Gives that many values."""
 
+_SMALL_HALF = 0x20  # any two bytes below this are an f16 scale below 1 / 128
 _HIDDEN_SHARE = 0.15
 _PADDING_SHARE = 0.1
 _INDEX_ROLES = ("offset", "beams", "kv_lengths", "group_ids", "row_counts", "ids")
@@ -32,6 +34,8 @@ def drawer(
         if any(_wants_positive(op, role) for op, role, _ in uses):
             return lambda count: rng.uniform(0.5, 1.5, count)
         return _floats(*uses[0], rng) if uses else rng.standard_normal
+    if (layout := panels_of(value.type)) and layout.format:
+        return lambda count: rng.integers(0, _SMALL_HALF, count)
     low, high = element.limits
     if indexed := [(role, _range(role, sizes)) for _, role, sizes in uses if role in _INDEX_ROLES]:
         low, high = max(low, *(r[0] for _, r in indexed)), min(high, *(r[1] for _, r in indexed))
@@ -105,7 +109,7 @@ def _range(role: str, shapes: Shapes) -> tuple[int, int]:
         case "offset":
             return 0, shapes["keys"][0] - shapes["q"][2]
         case "ids":
-            return 0, shapes["table"][0] - 1
+            return 0, (shapes.get("table") or shapes["w"])[0] - 1
         case "beams":
             return 0, shapes["keys"][1] - 1
         case "group_ids":
