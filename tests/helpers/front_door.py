@@ -23,7 +23,7 @@ SMALL_EXAMPLES = [
     "unaligned_head",
 ]
 CLAUSES = {
-    "attention": ("mask", "kv_lengths"),
+    "attention": ("mask", "kv_lengths", "dynamic_scale", "dynamic_softcap", "dynamic_window"),
     "cached_attention": ("mask", "beams"),
     "head_matmul": ("kv_lengths",),
     "masked_softmax": ("mask", "kv_lengths"),

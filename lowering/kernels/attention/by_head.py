@@ -109,7 +109,7 @@ def _finish(b: Builder, head: Head, row: Size, splits: View) -> None:
         factor = head.attention.scoring.weight(state.maximum.load(0), maximum.value)
         total.value = state.total.load(0).fma(factor, total.value)
         state.maximum.store(0, factor)
-    scale = reciprocal(across_lanes(total.value, Vec.__add__))
+    scale = reciprocal(total.value)
     for at, count in vectors(b, head.attention.heads.value_size):
         mixed = Variable(b.splat(0))
         with b.loop(0, splits.shape[0]) as split:
@@ -132,7 +132,8 @@ class _Tile:
         b = self.b
         with b.loop(0, self.height) as i:
             state, query = _State(b, self.states[i]), self.head.query(self.row + i)
-            stage_row(b, query, self.sizes.head_size, self.queries[i], self.scoring.dot_scale())
+            for at, count in vectors(b, self.sizes.head_size):
+                self.queries[i].store(at, query.load(at, count) * self.scoring.dot_scale(b))
             with b.loop(0, state.sums.shape[0], b.lanes) as at:
                 state.sums.store(at, b.splat(0))
             state.maximum.store(0, b.splat(LOWEST))
@@ -182,7 +183,8 @@ class _Tile:
             scores.store(at, weights := scoring.weight(scores.load(at), maximum, HEADROOM))
             total.value += weights
         state.maximum.store(0, maximum)
-        state.total.store(0, state.total.load(0).fma(factor := scoring.weight(before, maximum), total.value))
+        factor = scoring.weight(before, maximum)
+        state.total.store(0, state.total.load(0).fma(factor, across_lanes(total.value, Vec.__add__)))
         return factor
 
     def _mix(

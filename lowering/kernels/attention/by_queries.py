@@ -4,7 +4,7 @@ Scores are [key, query] and outputs [channel, query]. Keys and values are only e
 any head size works without padding, and the softmax needs no sum across lanes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
@@ -67,7 +67,7 @@ class _Task:
         self.scores = scratch(b, "scores", schedule.block + b.lanes, width)
 
     def begin(self, tile: Size, row: Size) -> None:
-        b, scale = self.b, self.scoring.dot_scale()
+        b, scale = self.b, self.scoring.dot_scale(self.b)
         with b.loop(0, self.width, b.lanes) as lane:
             rows = [self.head.query(row + lane + i) for i in range(b.lanes)]
             for channel, column in columns_of(b, rows, self.heads.head_size):
@@ -114,6 +114,7 @@ class _Task:
             self.schedule.tile_keys,
             self.schedule.keys_ahead,
         )
+        ways = self.schedule.ways
         with b.loop(0, span.count, height) as first:
             on_step(first // height)
             rows = [keys(span.start + b.min(first + i, span.count - 1)) for i in range(height)]
@@ -125,11 +126,39 @@ class _Task:
                     keys(span.start + first + height + ahead).prefetch(at)
                 return queries[channel].load(self.lanes[vector])
 
-            initial = tile_of(height, len(self.lanes), b.splat(0))
-            dots = contract(b, initial, self.heads.head_size, lambda key, at: rows[key].splat(at), query)
-            for key, parts in enumerate(dots):
-                for lane, part in zip(self.lanes, parts):
-                    self.scores[first + key].store(lane, part)
+            def dots(way: Size) -> list[Vec]:
+                steps, initial = (
+                    ceil_div(self.heads.head_size - way, ways),
+                    tile_of(height, len(self.lanes), b.splat(0)),
+                )
+                sums = contract(
+                    b,
+                    initial,
+                    steps,
+                    lambda key, step: rows[key].splat(step * ways + way),
+                    lambda vector, step: query(vector, step * ways + way),
+                )
+                return [part for parts in sums for part in parts]
+
+            for i, dot in enumerate(self._sums(dots, range(ways))):
+                self.scores[first + i // len(self.lanes)].store(self.lanes[i % len(self.lanes)], dot)
+
+    def _sums(self, terms: Callable[[Size], list[Vec]], order: Sequence[int]) -> Iterator[Vec]:
+        """Each of `terms(way)` summed over the schedule's ways, by pairs of neighbours in `order`."""
+        b = self.b
+        if len(order) == 1:
+            yield from terms(0)
+            return
+        with b.loop(0, len(order)) as way:
+            parts = terms(way)
+            kept = scratch(b, "ways", len(parts), len(order) * b.lanes)
+            for i, part in enumerate(parts):
+                kept[i].store(way * b.lanes, part)
+        for i in range(len(parts)):
+            sums = [kept[i].load(way * b.lanes) for way in order]
+            while len(sums) > 1:
+                sums = [left + right for left, right in zip(sums[::2], sums[1::2])]
+            yield sums[0]
 
     def _update_softmax(self, tile: Size, count: Size) -> list[Vec]:
         """Turn the scores into weights, and return the factors that bring earlier sums up to date."""
@@ -139,15 +168,23 @@ class _Task:
         for key in b.unrolled(count, 4):
             for lane, maximum in zip(self.lanes, maxima):
                 maximum.value = scores[key].load(lane).max(maximum.value)
-        totals = [Variable(b.splat(0)) for _ in self.lanes]
-        with b.loop(0, count) as key:
-            for lane, maximum, total in zip(self.lanes, maxima, totals):
-                scores[key].store(lane, weights := weight(scores[key].load(lane), maximum.value, HEADROOM))
-                total.value += weights
+
+        def weigh(way: Size) -> list[Vec]:
+            totals = [Variable(b.splat(0)) for _ in self.lanes]
+            with b.loop(way, count, self.schedule.ways) as key:
+                for lane, maximum, total in zip(self.lanes, maxima, totals):
+                    scores[key].store(
+                        lane, weights := weight(scores[key].load(lane), maximum.value, HEADROOM)
+                    )
+                    total.value += weights
+            return [total.value for total in totals]
+
+        # `across_lanes` pairs the farthest lanes first, whichever key a vector starts at.
+        totals = list(self._sums(weigh, sorted(range(self.schedule.ways), key=lambda way: f"{way:b}"[::-1])))
         factors = [weight(old, maximum.value) for old, maximum in zip(before, maxima)]
         for lane, maximum, total, factor in zip(self.lanes, maxima, totals, factors):
             self.maxima[tile].store(lane, maximum.value)
-            self.totals[tile].store(lane, self.totals[tile].load(lane).fma(factor, total.value))
+            self.totals[tile].store(lane, self.totals[tile].load(lane).fma(factor, total))
         return factors
 
     def _mix(self, tile: Size, span: Span, values: Rows, factors: list[Vec]) -> None:

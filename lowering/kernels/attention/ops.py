@@ -26,6 +26,7 @@ from shapewise.lowering.kernels.attention.describe import (
 from shapewise.lowering.kernels.attention.heads import Attention, length_of
 from shapewise.lowering.kernels.attention.mods import mod_of
 from shapewise.lowering.kernels.attention.plans import attention_plans
+from shapewise.lowering.kernels.attention.schedule import is_invariant
 from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.attention.work import attention_work
 from shapewise.lowering.kernels.family import Family, OpRules, each_within
@@ -131,4 +132,5 @@ ATTENTION = Family(
     ),
     plans=attention_plans,
     work=attention_work,
+    is_invariant=lambda problem, target, plan: is_invariant(target, plan),
 )

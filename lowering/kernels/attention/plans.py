@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 
-from shapewise.dialects.panels import round_up
+from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.kernels.attention.describe import heads_of
-from shapewise.lowering.kernels.attention.schedule import BLOCKS_PER_SUM, Heads
+from shapewise.lowering.kernels.attention.schedule import (
+    BLOCKS_PER_SUM,
+    INVARIANT_BLOCK,
+    Heads,
+    streamed_keys,
+)
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.lowering.kernels.product.plans import FEW_ROWS, even_tile, tilings
 from shapewise.machine.target import Target
 
 _KEY_BLOCK = 96
-_MAX_STREAMED_KEYS = 64
 _MAX_TASK_ROWS = 128
 
 
@@ -24,6 +28,9 @@ def attention_plans(problem: Problem, target: Target, threads: int) -> Iterator[
         for tiles in (1, 4):
             if tile * tiles < rows + tile or tile * tiles == target.lanes:
                 yield Plan(True, 1, "queries", tile, tile * tiles, block)
+    if rows > target.lanes:
+        tile = min(round_up(rows, target.lanes), 3 * target.lanes)
+        yield Plan(True, 1, "queries", tile, 4 * tile, INVARIANT_BLOCK, pad=target.lanes)
     if rows <= FEW_ROWS:
         yield from _head_plans(problem, heads, rows, target, threads)
     if problem.op == Kind.ATTENTION:
@@ -36,11 +43,12 @@ def _head_plans(problem: Problem, heads: Heads, rows: int, target: Target, threa
         even_tile(rows, target.registers // 4),
         1 if heads.is_dense else problem.sizes["kv_heads"],
     )
-    ahead = target.profile.prefetch["key_bytes" if side_by_side == 1 else "cache_bytes"]
-    block = ahead // (side_by_side * heads.head_size * heads.element.size)
-    block = round_up(min(max(block, 8), _MAX_STREAMED_KEYS), target.lanes)
+    block = streamed_keys(heads, side_by_side, target)
     most_keys = problem.sizes["keys"] * (1 if heads.is_dense else 2)
     least = next((n for n in (1, 16) if most_keys <= n * block * BLOCKS_PER_SUM), 256)
     task_rows = min(side_by_side * round_up(rows, tile), _MAX_TASK_ROWS)
     for splits in sorted({least, max(least, threads)}):
         yield Plan(True, 1, "head", tile, task_rows, block, splits, pad=target.lanes)
+    # Invariant plans cannot split the keys, so the threads share the heads.
+    task_rows = min(ceil_div(side_by_side, threads) * round_up(rows, tile), _MAX_TASK_ROWS)
+    yield Plan(True, 1, "head", tile, task_rows, INVARIANT_BLOCK, pad=target.lanes)

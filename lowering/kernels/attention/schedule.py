@@ -12,6 +12,9 @@ from shapewise.machine.target import Target
 
 BLOCKS_PER_SUM = 512
 """More key blocks than this, added in turn, could round worse than --check allows."""
+INVARIANT_BLOCK = 48
+"""Every tile of scores divides it, so both kernels can step by it."""
+_MAX_STREAMED_KEYS = 64
 _KEYS_PER_SPLIT = 64  # fewer are not worth a task of their own
 _MAX_VECTORS = 4
 _MAX_BROADCASTS = 8  # more rows than this run out of address registers
@@ -58,6 +61,8 @@ class Schedule:
     """How far beyond a tile of scores it prefetches the keys that it only broadcasts; 0 for not at all."""
     splits: int = 1
     """The most tasks that share the keys of one row."""
+    ways: int = 1
+    """The interleaved parts that a score, or a block's total, is summed in, as if each had a lane."""
     is_staged: bool = False
     """Whether each block of keys and values is copied to dense f32, once for all the tiles."""
 
@@ -71,11 +76,24 @@ class Schedule:
         return sum((stop - start) // size for start, stop, size in self.channels)
 
 
+def is_invariant(target: Target, plan: Plan) -> bool:
+    """Under such plans both kernels add the same terms in the same order, whatever their tiles and tasks."""
+    return plan.fused and (plan.block_columns, plan.splits, plan.pad) == (INVARIANT_BLOCK, 1, target.lanes)
+
+
+def streamed_keys(heads: Heads, side_by_side: int, target: Target) -> int:
+    """The largest block that decoding prefetches well, when a task reads this many heads of a cache."""
+    ahead = target.profile.prefetch["key_bytes" if side_by_side == 1 else "cache_bytes"]
+    keys = ahead // (side_by_side * heads.head_size * heads.element.size)
+    return round_up(min(max(keys, 8), _MAX_STREAMED_KEYS), target.lanes)
+
+
 def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
     vectors = min(ceil_div(plan.tile_rows, target.lanes), _MAX_VECTORS)
     tiles = ceil_div(plan.block_rows, vectors * target.lanes)
     height = min(target.tile_height(vectors), _MAX_BROADCASTS)
     is_staged = heads.element is not F32 or not heads.is_dense
+    ways = target.lanes if is_invariant(target, plan) else 1
     return Schedule(
         plan.threads,
         # The operands of a mod are loaded along one axis, so the lanes must not mix heads.
@@ -86,7 +104,8 @@ def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
         tile_keys=height,
         channels=_even_tiles(heads.value_size, height, 1),
         # A lone tile would wait for every key that it reads in place.
-        keys_ahead=target.profile.prefetch["scored_keys"] if tiles == 1 and not is_staged else 0,
+        keys_ahead=target.profile.prefetch["scored_keys"] if tiles == ways == 1 and not is_staged else 0,
+        ways=ways,
         is_staged=is_staged,
     )
 
@@ -103,6 +122,7 @@ def head_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
         tile_keys=dot_columns(target, height),
         channels=_even_tiles(heads.value_size, vectors, target.lanes),
         splits=plan.splits,
+        ways=target.lanes,
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from shapewise.lowering.kernels.attention.mods import Mod
 from shapewise.lowering.kernels.ports import line_through
@@ -20,8 +21,9 @@ HEADROOM = 2.0**-8
 QUERY_AXIS, KEY_AXIS = 2, 3
 
 
-def _number(given: float | View) -> float | Vec:
-    return given.splat(0) if isinstance(given, View) else given
+def _number(b: Builder, given: float | View) -> Vec:
+    """Compiled in or given at the call, it is rounded alike."""
+    return given.splat(0) if isinstance(given, View) else b.splat(given)
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,14 @@ class Scoring:
     def _unit(self) -> float:
         return LOG2_E if self.in_base_two else 1
 
-    def dot_scale(self) -> float | Vec:
+    def dot_scale(self, b: Builder) -> Vec:
         """The factor that `score` expects the dot products to carry already."""
-        return _number(self.scale) * (1 if self.softcap else self._unit)
+        return _number(b, self.scale) * (1 if self.softcap else self._unit)
 
     def cap(self, score: Vec) -> Vec:
         if self.softcap is None:
             return score
-        cap = _number(self.softcap)
+        cap = _number(cast(Builder, score.math), self.softcap)
         return tanh(score * (1 / cap)) * (cap * self._unit)
 
     def score(self, dots: Vec, point: Sequence[Size], count: Size) -> Vec:

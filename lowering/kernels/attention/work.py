@@ -1,5 +1,6 @@
 """Counting the work of attention plans. The counts follow the schedule that the emitters follow."""
 
+from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.kernels.attention.describe import heads_of
@@ -7,6 +8,7 @@ from shapewise.lowering.kernels.attention.schedule import (
     Schedule,
     head_schedule,
     queries_schedule,
+    streamed_keys,
 )
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.lowering.kernels.product.tiling import Order
@@ -42,10 +44,12 @@ class _Attention:
             self.heads * ceil_div(self.rows, task_rows)
             - self.problem.sizes["batch"] * self.problem.sizes["kv_heads"]
         )
+        sizes, query_bytes = self.problem.sizes, ELEMENTS[self.problem.types["q"]].size
+        key_bytes = sizes["batch"] * sizes["kv_heads"] * self.keys * self.element.size
         return Work(
             tasks=tasks * splits,
             task_size=self.keys * task_rows * self.channels / splits,
-            footprint=self.problem.bytes,
+            footprint=(self.heads * self.rows * query_bytes + key_bytes) * self.channels,
             rereads=max(0, reads) * head_bytes * min(1, head_bytes / target.l2_bytes),
             useful=self.problem.flops / 2,
             computed=computed,
@@ -84,6 +88,7 @@ def _by_queries(a: _Attention, target: Target, schedule: Schedule) -> Work:
         broadcast=tiles * keys * a.channels,
         fetch=tasks * keys * a.vectors(lanes),
         transpose=tiles * width * a.vectors(lanes),
+        move=tiles * score_tiles * height * vectors * schedule.ways * (schedule.ways > 1),
         stage=tasks * keys * a.vectors(lanes) * schedule.is_staged,
     )
 
@@ -94,7 +99,12 @@ def _by_head(a: _Attention, target: Target, schedule: Schedule) -> Work:
     tiles, batch = a.heads * ceil_div(a.rows, schedule.tile_rows), a.problem.sizes["batch"]
     rows, blocks = tiles * schedule.tile_rows, ceil_div(keys / splits, schedule.block) * splits
     tasks = batch * ceil_div(tiles // max(1, batch), schedule.tiles)
-    return a.fused(target, schedule, tasks, splits, rows * keys * vectors * target.lanes).add(
+    work = a.fused(target, schedule, tasks, splits, rows * keys * vectors * target.lanes)
+    heads = heads_of(a.problem)
+    work.overlaps = schedule.block <= streamed_keys(
+        heads, 1 if heads.is_dense else a.problem.sizes["kv_heads"], target
+    )
+    return work.add(
         multiply=rows * keys * vectors,
         load=tiles * keys * vectors,
         lane_sum=rows * keys,

@@ -42,7 +42,7 @@ def _softmax_row(
     b: Builder, source: View, out: View, size: Size, scoring: Scoring, corner: Sequence[Size]
 ) -> None:
     def score(at: Size, count: Size) -> Vec:
-        point, dots = (*corner[:-1], corner[-1] + at), source.load(at, count) * scoring.dot_scale()
+        point, dots = (*corner[:-1], corner[-1] + at), source.load(at, count) * scoring.dot_scale(b)
         return hide_outside(b, scoring.masked(scoring.score(dots, point, count), point, count), 0, count)
 
     running = Variable(b.splat(LOWEST))
