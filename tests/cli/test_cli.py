@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from front_door import command_line, example, one_op, path_with_our_commands, shapewise, shapewise_process
 
+from shapewise.cli import run
 from shapewise.cli.main import COMMANDS
 from shapewise.lab import checking
 from shapewise.source import print_module, read_module
@@ -110,6 +111,14 @@ def test_one_decode_step_feeds_the_next(here):
     assert shapewise("run", DECODE, *step).status == 0
     assert np.flatnonzero((np.load("step.npz")["keys"] != before["keys"]).any((1, 2, 3))).tolist() == [6]
     assert "the cache is full" in shapewise("run", DECODE, "--input", "offset=64").err
+
+
+def test_loops_on_which_the_backends_differ_fail_the_check(here, monkeypatch):
+    assert shapewise("opt", "product.mlir", "-p", "sw-pipeline", "-o", "loops.mlir").status == 0
+    real, factors = run._call, iter([1, 1.001])
+    monkeypatch.setattr(run, "_call", lambda *given: {"result0": real(*given)["result0"] * next(factors)})
+    status, out, _ = shapewise("run", "loops.mlir", "--check")
+    assert status == 1 and "FAILED" in out
 
 
 def test_a_check_of_nothing_says_so(here):

@@ -2,10 +2,12 @@
 
 import csv
 import io
+import itertools
 import json
 import random
 import runpy
 import statistics
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ from shapewise.cli.main import main
 from shapewise.lab import grids, sweep, trial
 from shapewise.lab.calibration.races import fitting_cases
 from shapewise.lab.cases import file_cases, grid_cases
-from shapewise.lab.timing import race
+from shapewise.lab.timing import race, rounds
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.policies import load_policy
 from shapewise.source import print_module, read_module
@@ -101,6 +103,27 @@ def test_a_wrong_answer_fails_the_sweep_and_writes_no_table(monkeypatch, tmp_pat
     assert main(["tune", *GRID[:-1], "length=3", *QUICK, "-o", str(tmp_path / "table.json")]) == 1
     assert "gives a wrong answer" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_wrong_plan_is_caught_after_a_right_one(monkeypatch):
+    calls = itertools.count()
+    monkeypatch.setattr(trial, "named_outputs", lambda _, __, result: {"result0": result + next(calls)})
+    status, _, err = shapewise("sweep", *GRID[:-1], "length=3", *QUICK)
+    assert status == 1 and "gives a wrong answer" in err and next(calls) == 2
+
+
+def test_no_rival_always_follows_the_same_one():
+    order = []
+    rounds({key: partial(order.append, key) for key in "abc"}, 0, 20, itertools.count().__next__)
+    assert len({pair for pair in itertools.pairwise(order) if len(set(pair)) == 2}) == 6
+
+
+def test_a_journal_does_not_serve_other_ids(races, tmp_path):
+    (tmp_path / "a.mlir").write_text(grids.experts(experts=4, rows=50, n=8, k=8).text)
+    for ids, count in ((0, 1), (0, 1), (3, 2)):
+        np.savez(tmp_path / "a.npz", group_ids=np.full(50, ids, np.int32))
+        assert shapewise("sweep", tmp_path, *QUICK, "--journal", tmp_path / "journal").status == 0
+        assert len(races) == count
 
 
 def test_names_stay_text_in_the_table_the_csv_and_the_plot(races, tmp_path, capsys):

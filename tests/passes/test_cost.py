@@ -1,0 +1,28 @@
+"""Each term of the cost model, on work whose price is plain."""
+
+import pytest
+
+from shapewise.lowering.kernels.work import Work
+from shapewise.machine.target import find_target
+from shapewise.passes.planning.cost import priced_seconds
+
+TARGET = find_target("avx2", 2)
+PRICES, PER_BYTE = TARGET.profile.nanoseconds, TARGET.profile.nanoseconds_per_byte
+
+
+def nanoseconds(work, threads):
+    return 1e9 * priced_seconds([work], TARGET, threads) - PRICES["kernel"]
+
+
+def test_a_second_thread_costs_a_handoff_and_halves_the_rest():
+    idle, busy = Work(2, 1 << 20, 0), Work(1000, 1 << 20, 0).add(multiply=1e9)
+    assert nanoseconds(idle, 2) == pytest.approx(PRICES["handoff"], abs=2 * PRICES["task"])
+    assert nanoseconds(busy, 1) == pytest.approx(1e9 * PRICES["multiply"], rel=0.01)
+    assert nanoseconds(busy, 2) == pytest.approx(0.5e9 * PRICES["multiply"], rel=0.01)
+
+
+def test_bytes_pay_for_each_level_and_threads_share_the_memory():
+    near, far = Work(0, 0, 1e5), Work(1000, 1 << 20, 1e10)
+    assert nanoseconds(near, 1) == pytest.approx(1e5 * PER_BYTE["l2"])
+    assert nanoseconds(far, 1) == pytest.approx(1e10 * sum(PER_BYTE.values()), rel=0.01)
+    assert 0.55 < nanoseconds(far, 2) / nanoseconds(far, 1) < 1
