@@ -50,8 +50,9 @@ def pinned(candidate):
         ("along_k", "avx2", 5, "direct", (3, 32, 32)),
         ("along_k", "x86-64", 7, "blocked", (6, 48, 64)),
         ("along_n", "neon", 2, "direct", (2, 2, 64)),
-        ("i4", "avx2", 9, "blocked", (6, 48, 64)),
+        ("i8", "x86-64", 9, "blocked", (6, 48, 64)),
         ("i8", "avx2", 7, "direct", (4, 32, 32)),
+        ("i8", "avx2", 15, "direct", (6, 48, 64)),
         ("i8-int8", "avx512", 3, "direct", (3, 3, 64)),
     ],
 )
@@ -65,8 +66,8 @@ def test_the_model_counts_the_multiply_adds_that_run(weights, target, m, kernel,
     executed = multiply_adds(text, target, op, x=values((m, k)), **operands)
     if op is simd.DotOp:
         executed *= 4  # bytes a lane
-    # The direct kernel also multiplies each block of 32 by its scale.
-    scalings = modelled / 32 * (weights == "i8")
+    # Scales take one more for each sum over 32 inputs or, in the blocked kernel, for each padded weight.
+    scalings = 0 if weights != "i8" else modelled / 32 if kernel == "direct" else 72 * 64
     assert executed == modelled + scalings > m * n * k
 
 
@@ -136,3 +137,21 @@ def test_invariant_plans_give_a_row_the_same_bits(weights):
 @pytest.mark.parametrize("weights", WEIGHTS)
 def test_every_invariant_plan_gives_a_long_row_the_same_bits(weights):
     assert len(set(first_rows(weights, 40, 17000, (1, 2, 7, 151), every_plan=True))) == 1
+
+
+@pytest.mark.parametrize("weights", ["f32", "i8"])
+def test_invariant_plans_give_an_experts_row_the_same_bits(weights):
+    scales = {"scales": "2x3x5xf32"} if weights == "i8" else {}
+    attributes = "block_shape = array<i64: 16, 64>" * bool(scales)
+    text = one_op(
+        "grouped_matmul",
+        "?x40xf32",
+        attributes,
+        x="?x300xf32",
+        w=f"2x40x300x{weights}",
+        **scales,
+        group_ids="?xi64",
+    )
+    constants = {"w": values((2, 40, 300), weights)} | {name: values((2, 3, 5)) for name in scales}
+    program, x = sw.compile(text, policy="invariant", constants=constants), values((90, 300))
+    assert len({program(x[:m], np.zeros(m, np.int64))[0].tobytes() for m in (1, 90)}) == 1

@@ -12,7 +12,8 @@ from shapewise.lowering.kernels.attention.schedule import (
     streamed_keys,
 )
 from shapewise.lowering.kernels.problem import Kind, Problem
-from shapewise.lowering.kernels.product.plans import FEW_ROWS, even_tile, tilings
+from shapewise.lowering.kernels.product.plans import even_tile, tilings
+from shapewise.lowering.kernels.product.tiling import FEW_ROWS
 from shapewise.machine.target import Target
 
 _KEY_BLOCK = 96

@@ -23,6 +23,14 @@ from shapewise.lowering.loops.vectors import Vec
 from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
 
+def prefetch_next_panel(b: Builder, weights: Weights, block: Block, tile: RowTile, k: Size) -> None:
+    """The first few tiles each fetch a share, at a pace that memory can keep."""
+    if b.range(weights.columns).high * b.range(weights.depth).high * 4 > b.target.l1_bytes:
+        offset, pace = constant_part(k) % UNROLL, ceil_div(UNROLL, b.clamp(tile.tiles, 1, UNROLL))
+        progress = (b.min(tile.number, UNROLL - 1) * (block.depth // UNROLL) + k // UNROLL) * pace
+        weights.prefetch(block.next_column, block.next_start + progress, k - offset, offset)
+
+
 class Blocked(Staging[Weights]):
     """For many rows. A block of x and a panel of weights become f32 once, and stay in cache."""
 
@@ -63,20 +71,12 @@ class Blocked(Staging[Weights]):
             return self.staged[k].load(vector * self.b.lanes)
 
         def prefetch(k: Size) -> None:
-            self._prefetch_next_panel(block, tile, k)
+            prefetch_next_panel(self.b, self.weights, block, tile, k)
 
         sums = contract(
             self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, ahead=prefetch
         )
         self.add(block, tile, sums)
-
-    def _prefetch_next_panel(self, block: Block, tile: RowTile, k: Size) -> None:
-        """The first few tiles each fetch a share, at a pace that memory can keep."""
-        b, weights = self.b, self.weights
-        if b.range(weights.columns).high * b.range(weights.depth).high * 4 > b.target.l1_bytes:
-            offset, pace = constant_part(k) % UNROLL, ceil_div(UNROLL, b.clamp(tile.tiles, 1, UNROLL))
-            progress = (b.min(tile.number, UNROLL - 1) * (block.depth // UNROLL) + k // UNROLL) * pace
-            weights.prefetch(block.next_column, block.next_start + progress, k - offset, offset)
 
 
 class Swept(Staging[DenseWeights]):

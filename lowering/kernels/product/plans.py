@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.formats.registry import FORMATS
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.lowering.kernels.product.schedule import WIDEST_PANEL
-from shapewise.lowering.kernels.product.tiling import Order
+from shapewise.lowering.kernels.product.tiling import FEW_ROWS, Order
 from shapewise.machine.target import Target
 
 FIXED_ROW_TILE = 128
 """What kernel libraries align each expert's rows to. It is a candidate so that its cost can be measured."""
-FEW_ROWS = 32  # beyond this, kernels that re-read their operands for each row tile never win
 _NARROW_BLOCK, _WIDEST_BLOCK = 64, 4096
 
 
@@ -68,6 +68,7 @@ def _expert_plans(problem: Problem, target: Target, blocks: list[int]) -> Iterat
         yield Plan(True, 1, ProductKernel.BLOCKED, height, FIXED_ROW_TILE, block, align_rows=FIXED_ROW_TILE)
     if _has_scales(problem):
         yield Plan(True, 1, ProductKernel.DIRECT, target.registers // 4, FEW_ROWS, blocks[-1])
+        yield Plan(True, 1, ProductKernel.DIRECT, height, 24 * height, blocks[-1])
 
 
 def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
@@ -82,15 +83,15 @@ def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Pl
     direct, even = sorted({*blocked, share}), _even_block(columns, max(longest, 1024), threads)
     can_fuse = problem.op == Kind.QMATMUL or problem.options.get("separate_bias", False)
     yield from tilings(can_fuse, rows, target, blocked, [*direct, even])
-    yield from _wide_plans(can_fuse, rows, columns, target, threads if problem.sizes["batch"] == 1 else 1)
+    yield from (
+        wide := [*_wide_plans(can_fuse, rows, columns, target, threads if problem.sizes["batch"] == 1 else 1)]
+    )
     if can_fuse:
         yield from tilings(False, rows, target, blocked[-1:], direct[-1:])
     if _quantizes(problem) and rows > target.registers // 4:
         yield from _staged_integer_plans(rows, columns, target, threads)
-    elif problem.op == Kind.QMATMUL and rows > FEW_ROWS:
-        yield from (
-            Plan(True, 1, ProductKernel.DIRECT, target.registers // 4, 64, block) for block in blocked
-        )
+    elif problem.op == Kind.QMATMUL and rows > 2 * target.tile_height(2):
+        yield from (replace(plan, kernel=ProductKernel.DIRECT) for plan in wide if plan.block_rows > FEW_ROWS)
 
 
 def _has_scales(problem: Problem) -> bool:

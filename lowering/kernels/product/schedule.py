@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
+from shapewise.lowering.kernels.product.decoded import Decoded
 from shapewise.lowering.kernels.product.floats import Blocked, Dotted, Swept
 from shapewise.lowering.kernels.product.integer import Integer, StagedInteger
 from shapewise.lowering.kernels.product.multiplier import Multiplier
 from shapewise.lowering.kernels.product.streamed import Streamed
-from shapewise.lowering.kernels.product.tiling import RUNS_PER_STREAM, Operands, Order, Tiling
+from shapewise.lowering.kernels.product.tiling import FEW_ROWS, RUNS_PER_STREAM, Operands, Order, Tiling
 from shapewise.machine.target import Target
 
 WIDEST_PANEL = 32
@@ -81,6 +82,8 @@ def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductS
     main = few if plan.kernel == ProductKernel.DIRECT else Blocked
     if operands.may_quantize and plan.kernel != ProductKernel.BLOCKED:
         main = StagedInteger if block_rows > plan.tile_rows else Integer
+    elif main is Streamed and operands.block and block_rows > FEW_ROWS:
+        main = Decoded
     methods = [method(main, block_rows, plan.tile_rows)]
     if plan.kernel == ProductKernel.ADAPTIVE and plan.align_rows == 1:
         methods[:0] = [method(few, rows, rows) for rows in (1, 2, 4) if rows < block_rows]

@@ -10,6 +10,7 @@ from shapewise.lowering.formats.format import Format
 from shapewise.lowering.formats.registry import FORMATS
 from shapewise.machine.target import Target
 
+FEW_ROWS = 32  # beyond this, kernels that re-read their operands for each row tile never win
 MAX_DIRECT_ROWS = 8
 ROWS_IN_PLACE = 8
 """As many streams as hardware prefetchers follow well."""

@@ -7,6 +7,7 @@ from shapewise.dialects.elements import F32, Element
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.kernels.problem import Kind, Problem
+from shapewise.lowering.kernels.product.decoded import Decoded
 from shapewise.lowering.kernels.product.describe import problem_operands
 from shapewise.lowering.kernels.product.floats import Blocked
 from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, ProductSchedule, product_schedule
@@ -76,7 +77,7 @@ def _multiply_work(
     )
     if operands.order is Order.ALONG_N and blocks > 1:
         work.rereads += batch * matrix * _STREAM_COLUMNS / schedule.block_columns
-    if multiplier is not Blocked:
+    if multiplier not in (Blocked, Decoded):
         work.rereads += work.tasks * _LATE_BYTES
     if schedule.quantizes:
         work.add(score=work.input_passes * rows * depth / target.lanes, kernel=not schedule.prepares_in_task)
