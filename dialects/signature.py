@@ -167,6 +167,7 @@ def infer_shapes(
     def visit(block: Block) -> None:
         for op in block.ops:
             if isinstance(op, SwOp):
+                sizes.begin(op)
                 shapes[op.output] = op.result_shape(sizes, shapes.__getitem__)
             elif is_constant(op):
                 shapes[op.results[0]] = shape_of(op.results[0].type)

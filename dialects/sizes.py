@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, Operation
 
 from shapewise.dialects.errors import ShapewiseError
 
@@ -48,6 +48,9 @@ def is_one(size: Dim) -> bool:
 
 class Sizes:
     """Decides what can be decided now, and lets the rest pass."""
+
+    def begin(self, op: Operation) -> None:
+        """Told of each op of a function, before its rule runs."""
 
     def equal(self, a: Dim, b: Dim) -> Any:
         return UNKNOWN if a is UNKNOWN or b is UNKNOWN else a == b

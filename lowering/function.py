@@ -1,61 +1,47 @@
-"""Lowering one function: sizes and their checks, then the guards, then a kernel or a view for each op."""
+"""Lowering one function: its arguments, its sizes and their checks, its ops, and its results."""
+
+from dataclasses import replace
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import MemRefType, UnitAttr
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, MemRefType, StringAttr, UnitAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from shapewise.dialects import glue, products, signature, simd
-from shapewise.dialects.base import SwOp
-from shapewise.dialects.constants import is_constant
+from shapewise.dialects import signature, simd
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.loops import SCALAR_OPS
 from shapewise.dialects.panels import panels_of
-from shapewise.dialects.sizes import ir_shape, shape_of
-from shapewise.lowering.kernels.attention.padding import fold_padding
-from shapewise.lowering.kernels.families import RULES
-from shapewise.lowering.kernels.rows.elementwise import copy
-from shapewise.lowering.kernels.rows.ops import lower_layout
-from shapewise.lowering.kernels.values import CheckedSizes, Values
+from shapewise.dialects.sizes import ir_shape
+from shapewise.lowering.checked_sizes import CheckedSizes
+from shapewise.lowering.kernels.rows.chain import copy
+from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import argument_view, temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import row_major
+from shapewise.lowering.ops import OpLowering
 from shapewise.machine.target import Target
 
 
 def lower_function(function: FuncOp, target: Target) -> FuncOp:
-    """Every op in `RULES` must have a plan that fits it."""
-    fold_padding(function)
+    """Every op that has a kernel must have a plan that fits it, in the functions that it calls too."""
     arguments = signature.arguments_of(function)
     block = Block(arg_types=[MemRefType(a.stored_element.type, ir_shape(a.stored_shape)) for a in arguments])
     b = Builder(block, target)
     values = Values(b)
     b.scopes.location = function.location
-    for old, new, argument in zip(function.args, block.args, arguments):
-        new.name_hint = old.name_hint
-        values.views[old] = view = argument_view(b, new, argument)
-        values.shapes[old] = argument.shape if argument.panels else view.shape
+    views = [argument_view(b, new, argument) for new, argument in zip(block.args, arguments)]
+    given = [argument.shape if argument.panels else view.shape for argument, view in zip(arguments, views)]
+    values.shapes = signature.infer_shapes(function, given, CheckedSizes(b))
+    for old, new, argument, view in zip(function.args, block.args, arguments, views):
+        new.name_hint, shape = old.name_hint, values.shapes[old]
+        if argument.size_names:  # an earlier argument's size stands for its own
+            view = replace(view, shape=shape, strides=view.strides if argument.strides else row_major(shape))
+        values.views[old] = view
+    OpLowering(b).lower_body(function, values)
 
-    *body, last = function.body.block.ops
-    ops = [op for op in body if isinstance(op, SwOp)]
-    values.shapes |= {op.results[0]: shape_of(op.results[0].type) for op in body if is_constant(op)}
-    for op in ops:
-        b.scopes.location = op.location
-        values.shapes[op.output] = op.result_shape(CheckedSizes(b, op), values.shapes.__getitem__)
-    # Integers only ever pass through layout ops, so the guards can see them before anything else runs.
-    early = [op for op in ops if isinstance(op, glue.LayoutOp) and not element_of(op.output).is_float]
-    for op in early:
-        _lower(values, op)
-    for op in ops:
-        b.scopes.location = op.location
-        if type(op) in RULES and (guard := RULES[type(op)].guard):
-            guard(values, op)
-    for op in ops:
-        if op.output not in values.views:
-            _lower(values, op)
-
+    *_, last = function.body.block.ops
     b.scopes.location = last.location
     results: list[SSAValue] = []
     for value in last.operands:
@@ -64,21 +50,20 @@ def lower_function(function: FuncOp, target: Target) -> FuncOp:
     _erase_unused(block)
 
     lowered = FuncOp(function.sym_name.data, (block.arg_types, [r.type for r in results]), Region(block))
-    lowered.location, lowered.arg_attrs = function.location, function.arg_attrs
-    lowered.attributes = function.attributes | {signature.LOOPS: UnitAttr()}
-    for index, argument in enumerate(arguments):
-        signature.annotate_argument(lowered, index, signature.NAME, argument.name)
-        signature.annotate_argument(lowered, index, signature.DECLARED, argument.type)
+    lowered.location, lowered.attributes = (
+        function.location,
+        function.attributes | {signature.LOOPS: UnitAttr()},
+    )
+    described = [
+        {
+            **signature.argument_attributes(function, i),
+            signature.NAME: StringAttr(a.name),
+            signature.DECLARED: a.type,
+        }
+        for i, a in enumerate(arguments)
+    ]
+    lowered.arg_attrs = ArrayAttr(map(DictionaryAttr, described)) if described else None
     return lowered
-
-
-def _lower(values: Values, op: SwOp) -> None:
-    values.b.scopes.location = op.location
-    if isinstance(op, glue.LayoutOp):
-        lower_layout(values, op)
-    elif not isinstance(op, products.PackOp):  # its users pack, each with its own threads
-        assert op.plan is not None
-        RULES[type(op)].emit(values, op, op.plan)
 
 
 def _result_buffer(values: Values, value: SSAValue, earlier: list[SSAValue], op: Operation) -> SSAValue:

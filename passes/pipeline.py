@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 
 from shapewise.passes.decompose import DecomposePass
 from shapewise.passes.fuse import FusePass
+from shapewise.passes.fuse_kernels import FuseKernelsPass
 from shapewise.passes.pack_weights import PackWeightsPass
 from shapewise.passes.pad_heads import PadHeadsPass
 from shapewise.passes.plan import PlanPass
@@ -31,7 +32,12 @@ class PipelinePass(PlanPass):
     name = "sw-pipeline"
 
     def stages(self) -> list[ModulePass]:
-        return [PlanPass(self.policy, self.threads, self.target), *tensor_passes(), *loop_passes()]
+        return [
+            PlanPass(self.policy, self.threads, self.target),
+            *tensor_passes(),
+            FuseKernelsPass(self.policy, self.threads),
+            *loop_passes(),
+        ]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for stage in self.stages():

@@ -16,17 +16,17 @@ from xdsl.passes import ModulePass
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of
-from shapewise.dialects.glue import LayoutOp
+from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.plan import MAX_THREADS, Plan, PlanAttr
-from shapewise.dialects.products import PackOp
-from shapewise.dialects.signature import entry_function, infer_shapes, tensor_functions
+from shapewise.dialects.signature import tensor_functions
 from shapewise.dialects.sizes import Shape
-from shapewise.lowering.kernels.families import family_for
+from shapewise.lowering.kernels.families import RULES, family_for
+from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target, find_target, record_target, target_of
 from shapewise.passes.patterns import find_groups
 from shapewise.passes.planning.candidates import Candidate, legal_plans, priced
-from shapewise.passes.planning.describe import describe, planning_shapes
+from shapewise.passes.planning.describe import describe, planning_shapes, real_shapes
 from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
 
 
@@ -47,17 +47,21 @@ def checked_threads(threads: object) -> int:
 
 
 def _kernel_ops(function: FuncOp) -> list[SwOp]:
-    return [
-        op for op in function.body.block.ops if isinstance(op, SwOp) and not isinstance(op, LayoutOp | PackOp)
-    ]
+    listed = (op.members if isinstance(op, FusionOp) else [op] for op in function.body.block.ops)
+    return [op for ops in listed for op in ops if isinstance(op, SwOp) and type(op) in RULES]
 
 
 def _decide(
-    ops: Sequence[SwOp], problem: Problem, policy: Policy, target: Target, threads: int | None
+    ops: Sequence[SwOp],
+    problem: Problem,
+    candidates: list[Candidate],
+    policy: Policy,
+    target: Target,
+    threads: int | None,
 ) -> tuple[Candidate, list[Candidate]]:
     """An attribute on any of the ops overrides the policy."""
-    plans = legal_plans(problem, target, threads or target.cores)
     pinned = next((op for op in ops if op.pinned), None)
+    plans = [candidate.plan for candidate in candidates] if pinned else []
     if pinned and (plan := pinned.plan):
         if plan.kernel not in (kernels := family_for(problem).kernels(problem, plan.fused)):
             raise error_at(pinned, f"its plan's kernel must be one of {', '.join(kernels)}")
@@ -72,9 +76,9 @@ def _decide(
         ]
         if not (plans := [replace(plan, **fields) for plan in plans]):  # type: ignore[arg-type]
             raise error_at(pinned, f"no legal plan matches {pinned.pinned}")
+        candidates = priced(problem, target, plans)
     if name := next((op.policy for op in ops if op.policy), None):
         policy = load_policy(name, threads)
-    candidates = priced(problem, target, plans)
     try:
         chosen = policy.choose(problem, target, candidates)
     except ShapewiseError as error:
@@ -100,22 +104,22 @@ def plan_module(
     threads = None if threads is None else checked_threads(threads)
     if not isinstance(target, Target):
         target = find_target(target, threads) if target else target_of(module, threads)
-    policy, decisions = load_policy(policy, threads), []
+    policy, real, decisions = load_policy(policy, threads), real_shapes(module, shapes), []
+    offers: dict[Problem, list[Candidate]] = {}
     for function in tensor_functions(module):
         record_target(module, target)
-        real = (
-            infer_shapes(function, shapes)
-            if shapes is not None and function is entry_function(module)
-            else None
-        )
         sizes = planning_shapes(function, real)
-        groups, near_misses = find_groups(function, real)
+        groups, near_misses = find_groups(function, real if real.keys() >= set(function.args) else None)
         group_of = {op: group for group in groups for op in group.ops}
         for op in _kernel_ops(function):
             ops = group_of[op].ops if op in group_of else (op,)
             if op is ops[0]:
                 problem = describe(group_of.get(op, op), sizes)
-                chosen, candidates = _decide(ops, problem, policy, target, threads)
+                if problem not in offers:
+                    offers[problem] = priced(
+                        problem, target, legal_plans(problem, target, threads or target.cores)
+                    )
+                chosen, candidates = _decide(ops, problem, offers[problem], policy, target, threads)
                 _record(ops, chosen.plan, chosen.reason)
                 decisions.append(
                     Decision(
@@ -125,15 +129,22 @@ def plan_module(
     return decisions
 
 
+def usable_plan(op: SwOp, shapes: ValueShapes, target: Target) -> Plan:
+    """Its own or, when passes were skipped and it has none that fits it as it stands, the cheapest."""
+    problem = describe(op, shapes)
+    family = family_for(problem)
+    kernels = family.kernels(problem, True)
+    if op.plan and op.plan.kernel in kernels:
+        return op.plan
+    plans = legal_plans(problem, target, op.plan.threads if op.plan else target.cores)
+    return priced(problem, target, [plan for plan in plans if plan.kernel in kernels])[0].plan
+
+
 def plan_leftovers(function: FuncOp, target: Target) -> None:
-    """When passes were skipped: the cheapest plan for each op, as it stands, that has none it can use."""
     sizes = planning_shapes(function, None)
     for op in _kernel_ops(function):
-        problem = describe(op, sizes)
-        kernels = family_for(problem).kernels(problem, True)
-        if not op.plan or op.plan.kernel not in kernels:
-            plans = legal_plans(problem, target, op.plan.threads if op.plan else target.cores)
-            _record([op], priced(problem, target, [p for p in plans if p.kernel in kernels])[0].plan, "")
+        if (plan := usable_plan(op, sizes, target)) != op.plan:
+            _record([op], plan, "")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ PASSES = {
     "sw-decompose": "shapewise.passes.decompose:DecomposePass",
     "sw-pad-heads": "shapewise.passes.pad_heads:PadHeadsPass",
     "sw-pack-weights": "shapewise.passes.pack_weights:PackWeightsPass",
+    "sw-fuse-kernels": "shapewise.passes.fuse_kernels:FuseKernelsPass",
     "sw-lower-to-loops": "shapewise.passes.lower_to_loops:LowerToLoopsPass",
     "sw-widen-indices": "shapewise.passes.widen_indices:WidenIndicesPass",
     "sw-pipeline": "shapewise.passes.pipeline:PipelinePass",

@@ -9,6 +9,7 @@ from shapewise.lowering.kernels.rows.ops import ROWS
 
 FAMILIES = (ATTENTION, PRODUCT, ROWS)
 RULES: dict[type[SwOp], OpRules] = {op: rules for family in FAMILIES for op, rules in family.ops.items()}
+FAMILY_OF: dict[type, Family] = {op: family for family in FAMILIES for op in family.ops}
 _BY_KIND = {kind: family for family in FAMILIES for kind in family.kinds}
 
 

@@ -1,17 +1,15 @@
 """What each tensor of a function becomes: its sizes, and the view that holds it."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import element_of
-from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.glue import ReshapeOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
-from shapewise.dialects.sizes import Dim, Sizes
 from shapewise.lowering.formats.pack import pack
 from shapewise.lowering.formats.registry import pack_array
 from shapewise.lowering.kernels.ports import Sink, Source
@@ -24,24 +22,6 @@ from shapewise.lowering.loops.views import View
 OpT = TypeVar("OpT", bound=SwOp)
 
 
-class CheckedSizes(Sizes):
-    """Runs a shape rule on indices: what it cannot decide becomes a check in the IR."""
-
-    def __init__(self, b: Builder, op: SwOp) -> None:
-        self.b, self.op = b, op
-
-    def equal(self, a: Dim, b: Dim) -> Any:
-        return self.b.equal(a, b)
-
-    def select(self, condition: Any, a: Dim, b: Dim) -> Dim:
-        return self.b.select(condition, a, b)
-
-    def require(self, condition: Any, message: str, *sizes: Dim) -> None:
-        if condition is False and all(isinstance(size, int) for size in sizes):
-            raise ShapewiseError(message.format(*sizes))
-        self.b.check(condition, f"{self.op.name}: {message}", *sizes)
-
-
 class Values:
     def __init__(self, b: Builder) -> None:
         self.b = b
@@ -51,7 +31,8 @@ class Values:
         """The shape that each buffer was allocated with."""
         self.prepared: dict[Hashable, Rows] = {}
         """Rows that a kernel has converted for one product, and that others may share."""
-        self._destinations: dict[SSAValue, View] = {}
+        self.destinations: dict[SSAValue, View] = {}
+        """Where values are to be written that have not been computed yet."""
         self._packed: dict[tuple[SSAValue, Panels], View] = {}
 
     def __getitem__(self, value: SSAValue) -> View:
@@ -90,10 +71,13 @@ class Values:
 
     def destination(self, value: SSAValue) -> View:
         """A new buffer, laid out so that the transposes and reshapes that follow need no copy."""
-        if value in self._destinations:
-            return self._destinations[value]
+        if value in self.destinations:
+            return self.destinations[value]
         chain = [value]
-        while isinstance(user := chain[-1].get_user_of_unique_use(), TransposeOp | ReshapeOp):
+        while (
+            isinstance(user := chain[-1].get_user_of_unique_use(), TransposeOp | ReshapeOp)
+            and user.source is chain[-1]
+        ):
             chain.append(user.output)
         view = None
         for link in reversed(chain):
@@ -102,12 +86,12 @@ class Values:
                 view = view.permuted(*sorted(range(len(view.shape)), key=user.permutation.__getitem__))
             elif view:
                 view = view.reshaped(self.shapes[link])
-            self._destinations[link] = view = view or self._allocate(link)
-        return self._destinations[value]
+            self.destinations[link] = view = self.destinations.get(link) or view or self._allocate(link)
+        return self.destinations[value]
 
     def already_written(self, value: SSAValue) -> View | None:
         """The result of a reshape, if the op before it wrote straight into its buffer."""
-        view, source = self._destinations.get(value), self[value.owner.operands[0]]  # type: ignore[union-attr]
+        view, source = self.destinations.get(value), self[value.owner.operands[0]]  # type: ignore[union-attr]
         return view if view and view.buffer is source.buffer else None
 
     def _allocate(self, value: SSAValue, layout: Panels | None = None) -> View:

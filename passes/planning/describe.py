@@ -1,14 +1,15 @@
 """Reading a `Problem` off the IR."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import element_of
-from shapewise.dialects.signature import infer_shapes
+from shapewise.dialects.signature import LOOPS, entry_function, infer_shapes
 from shapewise.dialects.sizes import UNKNOWN, Shape, shape_of
 from shapewise.lowering.kernels.attention.describe import attention_problem
 from shapewise.lowering.kernels.families import RULES
@@ -20,6 +21,14 @@ ASSUMED_SIZE = 64
 Shapes = Mapping[SSAValue, Shape]
 
 
+def real_shapes(module: ModuleOp, given: Sequence[Shape] | None) -> Shapes:
+    """The shapes of a call with arguments of these shapes, in every function that it reaches."""
+    if given is None or LOOPS in (entry := entry_function(module)).attributes:
+        return {}
+    declared = (shape_of(value.type) for value in entry.args)
+    return infer_shapes(entry, [shape if UNKNOWN in own else own for own, shape in zip(declared, given)])
+
+
 def planning_shapes(function: FuncOp, real: Shapes | None) -> Shapes:
     """The shape of each value, with a bucket or an assumption in place of each `?`."""
     declared = infer_shapes(function, [shape_of(value.type) for value in function.args])
@@ -27,7 +36,7 @@ def planning_shapes(function: FuncOp, real: Shapes | None) -> Shapes:
     def planned(value: SSAValue, axis: int) -> int:
         if (size := declared[value][axis]) is not UNKNOWN:
             return int(size)
-        return bucket(real[value][axis]) if real else ASSUMED_SIZE
+        return bucket(real[value][axis]) if real and value in real else ASSUMED_SIZE
 
     return {
         value: tuple(planned(value, axis) for axis in range(len(shape))) for value, shape in declared.items()

@@ -17,6 +17,7 @@ from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lowering.kernels.problem import bucket
 from shapewise.machine.target import find_target
+from shapewise.passes.fuse_kernels import fuse_module
 from shapewise.passes.pipeline import loop_passes, tensor_passes
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.policies import Policy
@@ -91,6 +92,7 @@ class Variants:
         plan_module(module, policy, threads, self._target, [layout.shape for layout in layouts])
         for stage in tensor_passes():
             stage.apply(Context(), module)
+        fuse_module(module, policy, threads, [layout.shape for layout in layouts])
         for op in module.walk():
             op.attributes.pop("reason", None)  # its estimates would make equal code look different
         return module

@@ -1,64 +1,65 @@
-"""Lowering the glue. Changes of shape become views wherever strides can express them."""
+"""The ops that run a row at a time. Each alone is a chain of one."""
 
-import operator
-from dataclasses import replace
-
-from shapewise.dialects.glue import LayoutOp, PadOp, SliceOp, TransposeOp
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp
 from shapewise.dialects.plan import KERNELS, Plan
-from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
-from shapewise.lowering.kernels.attention.scoring import Scoring
+from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.lowering.kernels.anatomy import joins_rows
 from shapewise.lowering.kernels.family import Family, OpRules
-from shapewise.lowering.kernels.problem import Kind, Problem
-from shapewise.lowering.kernels.rows.describe import describe_rows, describe_softmax
-from shapewise.lowering.kernels.rows.elementwise import copy, elementwise, fill_with_zeros
-from shapewise.lowering.kernels.rows.softmax import softmax
+from shapewise.lowering.kernels.problem import Kind
+from shapewise.lowering.kernels.rows.chain import chain, copy
+from shapewise.lowering.kernels.rows.describe import (
+    describe_elementwise,
+    describe_reduce,
+    describe_rows,
+    describe_softmax,
+)
+from shapewise.lowering.kernels.rows.work import rows_work
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.kernels.work import Work, elementwise_work, softmax_work
-from shapewise.lowering.loops.buffers import temporary
-from shapewise.lowering.loops.views import row_major
-from shapewise.machine.target import Target
-
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+from shapewise.lowering.loops.indices import Size, product
 
 
-def lower_softmax(values: Values, op: SoftmaxOp, plan: Plan) -> None:
-    softmax(values.b, values[op.source], values.define(op.result), plan.threads, Scoring())
-
-
-def lower_elementwise(values: Values, op: ElementwiseOp, plan: Plan) -> None:
-    elementwise(
-        values.b, _ARITHMETIC[op.kind], values[op.a], values[op.b], values.define(op.result), plan.threads
+def lower_alone(values: Values, op: SwOp, plan: Plan) -> None:
+    out = values.define(op.output)
+    chain(
+        values, op.name.removeprefix("sw."), [op], {op.output: out}, max(0, len(out.shape) - 1), plan.threads
     )
 
 
-def lower_layout(values: Values, op: LayoutOp) -> None:
-    b, source, shape = values.b, values[op.source], values.shapes[op.result]
-    if isinstance(op, PadOp):
-        fill_with_zeros(b, out := values.define(op.result))
-        copy(b, source, out.window(op.corner, source.shape))
-    elif isinstance(op, SliceOp):
-        values.views[op.result] = source.window(op.corner, shape)
-    elif isinstance(op, TransposeOp):
-        values.views[op.result] = source.permuted(*op.permutation)
-    elif view := values.already_written(op.result) or source.reshaped(shape):
-        values.views[op.result] = view
-    else:
-        copy(b, source, dense := temporary(b, source.shape, source.element))
-        values.views[op.result] = replace(dense, shape=shape, strides=row_major(shape))
+def lower_concat(values: Values, op: ConcatOp, plan: Plan) -> None:
+    if joins_rows(op):
+        lower_alone(values, op, plan)
+        return
+    out = values.define(op.result)
+    corner: list[Size] = [0] * len(out.shape)
+    for part in map(values.__getitem__, op.parts):
+        copy(values.b, part, out.window(corner, part.shape), "concat")
+        corner[op.axis] += part.shape[op.axis]
 
 
-def _work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
-    count = softmax_work if problem.op is Kind.SOFTMAX else elementwise_work
-    return [count(problem.sizes["rows"], problem.sizes["columns"], target)]
+def guard_ids(values: Values, op: GatherOp) -> None:
+    b, ids, rows = values.b, values[op.ids], values.shapes[op.table][0]
+    with b.loop(0, product(ids.shape)) as number:
+        entry = ids[b.unravel(number, ids.shape)].with_unit_axis(0).load_index(0)
+        b.check(
+            (entry >= -rows) & (entry < rows),
+            f"{op.name}: id {{}} is out of range for {{}} rows",
+            entry,
+            rows,
+        )
 
 
 ROWS = Family(
     kinds=(Kind.SOFTMAX, Kind.ELEMENTWISE),
     ops={
-        SoftmaxOp: OpRules(describe_softmax, lower_softmax),
-        ElementwiseOp: OpRules(describe_rows, lower_elementwise),
+        SoftmaxOp: OpRules(describe_softmax, lower_alone),
+        ElementwiseOp: OpRules(describe_elementwise, lower_alone),
+        ReduceOp: OpRules(describe_reduce, lower_alone),
+        IotaOp: OpRules(describe_rows, lower_alone),
+        GatherOp: OpRules(describe_rows, lower_alone, guard_ids),
+        ConcatOp: OpRules(describe_rows, lower_concat),
     },
     kernels=lambda problem, fused: KERNELS,
     plans=lambda problem, target, threads: [Plan(False, 1, "rowwise")],
-    work=_work,
+    work=rows_work,
 )

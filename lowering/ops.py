@@ -1,0 +1,137 @@
+"""Lowering the ops of a function in turn: the guards first, then a view, a kernel or a call for each."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.calls import callee_of
+from shapewise.dialects.constants import is_constant
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.glue import LayoutOp
+from shapewise.dialects.signature import infer_shapes, returned, symbolic_shapes
+from shapewise.lowering.checked_sizes import CheckedSizes
+from shapewise.lowering.fusions import lower_fusion
+from shapewise.lowering.kernels.families import RULES
+from shapewise.lowering.kernels.rows.chain import copy
+from shapewise.lowering.kernels.values import Values
+from shapewise.lowering.layouts import lower_layout
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.views import View
+from shapewise.lowering.reuse import Routines, inputs_of, same_view, structure
+
+
+class OpLowering:
+    def __init__(self, b: Builder) -> None:
+        self.b, self._routines, self._symbols = b, Routines(b), cache(symbolic_shapes)
+
+    def lower_body(self, function: FuncOp, values: Values) -> None:
+        """`values` has all the function's shapes, and the views of its arguments."""
+        *body, _ = function.body.block.ops
+        ops = [op for op in body if not is_constant(op)]
+        guarded = [
+            inner for op in ops for inner in _members(op) if type(inner) in RULES and RULES[type(inner)].guard
+        ]
+        # Integers that are given, or only moved, are checked before any kernel, so an error writes nothing.
+        for op in ops:
+            if (
+                isinstance(op, LayoutOp)
+                and not element_of(op.output).is_float
+                and _is_ready(op.source, values)
+            ):
+                self._lower(op, values, function)
+        for op in list(guarded):
+            if all(element_of(value).is_float or _is_ready(value, values) for value in op.operands):
+                self._guard(op, values)
+                guarded.remove(op)
+
+        structures = {op: structure(op) for op in ops if isinstance(op, FusionOp) or type(op) in RULES}
+        repeats = Counter(structures.values())
+        for op in ops:
+            for inner in (inner for inner in _members(op) if inner in guarded):
+                self._guard(inner, values)
+            if isinstance(op, CallOp):
+                self._call(op, values)
+            elif repeats[structures.get(op)] > 1 and _stands_alone(op, values):
+                self._reuse(op, structures[op], values, function)
+            elif op.results[0] not in values.views:
+                self._lower(op, values, function)
+
+    def _guard(self, op: SwOp, values: Values) -> None:
+        self.b.scopes.location = op.location
+        if guard := RULES[type(op)].guard:
+            guard(values, op)
+
+    def _lower(self, op: Operation, values: Values, function: FuncOp) -> None:
+        self.b.scopes.location = op.location
+        if isinstance(op, LayoutOp):
+            values.views[op.result] = lower_layout(values, op)
+        elif isinstance(op, FusionOp):
+            lower_fusion(values, op, self._symbols(function))
+        elif (
+            isinstance(op, SwOp) and type(op) in RULES
+        ):  # not sw.pack: its users pack, with their own threads
+            assert op.plan is not None
+            RULES[type(op)].emit(values, op, op.plan)
+
+    def _reuse(self, op: Operation, what: Hashable, values: Values, function: FuncOp) -> None:
+        def lower(inner: Values) -> None:
+            inner.shapes = values.shapes
+            self._lower(op, inner, function)
+
+        self._as_routine(op, what, values, inputs_of(op), op.results, lower)
+
+    def _call(self, op: CallOp, values: Values) -> None:
+        callee = callee_of(op)
+
+        def lower(inner: Values) -> None:
+            inner.shapes = infer_shapes(callee, [values.shapes[v] for v in op.operands], CheckedSizes(self.b))
+            self.lower_body(callee, inner)
+
+        self._as_routine(op, callee, values, callee.args, returned(callee), lower)
+
+    def _as_routine(
+        self,
+        op: Operation,
+        what: Hashable,
+        values: Values,
+        parameters: Sequence[SSAValue],
+        results: Sequence[SSAValue],
+        lower: Callable[[Values], None],
+    ) -> None:
+        """Inside, `parameters` stand for the op's inputs, and `results` for its own."""
+
+        def build(views: list[View]) -> None:
+            inner, outputs = Values(self.b), views[len(parameters) :]
+            inner.views |= zip(parameters, views)
+            inner.destinations |= zip(results, outputs)
+            lower(inner)
+            for value, out in zip(results, outputs):
+                if not same_view(inner[value], out):
+                    copy(self.b, inner[value], out)
+
+        self.b.scopes.location = op.location
+        views = [*map(values.__getitem__, inputs_of(op)), *map(values.define, op.results)]
+        self._routines.run(what, views, build)
+
+
+def _members(op: Operation) -> list[SwOp]:
+    return op.members if isinstance(op, FusionOp) else [op] if isinstance(op, SwOp) else []
+
+
+def _is_ready(value: SSAValue, values: Values) -> bool:
+    return value in values.views or (isinstance(value.owner, Operation) and is_constant(value.owner))
+
+
+def _stands_alone(op: Operation, values: Values) -> bool:
+    """Whether it shares no packing with other kernels, and no conversion of its rows."""
+    shared = (RULES[type(inner)].prologue(inner) for inner in _members(op) if type(inner) in RULES)
+    for value in filter(None, shared):
+        users = {use.operation for use in value.uses} - set(_members(op))
+        if any(type(user) in RULES and RULES[type(user)].prologue(user) is value for user in users):
+            return False
+    return all(value in values.views for value in inputs_of(op))
