@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, SymbolRefAttr, UnitAttr
-from xdsl.dialects.func import FuncOp
-from xdsl.traits import SymbolTable
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
+from xdsl.dialects.func import CallOp, FuncOp
 
 from shapewise.dialects import signature
+from shapewise.dialects.calls import callee_of
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.dialects.options import to_attribute
@@ -84,8 +84,8 @@ class Variants:
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
     ) -> ModuleOp:
         """A copy of the entry function and its callees, planned and taken through the tensor passes."""
-        function, *callees = (original.clone() for original in with_callees(self.function))
-        module = ModuleOp([function, *callees], dict(self.module.attributes))
+        *callees, function = (original.clone() for original in with_callees(self.function))
+        module = ModuleOp([*callees, function], dict(self.module.attributes))
         if self._is_lowered:
             return module
         annotate(function, self.arguments, layouts, constants)
@@ -116,16 +116,9 @@ def lowered(module: ModuleOp) -> FuncOp:
 
 
 def with_callees(entry: FuncOp) -> list[FuncOp]:
-    """The function, then those that it calls, however indirectly."""
-    found = [entry]
-    for function in found:
-        for op in function.walk():
-            for reference in op.properties.values():
-                is_symbol = isinstance(reference, SymbolRefAttr)
-                callee = SymbolTable.lookup_symbol(entry, reference) if is_symbol else None
-                if isinstance(callee, FuncOp) and callee not in found:
-                    found.append(callee)
-    return found
+    """The functions that it calls, however indirectly, each before its callers; then itself."""
+    callees = dict.fromkeys(callee_of(op) for op in entry.body.block.ops if isinstance(op, CallOp))
+    return [*dict.fromkeys(function for callee in callees for function in with_callees(callee)), entry]
 
 
 def annotate(
