@@ -1,13 +1,14 @@
 """Products with int8 activations. A block's sum is an exact integer, so a row's bits depend on no tile."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from shapewise.dialects.elements import F32, I8, I16, I32
 from shapewise.dialects.panels import round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.format import EACH_BYTE, QUAD, Factors, Format
 from shapewise.lowering.formats.weights import PackedWeights
-from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile, accumulate
+from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
     RUNS_PER_STREAM,
@@ -28,6 +29,7 @@ from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
 _LARGEST_BYTE, _LARGEST_SHORT = I8.limits[1], I16.limits[1]
 _STEPS_UNROLLED = 8
+_STEPS_IN_A_TALL_TILE = 2  # LLVM overlaps more than this until the sums spill
 _RUNS_PER_STAGE = 2
 
 
@@ -80,10 +82,11 @@ class Integer(Multiplier[PackedWeights]):
             b.target.profile.prefetch["streamed_bytes"],
         )
         panels = columns[:: weights.width // b.lanes]
-        unroll = (
-            _STEPS_UNROLLED if len(tile.x) == 1 else 2
-        )  # a taller tile has no registers for overlapping its steps
-        with b.loop(block.start // self.size, (block.start + block.depth) // self.size) as number:
+        unroll = _STEPS_UNROLLED if len(tile.x) == 1 else _STEPS_IN_A_TALL_TILE
+        with (
+            self.totals(block, tile) as totals,
+            b.loop(block.start // self.size, (block.start + block.depth) // self.size) as number,
+        ):
             readers = [self.quads(column, number) for column in columns]
 
             def prefetch(quad: Size) -> None:
@@ -95,9 +98,7 @@ class Integer(Multiplier[PackedWeights]):
             x = [row.after(number * quads) for row in tile.x]
             dots = self.sums(x, lambda j, quad: readers[j](quad), quads, unroll, prefetch)
             row_factors = [row.after(weights.depth // QUAD + 2 * number) for row in tile.x]
-            self.add_scaled(
-                block, tile, dots, row_factors, [self.factors(column, number) for column in columns]
-            )
+            _add_scaled(totals, dots, row_factors, [self.factors(column, number) for column in columns])
 
     def quads(self, column: Size, number: Size) -> Callable[[Size], Vec]:
         quads = self.weights.quads(column, number)
@@ -143,18 +144,29 @@ class Integer(Multiplier[PackedWeights]):
                     total.value = total.value.plus_dot(part, part.like(1))
         return [[total.value for total in row] for row in totals]
 
-    def add_scaled(
-        self, block: Block, tile: RowTile, dots: Tile, row_factors: Sequence[View], columns: Sequence[Factors]
-    ) -> None:
-        for sums, parts, factors in zip(tile.sums, dots, row_factors):
-            row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
-            for at, part, (scale, zero, minimum) in zip(self.offsets(block), parts, columns):
-                # Every term is an integer below 2^24, so f32 loses nothing here.
-                exact = (row_sum.like(zero) * -1).fma(row_sum, part.to(F32)) if zero else part.to(F32)
-                if minimum:
-                    accumulate(sums, at, row_sum.fma(minimum, exact * scale), row_scale)
-                else:
-                    accumulate(sums, at, exact * row_scale, scale)
+    @contextmanager
+    def totals(self, block: Block, tile: RowTile) -> Iterator[list[list[Variable]]]:
+        """The tile's f32 sums, out of memory while a cache block is added to them."""
+        totals = [[Variable(row.raw(at)) for at in self.offsets(block)] for row in tile.sums]
+        yield totals
+        for sums, row in zip(tile.sums, totals):
+            for at, total in zip(self.offsets(block), row):
+                sums.store(at, total.value)
+
+
+def _add_scaled(
+    totals: list[list[Variable]], dots: Tile, rows: Sequence[View], columns: Sequence[Factors]
+) -> None:
+    """`rows` start at the scale and the sum of each row's block."""
+    for row, parts, factors in zip(totals, dots, rows):
+        row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
+        for total, part, (scale, zero, minimum) in zip(row, parts, columns):
+            # Every term is an integer below 2^24, so f32 loses nothing here.
+            exact = (row_sum.like(zero) * -1).fma(row_sum, part.to(F32)) if zero else part.to(F32)
+            if minimum:
+                total.value = row_sum.fma(minimum, exact * scale).fma(row_scale, total.value)
+            else:
+                total.value = (exact * row_scale).fma(scale, total.value)
 
 
 class StagedInteger(Integer):
@@ -218,14 +230,14 @@ class StagedInteger(Integer):
 
     def multiply(self, block: Block, tile: RowTile) -> None:
         b, steps = self.b, self.size // self.per_word
-        with b.loop(0, block.depth // self.size) as i:
+        with self.totals(block, tile) as totals, b.loop(0, block.depth // self.size) as i:
             self._prefetch_next_panel(block, tile, i)
             x = [row.after(i * steps) for row in tile.x]
-            dots = self.sums(x, lambda j, step: self.words[i, step].raw(j * b.lanes), steps, 2)
-            row_factors = [row.after(self.tiling.depth_step // self.per_word + 2 * i) for row in tile.x]
-            self.add_scaled(
-                block, tile, dots, row_factors, [self._staged(i, at) for at in self.offsets(block)]
+            dots = self.sums(
+                x, lambda j, step: self.words[i, step].raw(j * b.lanes), steps, _STEPS_IN_A_TALL_TILE
             )
+            row_factors = [row.after(self.tiling.depth_step // self.per_word + 2 * i) for row in tile.x]
+            _add_scaled(totals, dots, row_factors, [self._staged(i, at) for at in self.offsets(block)])
 
     def _staged(self, i: Size, lane: Size) -> Factors:
         views = (self.staged_factors[i, slot] for slot in range(len(self.kinds)))

@@ -54,8 +54,8 @@ def _wide_plans(fused: bool, rows: int, columns: int, target: Target, threads: i
 
 
 def _staged_integer_plans(rows: int, columns: int, target: Target, threads: int) -> Iterator[Plan]:
-    height = target.tile_height(2)
-    for most in (16, 32):
+    height = target.registers // 4
+    for most in (24, 48):
         block_rows = height * even_tile(ceil_div(rows, height), most)
         for block in {_even_block(columns, widest, threads) for widest in (_NARROW_BLOCK, 256)}:
             yield Plan(True, 1, ProductKernel.DIRECT, height, max(block_rows, 2 * height), block)
