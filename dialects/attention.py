@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xdsl.dialects.builtin import MemRefType, NoneAttr, ShapedType
+from xdsl.dialects.builtin import MemRefType, NoneAttr
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -128,7 +128,7 @@ class CachedAttentionOp(HeadsOp):
         self.expect("beams", INTEGERS, rank=2)
         if self.keys is self.values:
             raise ShapewiseError("keys and values must be two caches")
-        if isinstance(self.offset.type, ShapedType) or element_of(self.offset) not in INTEGERS:
+        if shape_of(self.offset.type) or element_of(self.offset) not in INTEGERS:
             raise ShapewiseError(f"offset must be an index, not {self.offset.type}")
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:

@@ -4,7 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shapewise.api.functions import attention, cached_attention, grouped_matmul, matmul, qmatmul
+    from shapewise.api.functions import (
+        attention,
+        cached_attention,
+        gelu,
+        grouped_matmul,
+        layer_norm,
+        matmul,
+        qmatmul,
+        rms_norm,
+        silu,
+        softmax,
+    )
+    from shapewise.api.jit import jit
     from shapewise.api.packing import PackedWeights, pack_weights
     from shapewise.api.program import Program, compile
     from shapewise.dialects.errors import ShapewiseError
@@ -24,12 +36,18 @@ __all__ = [
     "attention",
     "cached_attention",
     "compile",
+    "gelu",
     "grouped_matmul",
+    "jit",
+    "layer_norm",
     "matmul",
     "pack_weights",
     "qmatmul",
+    "rms_norm",
     "set_num_threads",
     "set_policy",
+    "silu",
+    "softmax",
 ]
 _HOMES = (
     "dialects.errors",
@@ -40,6 +58,7 @@ _HOMES = (
     "api.program",
     "api.functions",
     "api.packing",
+    "api.jit",
 )
 
 

@@ -12,6 +12,7 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import Argument
 from shapewise.execution.dispatch import Dispatcher
 from shapewise.execution.variants import Variants
+from shapewise.graph import Traced
 from shapewise.machine.memory import require_memory
 from shapewise.passes.planning.policies import PolicySpec
 from shapewise.runtime.arguments import admit
@@ -94,3 +95,25 @@ def compile(
     variants = Variants(module, backend, target)
     bound = _copied_constants(variants.arguments, {} if constants is None else constants)
     return Program(Dispatcher(variants, policy, threads, bound))
+
+
+def dispatcher_of(
+    traced: Traced,
+    backend: str = "native",
+    policy: PolicySpec = None,
+    threads: int | None = None,
+    target: str = "host",
+) -> Dispatcher:
+    """For a finished graph, which is verified already. Its constants are bound as they are."""
+    variants = Variants(traced.module, backend, target)
+    bound = {
+        index: admit(argument, traced.constants[argument.name])
+        for index, argument in enumerate(variants.arguments)
+        if argument.name in traced.constants
+    }
+    return Dispatcher(variants, policy, threads, bound)
+
+
+def program_of(traced: Traced, *options: Any, **named: Any) -> Program:
+    """Takes the options of `dispatcher_of`."""
+    return Program(dispatcher_of(traced, *options, **named))

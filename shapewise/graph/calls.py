@@ -1,0 +1,56 @@
+"""Calls of one traced function from another, so that it is compiled once for all of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import MemRefType
+from xdsl.dialects.func import CallOp
+
+from shapewise.dialects.signature import infer_shapes, returned
+from shapewise.graph.builder import Graph
+from shapewise.graph.tensor import Size, Tensor, symbol_of
+
+
+class Callee:
+    """Declare its arguments with `like`, build on them, then `finish` it and `call` it at will."""
+
+    def __init__(self, caller: Graph) -> None:
+        self._caller = caller
+        self.graph = Graph(follows_python=caller.follows_python, assume_equal=caller.assume_equal)
+        self.graph.location, self.graph.callees = caller.location, caller.callees
+        self.results: Any = None
+        """For its front end to keep what the function returned."""
+        self._shapes: dict[Any, Any] = {}
+
+    def like(self, name: str, outer: Tensor) -> Tensor:
+        sizes = [repr(size) if isinstance(size, Size) else size for size in outer.shape]
+        is_cache = isinstance(outer.value.type, MemRefType)
+        return self.graph.argument(name, sizes, outer.element if is_cache else outer.value.type)
+
+    def finish(self, name: str, outputs: Sequence[Any]) -> None:
+        taken = {"main", *(callee.function.sym_name.data for callee in self._caller.callees.values())}
+        while name in taken:
+            name += "_"
+        self.function = self.graph.function(name, outputs)
+
+    def call(self, caller: Graph, given: Sequence[Tensor]) -> list[Tensor]:
+        """What the callee captured, its caller captures and passes on."""
+        inner = self.graph
+        captured = [caller.adopt(inner, name) for name in inner.captured]
+        operands = [
+            caller.cache(outer) if isinstance(argument.value.type, MemRefType) else caller.constant(outer)
+            for outer, argument in zip([*given, *captured], inner.arguments.values(), strict=True)
+        ]
+        # Sizes that the callee took to be equal are so for the caller too.
+        first: dict[Size, Any] = {}
+        for outer, argument in zip(operands, inner.arguments.values()):
+            for size, own in zip(map(symbol_of, outer.shape), argument.shape):
+                if isinstance(own, Size):
+                    caller.sizes.unify([first.setdefault(own, size), size])
+        symbols = tuple(tuple(map(symbol_of, operand.shape)) for operand in operands)
+        if (caller, symbols) not in self._shapes:
+            shapes = infer_shapes(self.function, symbols, caller.sizes)
+            self._shapes[caller, symbols] = [shapes[value] for value in returned(self.function)]
+        types = self.function.function_type.outputs.data
+        op = caller.append(CallOp(self.function.sym_name.data, [x.value for x in operands], types))
+        return list(map(caller.tensor, op.results, self._shapes[caller, symbols]))

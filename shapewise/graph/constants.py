@@ -1,0 +1,53 @@
+"""How Python and NumPy values enter a graph: their elements, and small ones as `arith.constant`."""
+
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import builtin
+from xdsl.ir import Operation
+
+from shapewise.dialects.elements import ELEMENTS, F32, I32, I64, Array, Element
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.machine.memory import require_memory
+
+# Reversed, so that i8 and i64 win over i4 and index, which share their dtypes.
+_BY_DTYPE = {element.dtype_name: element for element in reversed(ELEMENTS.values())} | {"float64": F32}
+_known: dict[Any, Element] = {}
+
+
+def element_named(dtype: Any) -> Element:
+    """The element for anything that `numpy.dtype` takes. There is no f64, so it stands for f32."""
+    if isinstance(dtype, Element):
+        return dtype
+    if dtype not in _known:
+        try:
+            _known[dtype] = _BY_DTYPE[np.dtype(dtype).name]
+        except (KeyError, TypeError):
+            name = getattr(dtype, "__name__", dtype)
+            raise ShapewiseError(f"dtype {name} is not supported; floats are f32, f16 and bf16") from None
+    return _known[dtype]
+
+
+def copied(array: Array, element: Element) -> Array:
+    require_memory(array.size * element.size, "copying a captured array")
+    return np.array(array, element.dtype, order="C")
+
+
+def number_as(number: Any, element: Element) -> Array:
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(float(number) if element.is_float else number, element.dtype)
+    except (OverflowError, ValueError):
+        raise ShapewiseError(f"{number} does not fit in {element}") from None
+
+
+def constant_op(array: Array, element: Element, as_scalar: bool) -> Operation:
+    """A constant of rank 0. A scalar reads better, where the op takes one and arith has the type."""
+    from xdsl.dialects.arith import ConstantOp  # late: most one-op programs never need this dialect
+
+    if as_scalar and element is F32 and np.isfinite(array):
+        return ConstantOp(builtin.FloatAttr(float(array), builtin.f32))
+    if as_scalar and element in (I32, I64):
+        return ConstantOp(builtin.IntegerAttr(int(array), element.bits))
+    tensor_type: Any = builtin.TensorType(element.type, [])
+    return ConstantOp(builtin.DenseIntOrFPElementsAttr(tensor_type, builtin.BytesAttr(array.tobytes())))

@@ -1,0 +1,195 @@
+"""NumPy's functions that make arrays, and those that rearrange whole ones."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, TransposeOp
+from shapewise.dialects.sizes import Shape
+from shapewise.graph.pointwise import alike, astype, tensor_in
+from shapewise.graph.tensor import RULES, Size, Symbolic, Tensor, graph_of, implements, is_natural, symbol_of
+
+
+def listed(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, Sequence | np.ndarray) else (values,)
+
+
+def axes_of(x: Tensor, axes: Any, rank: int | None = None) -> tuple[int, ...]:
+    rank = x.ndim if rank is None else rank
+    try:
+        return np.lib.array_utils.normalize_axis_tuple(listed(axes), rank)
+    except (TypeError, ValueError):
+        raise x.graph.error(f"axis {axes} does not name distinct axes of an array of rank {rank}") from None
+
+
+def _shape(graph: Any, sizes: Any, least: int = 0) -> Shape:
+    shape = tuple(int(size) if isinstance(size, Integral) else size for size in listed(sizes))
+    if not all(isinstance(size, Size) or (isinstance(size, int) and size >= least) for size in shape):
+        raise graph.error(f"{sizes} is no shape")
+    return shape
+
+
+def made_by(x: Tensor, kind: type) -> tuple[Any, Tensor]:
+    """The op of this kind that gave x, and its source; or None and x."""
+    op: Any = x.value.owner
+    return (op, x.graph.tensors[op.operands[0]]) if isinstance(op, kind) else (None, x)
+
+
+@implements(np.reshape)
+def reshape(a: Tensor, shape: Any) -> Tensor:
+    graph, sizes = a.graph, _shape(a.graph, shape, least=-1)
+    if (open_sizes := sizes.count(-1)) == 1 and (rest := -math.prod(sizes)) != 0:
+        sizes = tuple(a.size // rest if size == -1 else size for size in sizes)
+    is_wrong = isinstance(difference := a.size - math.prod(sizes), int) and difference
+    if open_sizes > 1 or any(isinstance(size, Tensor) or size == -1 for size in sizes) or is_wrong:
+        raise graph.error(f"cannot reshape {list(a.shape)} into {list(listed(shape))}")
+    # Only a reshape that cannot fail may be skipped.
+    op, source = made_by(a, ReshapeOp)
+    a = source if op and source.size == a.size else a
+    if sizes == a.shape:
+        return a
+    if sum(isinstance(size, Size) for size in sizes) == 1 and difference == 0 and 0 not in sizes:
+        return graph.add(ReshapeOp, a, shape=sizes)
+    return graph.add_sized(ReshapeOp, a, shape=sizes)
+
+
+@implements(np.transpose)
+def transpose(a: Tensor, axes: Any = None) -> Tensor:
+    order = axes_of(a, range(a.ndim)[::-1] if axes is None else axes)
+    if len(order) != a.ndim:
+        raise a.graph.error(f"transpose needs each of the {a.ndim} axes once, not {axes}")
+    op, a = made_by(a, TransposeOp)
+    order = tuple(op.permutation[axis] for axis in order) if op else order
+    return a if order == tuple(range(a.ndim)) else a.graph.add(TransposeOp, a, permutation=order)
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
+    (i,), (j,) = axes_of(a, axis1), axes_of(a, axis2)
+    return transpose(a, [{i: j, j: i}.get(axis, axis) for axis in range(a.ndim)])
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
+    sources, destinations = axes_of(a, source), axes_of(a, destination)
+    if len(sources) != len(destinations):
+        raise a.graph.error("moveaxis needs as many destinations as sources")
+    moved, rest = dict(zip(destinations, sources)), (axis for axis in range(a.ndim) if axis not in sources)
+    return transpose(a, [moved[axis] if axis in moved else next(rest) for axis in range(a.ndim)])
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Tensor, axis: Any) -> Tensor:
+    rank, old = a.ndim + len(listed(axis)), iter(a.shape)
+    new = axes_of(a, axis, rank)
+    return reshape(a, [1 if i in new else next(old) for i in range(rank)])
+
+
+@implements(np.squeeze)
+def squeeze(a: Tensor, axis: Any = None) -> Tensor:
+    if axis is None and any(isinstance(size, Size) for size in a.shape):
+        raise a.graph.error("squeeze needs an axis, since a dynamic size may or may not be 1")
+    gone = [i for i, size in enumerate(a.shape) if size == 1] if axis is None else axes_of(a, axis)
+    return reshape(a, [size for i, size in enumerate(a.shape) if i not in gone])
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any) -> Tensor:
+    graph = graph_of(array, *listed(shape))
+    x, sizes = tensor_in(graph, array), _shape(graph, shape)
+    return x if sizes == x.shape else graph.add_sized(BroadcastOp, x, shape=sizes)
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Tensor:
+    parts = alike(*arrays)
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
+    first, (axis,) = parts[0], axes_of(parts[0], axis)
+    return first if len(parts) == 1 else first.graph.add(ConcatOp, *parts, axis=axis)
+
+
+@implements(np.stack)
+def stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+    return concatenate([expand_dims(part, axis) for part in alike(*arrays)], axis)
+
+
+@implements(np.repeat)
+def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+    if not isinstance(repeats, Integral | Size):
+        raise a.graph.error("numpy.repeat can be traced only with one count for all")
+    a, axis = (reshape(a, -1), 0) if axis is None else (a, axes_of(a, axis)[0])
+    before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    copies = broadcast_to(expand_dims(a, axis + 1), (*before, size, repeats, *after))
+    return reshape(copies, (*before, size * repeats, *after))
+
+
+@implements(np.pad)
+def pad(array: Tensor, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
+    widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+    _shape(array.graph, [width for pair in widths for width in pair])
+    if constant_values == 0 and all(isinstance(n, int) or not w[1] for n, w in zip(array.shape, widths)):
+        shape = tuple(size + sum(pair) for size, pair in zip(array.shape, widths))
+        return array.graph.add(PadOp, array, shape=shape, offsets=tuple(before for before, _ in widths))
+    for axis, pair in enumerate(widths):
+        shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in pair]
+        before, after = ([full(s, constant_values, array.dtype, like=array)] * bool(s[axis]) for s in shapes)
+        array = concatenate([*before, array, *after], axis)
+    return array
+
+
+@implements(np.asarray, np.array)
+def asarray(a: Any, dtype: Any = None, *, like: Symbolic) -> Tensor:
+    x = tensor_in(like.graph, a)
+    return x if dtype is None else astype(x, dtype)
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, like: Symbolic) -> Tensor:
+    if dtype is not None and isinstance(fill_value, int | float):
+        fill_value = like.graph.literal(fill_value, dtype, as_scalar=False)
+    return broadcast_to(asarray(fill_value, dtype, like=like), shape)
+
+
+@implements(np.full_like)
+def full_like(a: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
+    return full(a.shape, fill_value, a.dtype if dtype is None else dtype, like=a)
+
+
+@implements(np.arange)
+def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = None, *, like: Symbolic) -> Tensor:
+    graph, (start, stop) = like.graph, (0, start) if stop is None else (start, stop)
+    if graph_of(start, stop, step) is None and not all(isinstance(n, Integral) for n in (start, stop, step)):
+        return asarray(np.arange(start, stop, step), dtype, like=like)
+    if (
+        not all(isinstance(n, Integral | Size) for n in (start, stop))
+        or not isinstance(step, Integral)
+        or not step
+    ):
+        raise graph.error("arange takes integers and sizes; for a traced start, add it to arange(length)")
+    length = steps_between(start, stop, step)
+    counted = graph.iota(start, length) if step == 1 else graph.iota(0, length) * int(step) + start
+    return asarray(counted, dtype, like=like)
+
+
+def steps_between(start: Any, stop: Any, step: Any) -> Any:
+    """The length of that range. If only the call can tell that it would be negative, the call is refused."""
+    length = ((stop - start if step > 0 else start - stop) + (abs(step) - 1)) // abs(step)
+    return 0 if is_natural(-symbol_of(length)) else length if isinstance(length, Size) else int(length)
+
+
+for _value, _new, _alike in ((0.0, np.zeros, np.zeros_like), (1.0, np.ones, np.ones_like)):
+    RULES[_new] = lambda shape, dtype=None, order="C", *, like, fill=_value: full(
+        shape, fill, dtype, like=like
+    )
+    RULES[_alike] = lambda a, dtype=None, *, fill=_value: full_like(a, fill, dtype)
+RULES |= {
+    np.ravel: lambda a: reshape(a, -1),
+    np.copy: lambda a: a,
+    np.matrix_transpose: lambda x: swapaxes(x, -1, -2),
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+}

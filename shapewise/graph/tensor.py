@@ -1,0 +1,239 @@
+"""What traced code holds in place of arrays, dynamic sizes and packed weights.
+
+Operators and methods all lead to NumPy's functions, and those to the rules that the other modules
+of this package register with `implements`.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from numbers import Integral
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.elements import Element, element_of
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.sizes import Dim, Shape
+from shapewise.dialects.symbols import Symbol
+
+F = TypeVar("F", bound=Callable[..., Any])
+RULES: dict[Any, Callable[..., Any]] = {}
+_signature = cache(inspect.signature)
+
+
+def implements(*functions: Any) -> Callable[[F], F]:
+    """The rule for these NumPy functions. It takes their arguments, or some of them."""
+
+    def register(rule: F) -> F:
+        RULES.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+class NoAttribute(ShapewiseError, AttributeError):
+    """`hasattr` expects the one, and a user the other."""
+
+
+def _refusal(message: str) -> Any:
+    def refuse(self: Symbolic, *arguments: Any, **options: Any) -> NoReturn:
+        raise self.graph.error(message)
+
+    return refuse
+
+
+class Symbolic(NDArrayOperatorsMixin):
+    """Something whose value is not known until the call."""
+
+    graph: Any
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or options or ufunc not in RULES:
+            name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+            given = f" with {', '.join(options)}=" if options else ""
+            raise self.graph.error(f"numpy.{name}{given} cannot be traced")
+        return RULES[ufunc](*inputs)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        name = f"{function.__module__}.{function.__name__}"
+        if (rule := RULES.get(function)) is None:
+            raise self.graph.error(f"{name} cannot be traced")
+        if "like" in _signature(rule).parameters:
+            options = {key: value for key, value in options.items() if key != "device"} | {"like": self}
+        try:
+            _signature(rule).bind(*arguments, **options)
+        except TypeError as error:
+            raise self.graph.error(f"{name} cannot be traced with these arguments: {error}") from None
+        return rule(*arguments, **options)
+
+    def _new_value(self, other: Any) -> Any:
+        """`x += y` rebinds x, as it does for a number."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _new_value
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _new_value
+    __bool__ = _refusal("a traced value has no truth value until the call; use numpy.where")
+
+
+def _method(function: Any) -> Any:
+    return lambda self, *arguments, **options: self.__array_function__(
+        function, (), (self, *arguments), options
+    )
+
+
+class Tensor(Symbolic):
+    """A value of a graph. It behaves like a NumPy array that cannot be changed."""
+
+    def __init__(self, graph: Any, value: SSAValue, shape: Shape) -> None:
+        self.graph, self.value, self.shape = graph, value, shape
+        self.element: Element = element_of(value)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return math.prod(self.shape)
+
+    T = property(lambda self: self.transpose())
+    mT = property(lambda self: self.swapaxes(-1, -2))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return RULES[np.reshape](self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return RULES[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
+
+    astype, swapaxes, squeeze, repeat = map(_method, (np.astype, np.swapaxes, np.squeeze, np.repeat))
+    ravel, flatten, copy, take = map(_method, (np.ravel, np.ravel, np.copy, np.take))
+    sum, mean, var, std, clip, round = map(_method, (np.sum, np.mean, np.var, np.std, np.clip, np.round))
+    max, min, argmax, any, all = map(_method, (np.max, np.min, np.argmax, np.any, np.all))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return RULES[operator.getitem](self, index)
+
+    def __len__(self) -> int:
+        if not self.shape or isinstance(self.shape[0], Size):
+            raise self.graph.error(f"len() and loops need a static first axis, but the shape is {self.shape}")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        raise NoAttribute(*self.graph.error(f".{name} cannot be traced").args)
+
+    def __repr__(self) -> str:
+        return f"Tensor({list(self.shape)}, {self.element})"
+
+    __setitem__ = _refusal("a traced array cannot be assigned to; use numpy.where or numpy.concatenate")
+    __int__ = __float__ = __index__ = _refusal("a traced value is no Python number until the call")
+    __array__ = _refusal(
+        "a traced value cannot become a NumPy array; "
+        "to index a captured array with it, write numpy.asarray(table, like=ids)[ids]"
+    )
+
+
+_FOLDED: dict[Any, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.negative: operator.neg,
+    np.floor_divide: operator.floordiv,
+    np.remainder: lambda a, b: a - a // b * b,
+}
+_ORDERS = {np.less: (1, -1), np.less_equal: (1, 0), np.greater: (-1, -1), np.greater_equal: (-1, 0)}
+"""a < b means that b - a - 1 is at least 0, and so on."""
+
+
+class Size(Symbolic):
+    """A dynamic size. Integer arithmetic on it folds; beside a tensor it acts as a Python int."""
+
+    def __init__(self, graph: Any, symbol: Symbol) -> None:
+        self.graph, self._symbol = graph, symbol
+
+    @property
+    def symbol(self) -> Dim:
+        return self.graph.sizes.resolved(self._symbol)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and all(isinstance(x, Integral | Size) for x in inputs):
+            symbols = list(map(symbol_of, inputs))
+            is_division = ufunc in (np.floor_divide, np.remainder)
+            if ufunc in _FOLDED and not (is_division and not _divides(*symbols)):
+                return self.graph.size(_FOLDED[ufunc](*symbols))
+            if ufunc in _ORDERS:
+                sign, bias = _ORDERS[ufunc]
+                margin = (symbols[1] - symbols[0]) * sign + bias
+                if is_natural(margin) or is_natural(-1 - margin):
+                    return is_natural(margin)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __eq__(self, other: Any) -> Any:
+        """Whether two sizes are known to be equal, so that shapes can be compared."""
+        if isinstance(other, Tensor | np.ndarray):
+            return np.equal(self, other)
+        return isinstance(other, Integral | Size) and self.symbol == symbol_of(other)
+
+    def __ne__(self, other: Any) -> Any:
+        return np.not_equal(self, other) if isinstance(other, Tensor | np.ndarray) else not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.symbol)
+
+    def __repr__(self) -> str:
+        return repr(self.symbol)
+
+    __int__ = __float__ = __index__ = __array__ = _refusal(
+        "a dynamic size is no Python number until the call; "
+        "numpy.arange and numpy.full take one if they are given like=x"
+    )
+
+
+def symbol_of(size: Any) -> Dim:
+    return size.symbol if isinstance(size, Size) else operator.index(size)
+
+
+def is_natural(symbol: Dim) -> bool:
+    """Whether it is known not to be negative."""
+    return all(factor >= 0 for _, factor in symbol.terms) if isinstance(symbol, Symbol) else symbol >= 0
+
+
+def _divides(dividend: Dim, divisor: Dim) -> bool:
+    """Whether the quotient is a size: formulas divide only by positive integers."""
+    if isinstance(divisor, int):
+        return divisor > 0
+    return isinstance(dividend, Symbol) and dividend // divisor * divisor == dividend
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Packed weights in a graph: the operands that a product takes for them, and its attributes."""
+
+    graph: Any
+    shape: tuple[int, ...]
+    operands: Mapping[str, Tensor]
+    options: tuple[tuple[str, Any], ...]
+
+    def __getitem__(self, ids: Any) -> Tensor:
+        return RULES[Weights.__getitem__](self, ids)
+
+
+def graph_of(*values: Any) -> Any:
+    """The graph of the first value that is traced, or None."""
+    return next((value.graph for value in values if isinstance(value, Symbolic | Weights)), None)
