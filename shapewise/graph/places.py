@@ -1,5 +1,6 @@
 """Finding the line of the user's Python that is being traced."""
 
+import contextlib
 import os
 import sys
 from functools import lru_cache
@@ -13,9 +14,8 @@ Place: TypeAlias = tuple[str, int, int]
 """A file, a line and a column."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_NOT_THE_USERS = tuple(
-    os.path.join(*parts, "") for parts in ((_PACKAGE, "graph"), (_PACKAGE, "api"), np.__path__[:1])
-)
+_FOLDERS = (os.path.join(_PACKAGE, "graph"), os.path.join(_PACKAGE, "api"), os.path.dirname(np.__file__))
+_NOT_THE_USERS = (*(folder + os.sep for folder in _FOLDERS), contextlib.__file__)
 
 
 def users_place() -> Place | None:

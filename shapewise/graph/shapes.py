@@ -143,8 +143,8 @@ def pad(array: Tensor, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
 
 @implements(np.asarray, np.array)
 def asarray(a: Any, dtype: Any = None, *, like: Symbolic) -> Tensor:
-    x = tensor_in(like.graph, a)
-    return x if dtype is None else astype(x, dtype)
+    """Packed weights pass too, so that captured ones can be indexed."""
+    return like.graph.constant(a) if dtype is None else astype(tensor_in(like.graph, a), dtype)
 
 
 @implements(np.full)

@@ -95,14 +95,14 @@ def assert_as_numpy(traced, function, arrays):
 )
 @pytest.mark.parametrize("case", CASES)
 def test_as_numpy(case, backend, is_dynamic):
-    traced = sw.jit(CASES[case], backend=backend, dynamic=dict.fromkeys("xyi", [0] * is_dynamic))
+    traced = sw.jit(CASES[case], backend=backend, dynamic=dict.fromkeys("xyi", (0,) * is_dynamic))
     for rows in (5, 2):
         assert_as_numpy(traced, CASES[case], inputs(rows))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_ir_reads_back(case):
-    arrays, traced = inputs(5), sw.jit(CASES[case], backend="reference", dynamic=dict.fromkeys("xyi", [0]))
+    arrays, traced = inputs(5), sw.jit(CASES[case], backend="reference", dynamic=dict.fromkeys("xyi", (0,)))
     program = sw.compile(traced.ir(*arrays), "reference")
     assert [argument.name for argument in program.arguments[:3]] == ["x", "y", "i"]
     if len(program.arguments) == 3:
