@@ -6,11 +6,12 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, MemRefType, StringAttr, UnitAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import Rewriter
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
-from shapewise.dialects import signature, simd
+from shapewise.dialects import signature
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
-from shapewise.dialects.loops import SCALAR_OPS
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.sizes import ir_shape
 from shapewise.lowering.checked_sizes import CheckedSizes
@@ -47,7 +48,6 @@ def lower_function(function: FuncOp, target: Target) -> FuncOp:
     for value in last.operands:
         results.append(_result_buffer(values, value, results, last))
     block.add_op(ReturnOp(*results))
-    _erase_unused(block)
 
     lowered = FuncOp(function.sym_name.data, (block.arg_types, [r.type for r in results]), Region(block))
     lowered.location, lowered.attributes = (
@@ -63,6 +63,10 @@ def lower_function(function: FuncOp, target: Target) -> FuncOp:
         for i, a in enumerate(arguments)
     ]
     lowered.arg_attrs = ArrayAttr(map(DictionaryAttr, described)) if described else None
+    # The builder is eager: a transpose, for one, builds columns that nobody stores. One sweep finds them.
+    for op in list(block.walk(reverse=True, region_first=True)):
+        if op.results and is_trivially_dead(op):
+            Rewriter.erase_op(op)
     return lowered
 
 
@@ -79,14 +83,3 @@ def _result_buffer(values: Values, value: SSAValue, earlier: list[SSAValue], op:
             return view.buffer
     copy(values.b, view, out := temporary(values.b, view.shape, element))
     return out.buffer
-
-
-def _erase_unused(block: Block) -> None:
-    """The builder is eager: a transpose, for one, builds columns that nobody stores."""
-    removable = (*SCALAR_OPS, simd.PureOp, simd.LoadOp, simd.GatherOp, memref.AllocOp, memref.AllocaOp)
-    for op in reversed(list(block.ops)):
-        for region in op.regions:
-            for inner in region.blocks:
-                _erase_unused(inner)
-        if isinstance(op, removable) and op.results[0].first_use is None:
-            block.erase_op(op)

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
+from xdsl.transforms.dead_code_elimination import region_dce
 
 from shapewise.dialects.attention import AttentionOp
-from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.glue import ReshapeOp, TransposeOp
 from shapewise.dialects.signature import tensor_functions
 from shapewise.dialects.sizes import Shape, shape_of
 from shapewise.passes.groups import AttentionGroup, BiasGroup
 from shapewise.passes.patterns import Group, find_groups, is_fused
-from shapewise.passes.rewriting import Rewrite, erase_if_unused, tensor
+from shapewise.passes.rewriting import Rewrite, tensor
 
 
 def _reshaped(rewrite: Rewrite, value: SSAValue, shape: Shape) -> SSAValue:
@@ -67,16 +67,10 @@ def _biased_product(rewrite: Rewrite, group: BiasGroup) -> SSAValue:
 
 
 def _fuse(group: Group) -> None:
-    inputs = [value.owner for op in group.ops for value in op.operands]
     rewrite = Rewrite(group.ops[-1], origin=group.ops[0])
     rewrite.finish(
         _biased_product(rewrite, group) if isinstance(group, BiasGroup) else _attention(rewrite, group)
     )
-    for op in reversed(group.ops[:-1]):
-        erase_if_unused(op)
-    for owner in inputs:
-        if isinstance(owner, TransposeOp) or (isinstance(owner, Operation) and is_constant(owner)):
-            erase_if_unused(owner)
 
 
 @dataclass(frozen=True)
@@ -89,3 +83,4 @@ class FusePass(ModulePass):
             # Backwards, so that no group's operands have been replaced before its turn.
             for group in filter(is_fused, reversed(groups)):
                 _fuse(group)
+            region_dce(function.body)

@@ -21,6 +21,7 @@ from shapewise.passes.groups import AttentionGroup, BiasGroup, NotFusable, Value
 
 Group = AttentionGroup | BiasGroup
 
+_ARITHMETIC = ("add", "sub", "mul", "div")
 _MAX_STEPS = 6  # between the first product and the softmax
 
 
@@ -67,7 +68,7 @@ def _paths_to(op: SwOp, steps: int = _MAX_STEPS) -> Iterator[tuple[SwOp, ...]]:
     for value in op.operands:
         if isinstance(value.owner, MatmulOp):
             yield value.owner, op
-        elif isinstance(value.owner, ElementwiseOp) and steps:
+        elif isinstance(value.owner, ElementwiseOp) and value.owner.kind in _ARITHMETIC and steps:
             yield from ((*path, op) for path in _paths_to(value.owner, steps - 1))
 
 

@@ -4,6 +4,7 @@ This is the only pass that decides anything. Fusion, padding, tiles and threads 
 chosen together.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -18,8 +19,8 @@ from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.plan import MAX_THREADS, Plan, PlanAttr
-from shapewise.dialects.signature import tensor_functions
-from shapewise.dialects.sizes import Shape
+from shapewise.dialects.signature import arguments_of, tensor_functions
+from shapewise.dialects.sizes import UNKNOWN, Shape
 from shapewise.lowering.kernels.families import RULES, family_for
 from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.problem import Problem
@@ -49,6 +50,11 @@ def checked_threads(threads: object) -> int:
 def _kernel_ops(function: FuncOp) -> list[SwOp]:
     listed = (op.members if isinstance(op, FusionOp) else [op] for op in function.body.block.ops)
     return [op for ops in listed for op in ops if isinstance(op, SwOp) and type(op) in RULES]
+
+
+def _weight_bytes(function: FuncOp) -> int:
+    weights = (a for a in arguments_of(function) if (a.constant or a.panels) and UNKNOWN not in a.shape)
+    return sum(math.prod(a.stored_shape) * a.stored_element.size for a in weights)
 
 
 def _decide(
@@ -106,6 +112,7 @@ def plan_module(
         target = find_target(target, threads) if target else target_of(module, threads)
     policy, real, decisions = load_policy(policy, threads), real_shapes(module, shapes), []
     offers: dict[Problem, list[Candidate]] = {}
+    program_bytes = max(map(_weight_bytes, tensor_functions(module)), default=0)
     for function in tensor_functions(module):
         record_target(module, target)
         sizes = planning_shapes(function, real)
@@ -116,9 +123,8 @@ def plan_module(
             if op is ops[0]:
                 problem = describe(group_of.get(op, op), sizes)
                 if problem not in offers:
-                    offers[problem] = priced(
-                        problem, target, legal_plans(problem, target, threads or target.cores)
-                    )
+                    plans = legal_plans(problem, target, threads or target.cores)
+                    offers[problem] = priced(problem, target, plans, program_bytes)
                 chosen, candidates = _decide(ops, problem, offers[problem], policy, target, threads)
                 _record(ops, chosen.plan, chosen.reason)
                 decisions.append(

@@ -18,11 +18,6 @@ def tensor(shape: Shape, element: Element, panels: Panels | None = None) -> Attr
     return TensorType(element.type, ir_shape(shape), PanelsAttr.of(panels) if panels else NoneAttr())
 
 
-def erase_if_unused(op: Operation) -> None:
-    if op.parent and not any(result.first_use for result in op.results):
-        Rewriter.erase_op(op)
-
-
 @dataclass(frozen=True)
 class Rewrite:
     """Builds ops just before `old`, at the source location of `origin` or else of `old`."""

@@ -27,10 +27,10 @@ class Candidate(Plan):
         return replace(self, reason=str(reason))
 
 
-def priced(problem: Problem, target: Target, plans: list[Plan]) -> list[Candidate]:
+def priced(problem: Problem, target: Target, plans: list[Plan], program_bytes: int = 0) -> list[Candidate]:
     """The distinct plans, cheapest first."""
     candidates = [
-        Candidate(**plan.as_dict(), **estimate(problem, target, plan)._asdict())
+        Candidate(**plan.as_dict(), **estimate(problem, target, plan, program_bytes)._asdict())
         for plan in dict.fromkeys(plans)
     ]
     return sorted(candidates, key=lambda candidate: candidate.estimate)

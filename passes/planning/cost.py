@@ -16,15 +16,16 @@ class Cost(NamedTuple):
     waste: float
 
 
-def estimate(problem: Problem, target: Target, plan: Plan) -> Cost:
+def estimate(problem: Problem, target: Target, plan: Plan, program_bytes: int = 0) -> Cost:
+    """Weights come from as far away as all of a program's together must, though each alone would fit."""
     kernels = family_for(problem).work(problem, target, plan)
     computed = sum(kernel.computed for kernel in kernels)
     waste = max(0, 1 - sum(kernel.useful for kernel in kernels) / computed) if computed else 0
-    return Cost(priced_seconds(kernels, target, plan.threads), waste)
+    return Cost(priced_seconds(kernels, target, plan.threads, program_bytes * problem.is_product), waste)
 
 
-def priced_seconds(kernels: Sequence[Work], target: Target, threads: int) -> float:
-    per_byte = _per_byte(sum(kernel.footprint for kernel in kernels), target, threads)
+def priced_seconds(kernels: Sequence[Work], target: Target, threads: int, least_bytes: int = 0) -> float:
+    per_byte = _per_byte(max(least_bytes, sum(kernel.footprint for kernel in kernels)), target, threads)
     return sum(_nanoseconds(kernel, target, threads, per_byte) for kernel in kernels) / 1e9
 
 

@@ -3,6 +3,7 @@
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
+from xdsl.transforms.dead_code_elimination import region_dce
 
 from shapewise.dialects.attention import AttentionOp
 from shapewise.dialects.glue import PadOp, SliceOp, WindowOp
@@ -37,13 +38,11 @@ def fold_padding(function: FuncOp) -> None:
         cut = op.result.get_user_of_unique_use()
         if (
             isinstance(cut, SliceOp)
+            and not (cut.steps or cut.sizes)
             and _changes_only_the_head(cut)
             and _head_size(cut.result) == _head_size(v)
         ):
             op.operands[2] = v
             Rewriter.replace_value_with_new_type(op.result, cut.result.type)
             cut.result.replace_all_uses_with(op.result)
-            function.body.block.erase_op(cut)
-    for op in reversed(list(function.body.block.ops)):
-        if isinstance(op, PadOp) and not op.result.uses:
-            function.body.block.erase_op(op)
+    region_dce(function.body)

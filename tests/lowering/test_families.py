@@ -1,0 +1,54 @@
+"""Whatever part of an op is left out, a test here names it."""
+
+import numpy as np
+import pytest
+from counting import decision_for, multiply_adds
+from front_door import one_op
+from support import values
+
+from shapewise.dialects import simd
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp
+from shapewise.dialects.pointwise import FUNCTIONS
+from shapewise.dialects.products import PackOp
+from shapewise.dialects.sw import SW
+from shapewise.lowering.kernels.families import FAMILIES, RULES, family_for
+from shapewise.lowering.kernels.problem import Kind
+from shapewise.lowering.loops.pointwise import KINDS
+from shapewise.machine.target import find_target
+from shapewise.runtime.reference import glue
+from shapewise.runtime.reference.evaluator import MEANINGS
+
+COMPUTING = [op for op in SW.operations if issubclass(op, SwOp) and not issubclass(op, LayoutOp | PackOp)]
+
+
+@pytest.mark.parametrize("op", COMPUTING, ids=lambda op: op.name)
+def test_an_op_has_all_its_parts(op):
+    for rule in ("check_types", "infer_shape"):
+        assert getattr(op, rule) is not getattr(SwOp, rule), f"{op.name} has no {rule}"
+    assert op in RULES, (
+        f"{op.name} is in no family's `ops`: give it OpRules in lowering/kernels/FAMILY/ops.py"
+    )
+    only_moves = op in (ConcatOp, GatherOp, IotaOp)
+    assert only_moves or op in MEANINGS, f"{op.name} has no meaning in runtime/reference/evaluator.py"
+
+
+@pytest.mark.parametrize("kind", FUNCTIONS)
+def test_a_pointwise_function_has_all_its_parts(kind):
+    assert kind in KINDS, f"{kind} has no vector code in lowering/loops/pointwise.py"
+    assert kind in glue._FUNCTIONS, f"{kind} has no meaning in runtime/reference/glue.py"
+
+
+def test_each_kind_of_problem_has_one_family():
+    assert sorted(kind for family in FAMILIES for kind in family.kinds) == sorted(Kind)
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("shape", [(3, 21), (1, 9000), (700, 5)])
+def test_the_model_counts_what_a_row_kernel_multiplies(target, shape):
+    whole = f"{shape[0]}x{shape[1]}xf32"
+    text = one_op("elementwise", whole, 'kind = "mul"', a=whole, b=f"{shape[0]}x1xf32")
+    decision = decision_for(text, target)
+    (work,) = family_for(decision.problem).work(decision.problem, find_target(target), decision.chosen.plan)
+    executed = multiply_adds(text, target, simd.MulOp, a=values(shape), b=np.ones((shape[0], 1), np.float32))
+    assert executed == work.counts["multiply"] * find_target(target).lanes
