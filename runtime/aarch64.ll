@@ -3,7 +3,7 @@
 ; Round to nearest, trap on nothing, and flush subnormal f32 results and operands to zero.
 @kernel_mode = internal constant i64 u0x01000000
 
-define internal void @pause() {
+define internal void @pause() alwaysinline {
   call void @llvm.aarch64.hint(i32 1)
   ret void
 }

@@ -56,21 +56,31 @@ def for_target(text: str, target: Target) -> str:
     return f"{header}\n\n{text}\nattributes #0 = {{ {attributes} }}\n"
 
 
+@cache
+def _passes() -> Any:
+    """Kernels come vectorised, unrolled and hoisted, so a full pipeline would only double the compile time.
+
+    One manager serves every module, since llvmlite never frees one.
+    """
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    return passes
+
+
 @contextmanager
 def _optimized(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     machine = _machine(target.architecture, target.cpu, target.features)
     # A context of its own frees the module's types and constants with it.
     with llvm.create_context() as context, llvm.parse_assembly(for_target(text, target), context) as module:
         module.verify()
-        with llvm.create_pipeline_tuning_options(speed_level=1) as options:
-            # The kernels are vectorised and unrolled already.
-            options.loop_vectorization = options.slp_vectorization = False
-            options.loop_unrolling = options.loop_interleaving = False
-            with llvm.create_pass_builder(machine, options) as builder:
-                (passes := builder.getModulePassManager()).run(module, builder)
-                # llvmlite never frees a pass manager, which would cost 90 kB a compile.
-                llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
-                passes.detach()
+        with (
+            llvm.create_pipeline_tuning_options() as options,
+            llvm.create_pass_builder(machine, options) as builder,
+        ):
+            _passes().run(module, builder)
         yield machine, module
 
 

@@ -52,7 +52,7 @@ define internal i64 @nanoseconds() {
 }
 
 ; One step of a busy wait. Now and then it offers the core to whoever else wants it.
-define internal i1 @relax(i64 %spins) {
+define internal i1 @relax(i64 %spins) alwaysinline {
   call void @pause()
   %phase = and i64 %spins, 255
   %is_due = icmp eq i64 %phase, 255
@@ -256,7 +256,7 @@ done:
   ret void
 }
 
-define internal void @dispatch(%Job %job, i64 %tasks) {
+define internal void @dispatch(%Job %job, i64 %tasks) alwaysinline {
 entry:
   %runs = extractvalue %Job %job, 5
   %wants_help = icmp sgt i64 %runs, 1

@@ -3,7 +3,7 @@
 ; Round to nearest, trap on nothing, and flush subnormal results to zero.
 @kernel_mode = internal constant i64 u0x9F80
 
-define internal void @pause() {
+define internal void @pause() alwaysinline {
   call void @llvm.x86.sse2.pause()
   ret void
 }

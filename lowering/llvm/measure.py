@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from functools import reduce
 from typing import ClassVar
 
@@ -20,7 +21,11 @@ from shapewise.lowering.llvm.shared import Shared
 from shapewise.lowering.llvm.writer import Value, constant
 
 # Bytes are counted without sign, and saturate: a size that wrapped around could seem to fit.
-_COUNTING = {"uadd.sat": operator.add, "umul.fix.sat": operator.mul, "umax": max}
+_COUNTING: dict[str, Callable[[int, int], int]] = {
+    "uadd.sat": operator.add,
+    "umul.fix.sat": operator.mul,
+    "umax": max,
+}
 _MOST = 2**64 - 1
 _ZERO = constant("i64", 0)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import TypeAlias
 
 from xdsl.dialects import arith
@@ -145,7 +145,7 @@ def constant_part(size: Size) -> int:
     return size if isinstance(size, int) else size.constant
 
 
-@cache
+@lru_cache(4096)
 def integer_attribute(number: int, ir_type: IntegerType = i64) -> IntegerAttr:
     return IntegerAttr(number, ir_type)
 

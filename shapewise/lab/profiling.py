@@ -1,7 +1,6 @@
 """Where a program's time goes: each kernel beside its work, its floor and the cost model's estimate."""
 
 import json
-import math
 import time
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,15 +13,20 @@ from xdsl.ir import Operation
 
 import shapewise as sw
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.elements import Array, element_of
+from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import location_of
-from shapewise.dialects.signature import entry_function, infer_shapes, tensor_functions
+from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.signature import entry_function, infer_shapes, symbolic_shapes, tensor_functions
 from shapewise.execution.variants import Variants, lowered
 from shapewise.lab.samples import with_own_caches
 from shapewise.lab.units import duration
+from shapewise.lowering.kernels.anatomy import anatomy_of
+from shapewise.lowering.kernels.families import FAMILY_OF
 from shapewise.machine.target import Target, target_of
+from shapewise.passes.plan import usable_plan
 from shapewise.passes.planning.cost import estimate
 from shapewise.passes.planning.describe import Shapes, describe
+from shapewise.passes.planning.fusion_cost import FusionCosts
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.runtime.arguments import admit, layout_of
 
@@ -32,7 +36,7 @@ _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.2
 class Demand(NamedTuple):
     """Of an op or a fusion, by its shapes."""
 
-    flops: float
+    flops: int
     bytes: float
     estimate: float
 
@@ -65,13 +69,15 @@ def profile(
     arrays = list(map(admit, variants.arguments, with_own_caches(variants.arguments, inputs).values()))
     layouts = list(map(layout_of, variants.arguments, arrays))
     planned = variants.specialized(layouts, (), load_policy(policy, threads), threads)
-    machine, places, demands = target_of(planned, threads), {}, {}
+    machine, places, demands = target_of(planned, threads), dict[str, str](), dict[str, Demand | None]()
     if functions := tensor_functions(planned):
         shapes = infer_shapes(entry_function(planned), [layout.shape for layout in layouts])
-        for op in (op for function in functions for op in function.body.block.ops):
-            place = location_of(op)
-            places[label := _label(op, len(places))] = place
-            demands[label] = _demand(op, shapes, machine)
+        for function in functions:
+            symbols = symbolic_shapes(function)
+            for op in function.body.block.ops:
+                place = location_of(op)
+                places[label := _label(op, len(places))] = place
+                demands[label] = _demand(op, shapes, symbols, machine)
         lowered(planned)
     timed = _median_times(sw.compile(planned, threads=threads, target=target), arrays)
 
@@ -94,20 +100,21 @@ def _label(op: Operation, number: int) -> str:
     return location_of(op)
 
 
-def _demand(op: Operation, shapes: Shapes, target: Target) -> Demand | None:
-    members = [inner for inner in op.walk() if isinstance(inner, SwOp) and inner.output in shapes]
-    problems = [(describe(member, shapes), member.plan) for member in members if member.plan]
-    if not problems:
+def _demand(op: Operation, shapes: Shapes, symbols: Shapes, target: Target) -> Demand | None:
+    if isinstance(op, SwOp) and op.plan and op.output in shapes:
+        problem = describe(op, shapes)
+        return Demand(problem.flops, problem.bytes, estimate(problem, target, op.plan).estimate)
+    if not isinstance(op, FusionOp) or op.results[0] not in shapes:
         return None
-    inside = {member.output for member in members}
-    outside = {value for member in members for value in member.operands} - inside | set(op.results)
-    # Only what crosses a fusion's border moves; and a gather reads less than its whole table.
-    crossing = sum(math.prod(shapes[value]) * element_of(value).bits / 8 for value in outside)
-    return Demand(
-        sum(problem.flops for problem, _ in problems),
-        min(crossing, sum(problem.bytes for problem, _ in problems)),
-        sum(estimate(problem, target, plan).estimate for problem, plan in problems),
-    )
+    costs = FusionCosts(shapes, target, lambda member: usable_plan(member, shapes, target))
+    anatomy = anatomy_of(op.members, op.end.operands, symbols, FAMILY_OF)
+    moved, flops, seconds = costs.of(anatomy, op.end.operands)
+    # That leaves out what the anchors cost with or without the fusion.
+    for anchor in anatomy.anchors:
+        if whole := _demand(anchor, shapes, symbols, target):
+            alone = costs.of(anatomy_of([anchor], anchor.results, symbols, FAMILY_OF), anchor.results)
+            flops, seconds = flops + whole.flops, seconds + max(0, whole.estimate - alone.seconds)
+    return Demand(flops, moved, seconds)
 
 
 def _floor(demand: Demand, footprint: float, target: Target) -> float:
@@ -128,7 +135,9 @@ def _median_times(program: sw.Program, arrays: Sequence[Array]) -> list[Kernel]:
     runs, end = [program.profile(*arrays)], time.perf_counter() + _SECONDS
     while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < end):
         runs.append(program.profile(*arrays))
-    return [Kernel(*same[0][:2], median(entry.seconds for entry in same)) for same in zip(*runs)]
+    return [
+        Kernel(same[0].name, same[0].location, median(entry.seconds for entry in same)) for same in zip(*runs)
+    ]
 
 
 def table(kernels: Sequence[Kernel], target: Target) -> Iterator[str]:

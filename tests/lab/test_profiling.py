@@ -3,9 +3,11 @@
 import json
 from itertools import pairwise
 
+import numpy as np
 import pytest
 from front_door import example, one_op, shapewise
 
+import shapewise as sw
 from shapewise.lab.profiling import profile
 from shapewise.lab.samples import make_inputs
 from shapewise.source import read_module
@@ -43,6 +45,14 @@ def test_ops_that_share_a_place_keep_their_own_work():
         ("f.py:7:1", 1024),
         ("f.py:7:1", 384),
     ]
+
+
+def test_a_fusion_counts_all_its_arithmetic_and_only_the_bytes_at_its_border_at_each_call():
+    layer = sw.jit(lambda x, w: np.tanh(x @ w) + x, inline=False)
+    x = np.ones((32, 32), np.float32)
+    kernels, _ = kernels_of(sw.jit(lambda x, w: layer(layer(x, w), w)).ir(x, x), policy="fused")
+    first, second = (kernel.demand for kernel in kernels if kernel.demand)
+    assert first == second and first.flops > 2 * 32**3 and first.bytes == 3 * x.nbytes and first.estimate > 0
 
 
 def test_the_chrome_trace_has_the_kernels_of_the_table(tmp_path):

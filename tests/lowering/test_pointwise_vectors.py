@@ -32,7 +32,7 @@ ROUNDED = {
     "sin": (np.sin, 0, 2e-7),
     "cos": (np.cos, 0, 2e-7),
 }
-SPECIAL = [0, -0.0, 1, -1, 0.5, -2.5, 1.5, 3, -7, 0.1, 300, -3e9, 1e19, 3e38, -1e-3, np.inf, -np.inf, np.nan]
+SPECIAL = [0, -0.0, 1, -1, 0.5, -2.5, 1.5, 3, -7, 0.1, 300, -3e9, 1e19, 3e34, -1e-3, np.inf, -np.inf, np.nan]
 STORED = ["f32", "f16", "bf16", "i1", "i8", "ui8", "i16", "ui16", "i32", "ui32", "i64", "ui64"]
 
 

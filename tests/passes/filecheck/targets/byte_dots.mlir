@@ -21,7 +21,7 @@ func.func @main(%x: tensor<2x64xf32>, %w: tensor<32x64xi8> {sw.constant}, %scale
 // NEON: sdot {{v[0-9]+}}.4s, {{v[0-9]+}}.16b
 
 // NEON-NODOT-NOT: sdot
-// NEON-NODOT: {{smull|smlal}}
+// NEON-NODOT: {{smull|smlal|mul.v[0-9]+.8h}}
 // NEON-NODOT-NOT: sdot
 
 // X86-64-NOT: ymm
