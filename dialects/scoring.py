@@ -77,9 +77,14 @@ class ScoringOp(SwOp):
         elif self.mod_inputs:
             raise ShapewiseError(f"it takes {self.arity()[0]} operand(s), and more only for mods")
 
-    def take_mods_of(self, other: "ScoringOp") -> None:
-        if other.mods:
-            self.add_region(other.mods.clone())
+    @classmethod
+    def make(cls, result_type: Attribute, *operands: SSAValue, **named: Any) -> Self:
+        """`mods` is a region, which is copied."""
+        mods = named.pop("mods", None)
+        op = super().make(result_type, *operands, **named)
+        if mods:
+            op.add_region(mods.clone())
+        return op
 
     @classmethod
     def build(cls, **parts: Any) -> Self:

@@ -5,7 +5,6 @@ becomes a dequantization of all its weights and a float product. Each part keeps
 """
 
 from dataclasses import dataclass
-from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -31,9 +30,14 @@ def _split_attention(op: AttentionOp) -> None:
 
     scores = add(HeadMatmulOp, scores_type, op.q, op.k, kv_lengths=lengths, transpose_b=True)
     weights = add(
-        MaskedSoftmaxOp, scores_type, scores, *op.mod_inputs, scale=op.explicit_scale(head_size), **scoring
+        MaskedSoftmaxOp,
+        scores_type,
+        scores,
+        *op.mod_inputs,
+        mods=op.mods,
+        scale=op.explicit_scale(head_size),
+        **scoring,
     )
-    cast(MaskedSoftmaxOp, weights.owner).take_mods_of(op)
     scores.name_hint, weights.name_hint = "scores", "weights"
     rewrite.finish(add(HeadMatmulOp, op.result.type, weights, op.v, kv_lengths=lengths))
 

@@ -7,7 +7,6 @@ in registers.
 """
 
 from dataclasses import dataclass
-from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -51,9 +50,9 @@ def _pad(op: AttentionOp, multiple: int) -> None:
         _with_head_size(op.result, sizes[op.v]) if op.v in padded else op.result.type,
         *(padded.get(value, value) for value in (op.q, op.k, op.v)),
         *op.mod_inputs,
+        mods=op.mods,
         **{**op.clause_values, **op.attributes, "scale": op.explicit_scale(_head_size(op.q))},
     )
-    cast(AttentionOp, result.owner).take_mods_of(op)
     if op.v in padded:
         result = rewrite.add(SliceOp, _with_head_size(op.result, _head_size(op.v)), result)
     rewrite.finish(result)

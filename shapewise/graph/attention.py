@@ -4,9 +4,12 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from xdsl.traits import Pure
 
 from shapewise.dialects.attention import AttentionOp, CachedAttentionOp
-from shapewise.dialects.elements import F32
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.elements import F32, I32
+from shapewise.graph.mods import positions, traced_mods
 from shapewise.graph.pointwise import astype
 from shapewise.graph.tensor import Symbolic, Tensor, graph_of
 
@@ -45,9 +48,11 @@ def _options(graph: Any, **given: Any) -> dict[str, Any]:
     return options
 
 
-def _mods(graph: Any, score_mod: Any, mask_mod: Any) -> None:
-    if score_mod is not None or mask_mod is not None:
-        raise graph.error("score_mod and mask_mod are not supported")
+def _check(graph: Any, kind: type[SwOp], operands: list[Any], named: dict[str, Any]) -> None:
+    """Positions are made from the operands' shapes, so the op first checks those without its mods."""
+    draft = graph.add(kind, *operands, **named).value.owner
+    if not draft.has_trait(Pure):  # else it is dropped as dead, unless an equal op is in use
+        graph.block.erase_op(draft)
 
 
 def attention(
@@ -62,8 +67,19 @@ def attention(
     **options: Any,
 ) -> Tensor:
     graph = graph_of(q)
-    _mods(graph, score_mod, mask_mod)
-    return graph.add(AttentionOp, q, k, v, mask=mask, kv_lengths=kv_lengths, **_options(graph, **options))
+    operands, named = [q, k, v], _options(graph, **options) | {"mask": mask, "kv_lengths": kv_lengths}
+    if score_mod is not None or mask_mod is not None:
+        _check(graph, AttentionOp, operands, named)
+        queries, keys = q.shape[2], graph.constant(k).shape[2]
+        i = positions(graph, queries, 2)
+        if named.get("causal") == "lower_right":
+            length = (
+                keys if kv_lengths is None else astype(graph.constant(kv_lengths), I32)[:, None, None, None]
+            )
+            i = i + (length - queries)
+        inputs, named["mods"] = traced_mods(q, i, positions(graph, keys, 3), score_mod, mask_mod)
+        operands += inputs
+    return graph.add(AttentionOp, *operands, **named)
 
 
 def cached_attention(
@@ -81,6 +97,13 @@ def cached_attention(
     **options: Any,
 ) -> Tensor:
     graph = graph_of(q)
-    _mods(graph, score_mod, mask_mod)
-    operands = (q, k, v, graph.cache(keys), graph.cache(values), offset)
-    return graph.add(CachedAttentionOp, *operands, mask=mask, beams=beams, **_options(graph, **options))
+    operands = [q, k, v, cache := graph.cache(keys), graph.cache(values), offset]
+    named = _options(graph, **options) | {"mask": mask, "beams": beams}
+    if score_mod is not None or mask_mod is not None:
+        _check(graph, CachedAttentionOp, operands, named)
+        first, queries = astype(graph.constant(offset), I32), q.shape[2]
+        # Positions that are not written yet are never scored, and must not index past a table's end.
+        j = np.minimum(positions(graph, cache.shape[0], 3), first + (queries - 1))
+        inputs, named["mods"] = traced_mods(q, positions(graph, queries, 2) + first, j, score_mod, mask_mod)
+        operands += inputs
+    return graph.add(CachedAttentionOp, *operands, **named)

@@ -123,7 +123,9 @@ def test_the_model_counts_the_multiply_adds_that_run(kernel, edges):
     assert modelled == pytest.approx(executed, rel=0.1)
 
 
-@pytest.mark.parametrize(("target", "size", "window"), [("host", 20, None), ("x86-64", 8, 37)])
+@pytest.mark.parametrize(
+    ("target", "size", "window"), [("host", 20, None), pytest.param("x86-64", 8, 37, marks=pytest.mark.slow)]
+)
 def test_a_query_has_the_same_bits_however_it_is_batched(target, size, window):
     q, kv, cache = f"?x4x?x{size}xf32", f"?x2x?x{size}xf32", f"memref<?x?x2x{size}xf16>"
     edges = f"window = array<i64: {window}, 0>" if window else ""
