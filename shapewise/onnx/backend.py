@@ -1,10 +1,9 @@
-"""ONNX's backend interface: check a model, split it into steps, and run them in order."""
+"""ONNX's backend interface: check a model and its inputs, and find the program that serves them."""
 
-import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -13,47 +12,52 @@ from onnx.backend import base
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
-from shapewise.onnx.attention import Attention
+from shapewise.execution.variants import remember
 from shapewise.onnx.files import load_model
 from shapewise.onnx.graph import Graph, Node, printable
-from shapewise.onnx.quantized import dequantizing_nodes
-from shapewise.onnx.segment import Segment
-from shapewise.onnx.translate import RULES
+from shapewise.onnx.program import ModelProgram
+from shapewise.onnx.rules import RULES
+from shapewise.onnx.weights import pack_weights
 
-_SUPPORTED = {*RULES, "Attention", "DequantizeLinear"}
+if TYPE_CHECKING:
+    from shapewise.runtime.native import KernelTime
+
 _OPTIONS = ("backend", "policy", "threads")
 _TEST_RUNNER_OPTIONS = ("rtol", "atol")
 """ONNX's test runner hands its tolerances to `prepare`."""
+_KEPT_PROGRAMS = 16
+_NAMED_PLACES = 3
 
 
 class PreparedModel(base.BackendRep):
     def __init__(self, graph: Graph, options: Mapping[str, Any]) -> None:
-        self._graph = graph
+        self._graph, self._options = graph, options
         self._outputs = base.namedtupledict("Outputs", graph.outputs)
-        self._steps: list[Callable[[dict[str, Array]], None]] = []
-        for is_attention, nodes in itertools.groupby(
-            _nodes_to_run(graph), lambda node: node.op == "Attention"
-        ):
-            if is_attention:
-                self._steps += [Attention(graph, node, options) for node in nodes]
-            else:
-                self._steps.append(Segment(graph, list(nodes), options))
+        self._programs: list[ModelProgram] = []
+        self._by_shapes: dict[object, ModelProgram] = {}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take inputs as a list, a dict by name or one array. The outputs go by position or by name."""
         _check_options(kwargs, ())
         given = self._name_inputs(inputs)
-        values = dict(given)
-        for step in self._steps:
-            step(values)
-        results = [
-            values[name] if name in values else self._graph.constants[name] for name in self._graph.outputs
-        ]
-        # What passes straight through must not alias the caller's arrays or the model's.
-        owned = [*given.values(), *map(self._graph.constants.get, self._graph.outputs)]
-        return self._outputs(
-            *(np.array(r) if any(np.may_share_memory(r, o) for o in owned) else r for r in results)
-        )
+        return self._outputs(*self._program(given)(given))
+
+    def profile(self, inputs: Any) -> list["KernelTime"]:
+        """As `Program.profile`. A kernel's location is a node of the model."""
+        program = self._program(given := self._name_inputs(inputs))
+        return program.program.profile(*program.arguments(given))
+
+    def _program(self, inputs: Mapping[str, Array]) -> ModelProgram:
+        key = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
+        if (program := self._by_shapes.get(key)) and program.has_contents(inputs):
+            return program
+        for name, array in inputs.items():
+            self._check(name, array)
+        program = next((p for p in self._programs if p.sizes.serve(inputs) and p.has_contents(inputs)), None)
+        if program is None:
+            program = ModelProgram(self._graph, inputs, self._options)
+            self._programs, self._by_shapes = [program, *self._programs][:_KEPT_PROGRAMS], {}
+        return remember(self._by_shapes, key, program)
 
     def _name_inputs(self, inputs: Any) -> dict[str, Array]:
         required = [name for name in self._graph.inputs if name not in self._graph.constants]
@@ -68,9 +72,9 @@ class PreparedModel(base.BackendRep):
         for name in required:
             if name not in inputs:
                 raise ShapewiseError(f"input {name!r} is missing")
-        return {name: self._checked(name, np.asarray(array)) for name, array in inputs.items()}
+        return {name: np.asarray(array) for name, array in inputs.items()}
 
-    def _checked(self, name: str, array: Array) -> Array:
+    def _check(self, name: str, array: Array) -> None:
         if (declared := self._graph.declared.get(name)) is None:
             raise ShapewiseError(f"input {name!r} is not a tensor")
         if array.dtype != declared.dtype:
@@ -81,11 +85,10 @@ class PreparedModel(base.BackendRep):
             raise ShapewiseError(
                 f"input {name!r} has shape {list(array.shape)}, but the model takes {list(shape)}"
             )
-        return array
 
 
 class Backend(base.Backend):
-    """Runs models made of attention, products and their glue. The options are those of `sw.compile`."""
+    """Runs a whole model as one program. The options are those of `sw.compile`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -111,13 +114,11 @@ class Backend(base.Backend):
             raise ShapewiseError(f"device {device!r} is not supported, only 'CPU'")
         _check_options(kwargs, _OPTIONS + _TEST_RUNNER_OPTIONS)
         graph = Graph(model)
-        if unsupported := sorted({printable(node.op) for node in graph.nodes if node.op not in _SUPPORTED}):
-            raise ShapewiseError(
-                f"unsupported ONNX op{'s' * (len(unsupported) > 1)}: {', '.join(unsupported)}"
-            )
+        _check_ops(graph.nodes)
         for name in graph.outputs:
             if name not in graph.producers and name not in graph.constants and name not in graph.inputs:
                 raise ShapewiseError(f"nothing defines the output {name!r}")
+        pack_weights(graph)
         return PreparedModel(graph, {name: kwargs[name] for name in _OPTIONS if name in kwargs})
 
     @classmethod
@@ -130,7 +131,7 @@ class Backend(base.Backend):
         arrays = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs))
         described = [
             helper.make_tensor_value_info(
-                name, helper.np_dtype_to_tensor_dtype(np.asarray(array).dtype), None
+                name, helper.np_dtype_to_tensor_dtype(np.asarray(array).dtype), np.shape(array)
             )
             for name, array in arrays.items()
         ]
@@ -148,18 +149,17 @@ def _check_options(given: Mapping[str, Any], known: Sequence[str]) -> None:
             raise ShapewiseError(unknown_name("option", name, known))
 
 
-def _nodes_to_run(graph: Graph) -> list[Node]:
-    """All but the nodes that dequantize weights, which their products take over."""
-    products = [node for node in graph.nodes if node.op == "MatMul" and node.inputs[0] != node.inputs[1]]
-    readers: dict[Node, set[Node]] = {}
-    for product in products:
-        for node, reader in itertools.pairwise([*dequantizing_nodes(graph, product.inputs[1]), product]):
-            readers.setdefault(node, set()).add(reader)
-    for node in graph.nodes:
-        if node in readers or node.op == "DequantizeLinear":
-            name = node.outputs[0]
-            if name in graph.outputs or set(graph.users.get(name, ())) != readers.get(node, set()):
-                raise ShapewiseError(f"{node}: DequantizeLinear may only feed the right operand of MatMul")
-        elif node.op != "Attention" and len(node.outputs) != 1:
-            raise ShapewiseError(f"{node} must have one output")
-    return [node for node in graph.nodes if node not in readers and node.op != "DequantizeLinear"]
+def _check_ops(nodes: Sequence[Node]) -> None:
+    missing: dict[str, list[Node]] = {}
+    for node in nodes:
+        if node.op not in RULES:
+            missing.setdefault(printable(node.op), []).append(node)
+
+    def places(found: list[Node]) -> str:
+        named = ", ".join(f"node {node.number} {node.name!r}" for node in found[:_NAMED_PLACES])
+        return named + f" and {len(found) - _NAMED_PLACES} more" * (len(found) > _NAMED_PLACES)
+
+    if missing:
+        ops = sorted(missing)
+        where = "; ".join(f"{op} at {places(missing[op])}" for op in ops)
+        raise ShapewiseError(f"unsupported ONNX op{'s' * (len(ops) > 1)}: {', '.join(ops)} ({where})")

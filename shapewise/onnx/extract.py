@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
+from shapewise import graph as building
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.signature import entry_function
 from shapewise.onnx import find_attention, find_products
-from shapewise.onnx.builder import FunctionBuilder
 from shapewise.onnx.graph import NBITS, QGEMM, Graph, Node, printable
 from shapewise.onnx.shapes import ModelShapes
 
@@ -57,16 +58,25 @@ def extract(graph: Graph, fixed_sizes: Mapping[str, int]) -> Extraction:
     }
     for op, find in _FINDERS.items():
         for node in (node for node in graph.nodes if node.op == op and node not in claimed):
-            builder = FunctionBuilder()
+            builder = building.Graph()
             try:
                 result, nodes = find(graph, shapes, node, builder)
             except ShapewiseError as error:
                 reasons[node] = error.message
                 continue
             claimed.update(nodes)
-            kind = getattr(result.owner, "name", "").removeprefix("sw.")
-            pieces[node] = Piece(kind, node, builder.finish(result), builder.weights)
+            kind = getattr(result.value.owner, "name", "").removeprefix("sw.")
+            traced = builder.finish([result])
+            _name_arguments(builder, traced.module)
+            pieces[node] = Piece(kind, node, traced.module, traced.constants)
     left_out = Counter(
         (printable(node.op), reasons.get(node, "")) for node in graph.nodes if node not in claimed
     )
     return Extraction([pieces[node] for node in graph.nodes if node in pieces], left_out)
+
+
+def _name_arguments(builder: building.Graph, module: ModuleOp) -> None:
+    """A file reads better with `%q` than with an attribute that says so."""
+    entry_function(module).arg_attrs = None
+    for name, tensor in builder.arguments.items():
+        tensor.value.name_hint = name

@@ -4,16 +4,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from xdsl.ir import SSAValue
-
+from shapewise import graph as building
 from shapewise.dialects.attention import AttentionOp
 from shapewise.dialects.elements import BOOL, I64
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import UNKNOWN, Shape, Sizes
-from shapewise.onnx.attention import Scoring, split_shape
-from shapewise.onnx.builder import FunctionBuilder
+from shapewise.graph import Tensor
 from shapewise.onnx.graph import Graph, Node
-from shapewise.onnx.shapes import ModelShapes, Tensor
+from shapewise.onnx.rules.attention import Scoring, split_shape
+from shapewise.onnx.shapes import ModelShapes, Typed
 
 _HIDES = -1e4
 """Exporters hide a key with any score from here down to -inf."""
@@ -21,33 +20,49 @@ _COPIES = ("Cast", "Identity", "Dropout")
 
 
 def attention_node(
-    graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder
-) -> tuple[SSAValue, list[Node]]:
+    graph: Graph, shapes: ModelShapes, node: Node, builder: building.Graph
+) -> tuple[Tensor, list[Node]]:
     scoring, element = Scoring.of(node), shapes.tensor(node.inputs[0]).element
     q, k, v = (
         split_shape(node, operand, shapes.tensor(name).shape) for operand, name in zip("QKV", node.inputs)
     )
+    new, past = k[2], 0
     if node.input(4):
-        length = split_shape(node, "past_key", shapes.tensor(node.input(4)).shape)[2] + k[2]
-        k, v = ((*shape[:2], length, shape[3]) for shape in (k, v))
-    cached = node.input(4) or node.input(6)
-    if cached and scoring.window and not scoring.causal:
-        raise ShapewiseError("a window over cached keys needs is_causal")
-    operands = [builder.argument(name, element, shape) for name, shape in zip("qkv", (q, k, v))]
+        past = split_shape(node, "past_key", shapes.tensor(node.input(4)).shape)[2]
+        k, v = ((*shape[:2], past + new, shape[3]) for shape in (k, v))
+    operands = [Typed(element, shape).argument(builder, name) for name, shape in zip("qkv", (q, k, v))]
     options: dict[str, Any] = {"scale": scoring.scale, "softcap": scoring.softcap, "window": scoring.window}
     if node.input(3):
         mask = shapes.tensor(node.input(3))
-        options["mask"] = builder.argument("mask", mask.element, (*mask.shape[:-1], k[2]))
+        # From opset 24 on a short mask is padded, which the caller of this function must do.
+        mask = Typed(mask.element, (*mask.shape[:-1], k[2])) if node.opset >= 24 else mask
+        options["mask"] = mask.argument(builder, "mask")
     if node.input(6):
-        options["kv_lengths"] = builder.argument("kv_lengths", I64, q[:1])
-    if scoring.causal:
-        options["causal"] = "lower_right" if cached else "upper_left"
+        options["kv_lengths"] = Typed(I64, q[:1]).argument(builder, "kv_lengths")
+        if scoring.window and not scoring.causal:
+            raise ShapewiseError("a window over cached keys needs is_causal")
+    if not node.input(4):
+        options["causal"] = ("lower_right" if node.input(6) else "upper_left") if scoring.causal else None
+    elif scoring.causal and shapes.always_equal(*node.inputs[:2], axis=-2):
+        options["causal"] = "lower_right"
+    elif scoring.causal or scoring.window:
+        # The first query stands just after the past keys, which is at neither corner.
+        if past is UNKNOWN and new is UNKNOWN:
+            raise ShapewiseError(
+                "its queries stand after past keys of unknown number; fix a length with --dim"
+            )
+        queries, keys = (x.shape[2] for x in operands[:2])
+        positions = builder.iota(keys - new if past is UNKNOWN else past, queries).reshape((queries, 1))
+        options |= {
+            "mask": scoring.restrict(options.get("mask"), builder.iota(0, keys) - positions),
+            "window": None,
+        }
     return builder.add(AttentionOp, *operands, **options), [node]
 
 
 def spelled_out(
-    graph: Graph, shapes: ModelShapes, softmax: Node, builder: FunctionBuilder
-) -> tuple[SSAValue, list[Node]]:
+    graph: Graph, shapes: ModelShapes, softmax: Node, builder: building.Graph
+) -> tuple[Tensor, list[Node]]:
     """MatMul, then any of scale, softcap and masks in that order, then this Softmax, then MatMul."""
     rank = len(shapes.tensor(softmax.inputs[0]).shape)
     if not 2 <= rank <= 4 or softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1) not in (
@@ -71,14 +86,16 @@ def spelled_out(
     if not len(q.shape) == len(transposed.shape) == len(v.shape) == rank:
         raise ShapewiseError("queries, keys and values differ in rank")
     k = (*transposed.shape[:-2], transposed.shape[-1], transposed.shape[-2])
-    operands = [builder.argument(n, q.element, _with_heads(s)) for n, s in zip("qkv", (q.shape, k, v.shape))]
+    operands = [
+        Typed(q.element, _with_heads(s)).argument(builder, n) for n, s in zip("qkv", (q.shape, k, v.shape))
+    ]
     mask = None
     if walk.masks:
         shape: Shape = (1,) * rank
         for tensor in walk.masks:
             shape = Sizes().broadcast(shape, tensor.shape)
         element = BOOL if all(tensor.element is BOOL for tensor in walk.masks) else q.element
-        mask = builder.argument("mask", element, _with_heads(shape))
+        mask = Typed(element, _with_heads(shape)).argument(builder, "mask")
     return builder.add(AttentionOp, *operands, mask=mask, scale=scale, softcap=softcap), walk.nodes
 
 
@@ -94,7 +111,7 @@ class _Walk:
     graph: Graph
     shapes: ModelShapes
     nodes: list[Node]
-    masks: list[Tensor] = field(default_factory=list)
+    masks: list[Typed] = field(default_factory=list)
 
     def take(self, name: str, *ops: str) -> Node | None:
         if node := self.graph.producer(name, *ops):
@@ -151,11 +168,11 @@ class _Walk:
             self.nodes.append(node)
         return name, factor
 
-    def _mask(self, name: str, user: Node) -> Tensor:
+    def _mask(self, name: str, user: Node) -> Typed:
         if self.shapes.shape(name) is not None:
             return self.shapes.tensor(name)
         scores = self.shapes.tensor(user.outputs[0])
-        return Tensor(BOOL if user.op == "Where" else scores.element, (UNKNOWN,) * len(scores.shape))
+        return Typed(BOOL if user.op == "Where" else scores.element, (UNKNOWN,) * len(scores.shape))
 
     def _distance_to_product(self, name: str) -> float:
         """Tells the scores from the mask that is added to them."""

@@ -3,29 +3,30 @@
 from dataclasses import replace
 
 import numpy as np
-from xdsl.ir import SSAValue
 
+from shapewise import graph as building
 from shapewise.dialects.elements import F32, Array, Element, element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.sizes import UNKNOWN
-from shapewise.onnx.builder import FunctionBuilder
+from shapewise.graph import Tensor
 from shapewise.onnx.graph import QGEMM, Graph, Node
 from shapewise.onnx.quantized import (
     QuantizedWeights,
+    bound,
     dequantize,
     dequantizing_nodes,
     read_dequantize,
     read_linear,
     read_nbits,
 )
-from shapewise.onnx.shapes import ModelShapes
+from shapewise.onnx.shapes import ModelShapes, Typed
 
 
 class _Product:
     """One product on its way into a function, with the nodes that it stands for."""
 
-    def __init__(self, graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder) -> None:
+    def __init__(self, graph: Graph, shapes: ModelShapes, node: Node, builder: building.Graph) -> None:
         self.graph, self.shapes, self.builder = graph, shapes, builder
         self.nodes = [node]
 
@@ -37,12 +38,12 @@ class _Product:
             raise ShapewiseError("its quantized weights or its bias are not constants")
         return self.graph.constants[name]
 
-    def rows(self, name: str, depth: int, element: Element) -> SSAValue:
+    def rows(self, name: str, depth: int, element: Element) -> Tensor:
         """The left operand. Even where inference lost track, the weights say how long its rows are."""
         if shape := self.shapes.shape(name):
             size = depth if shape[-1] is UNKNOWN else shape[-1]
-            return self.builder.argument("x", self.shapes.tensor(name).element, (*shape[:-1], size))
-        return self.builder.argument("x", element, (UNKNOWN, depth))
+            return Typed(self.shapes.tensor(name).element, (*shape[:-1], size)).argument(self.builder, "x")
+        return Typed(element, (UNKNOWN, depth)).argument(self.builder, "x")
 
     def bias(self, result: str, columns: int, given: str = "") -> Array | None:
         """The node's own bias, or else the constant row that is added to its result."""
@@ -55,14 +56,14 @@ class _Product:
                     return self.graph.constants[name]
         return None
 
-    def dense(self, x: SSAValue, weights: Array, bias: Array | None) -> tuple[SSAValue, list[Node]]:
-        w = self.builder.weight("w", weights)
-        added = None if bias is None else self.builder.weight("bias", bias)
+    def dense(self, x: Tensor, weights: Array, bias: Array | None) -> tuple[Tensor, list[Node]]:
+        w = bound(self.builder, "w", weights)
+        added = None if bias is None else bound(self.builder, "bias", bias)
         return self.builder.add(MatmulOp, x, w, bias=added, transpose_b=True), self.nodes
 
     def quantized(
         self, x: str, weights: QuantizedWeights, result: str, given_bias: str = ""
-    ) -> tuple[SSAValue, list[Node]]:
+    ) -> tuple[Tensor, list[Node]]:
         columns, depth = weights.values.shape
         rows = self.rows(
             x, depth, element_for(weights.scales, "scales") if weights.scales.itemsize == 2 else F32
@@ -71,8 +72,8 @@ class _Product:
 
 
 def matmul(
-    graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder
-) -> tuple[SSAValue, list[Node]]:
+    graph: Graph, shapes: ModelShapes, node: Node, builder: building.Graph
+) -> tuple[Tensor, list[Node]]:
     product, (a, b), result = _Product(graph, shapes, node, builder), node.inputs, node.outputs[0]
     if (nodes := dequantizing_nodes(graph, b)) and nodes[0].inputs[0] in graph.constants:
         product.nodes += nodes
@@ -88,21 +89,15 @@ def matmul(
     elif b in graph.constants:
         weights = graph.constants[b]
     else:
-        left, right = shapes.tensor(a), shapes.tensor(b)
-        operands = (
-            builder.argument("a", left.element, left.shape),
-            builder.argument("b", right.element, right.shape),
-        )
+        operands = shapes.tensor(a).argument(builder, "a"), shapes.tensor(b).argument(builder, "b")
         return builder.add(MatmulOp, *operands), product.nodes
     x = product.rows(a, weights.shape[-2:][0] if weights.ndim else 0, element_for(weights, "w"))
     if weights.ndim != 2:
-        return builder.add(MatmulOp, x, builder.weight("w", weights)), product.nodes
+        return builder.add(MatmulOp, x, bound(builder, "w", weights)), product.nodes
     return product.dense(x, weights.T, product.bias(result, weights.shape[1]))
 
 
-def gemm(
-    graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder
-) -> tuple[SSAValue, list[Node]]:
+def gemm(graph: Graph, shapes: ModelShapes, node: Node, builder: building.Graph) -> tuple[Tensor, list[Node]]:
     product, get = _Product(graph, shapes, node, builder), node.attributes.get
     if get("alpha", 1) != 1 or get("transA") or (node.input(2) and get("beta", 1) != 1):
         raise ShapewiseError("it has alpha, beta or transA")
@@ -118,16 +113,16 @@ def gemm(
 
 
 def matmul_nbits(
-    graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder
-) -> tuple[SSAValue, list[Node]]:
+    graph: Graph, shapes: ModelShapes, node: Node, builder: building.Graph
+) -> tuple[Tensor, list[Node]]:
     product = _Product(graph, shapes, node, builder)
     weights = read_nbits(node, product.constant)
     return product.quantized(node.inputs[0], weights, node.outputs[0], node.input(5))
 
 
 def matmul_integer(
-    graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder
-) -> tuple[SSAValue, list[Node]]:
+    graph: Graph, shapes: ModelShapes, node: Node, builder: building.Graph
+) -> tuple[Tensor, list[Node]]:
     """Cast(MatMulInteger(DynamicQuantizeLinear(x), w)) * (x's scale * w's scale)."""
     product = _Product(graph, shapes, node, builder)
     quantize = graph.producer(node.inputs[0], "DynamicQuantizeLinear")
@@ -144,8 +139,8 @@ def matmul_integer(
 
 
 def qlinear(
-    graph: Graph, shapes: ModelShapes, node: Node, builder: FunctionBuilder
-) -> tuple[SSAValue, list[Node]]:
+    graph: Graph, shapes: ModelShapes, node: Node, builder: building.Graph
+) -> tuple[Tensor, list[Node]]:
     """QLinearMatMul or QGemm, from the dequantized input to the result before it is quantized."""
     product, get = _Product(graph, shapes, node, builder), node.attributes.get
     if get("alpha", 1) != 1 or get("transA"):
@@ -156,5 +151,5 @@ def qlinear(
     has_bias = node.op == QGEMM and node.input(6)
     bias = product.constant(node.input(6)).astype(np.float32) * x_scale * scales if has_bias else None
     rows = (shapes.shape(node.input(0)) or (UNKNOWN, UNKNOWN))[:-1]
-    x = builder.argument("x", F32, (*rows, weights.values.shape[1]))
+    x = Typed(F32, (*rows, weights.values.shape[1])).argument(builder, "x")
     return weights.multiply(builder, x, bias), product.nodes

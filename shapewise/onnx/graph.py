@@ -1,6 +1,7 @@
 """An ONNX graph as plain Python values: nodes, constants and declared types."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,11 +24,15 @@ class Node:
     op: str
     """With its domain in front, unless that is the standard one."""
     name: str
+    number: int
+    """Its place in the file, from 1."""
     opset: int
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     proto: onnx.NodeProto
+    weights: Any = None
+    """Set on a product whose weights are packed, and are then no inputs of it."""
 
     def __str__(self) -> str:
         return f"{printable(self.op)} node {self.name!r}"
@@ -66,7 +71,7 @@ class Graph:
         self.constants = {tensor.name: _array(tensor) for tensor in graph.initializer}
         self.inputs = [value.name for value in graph.input]
         self.nodes: list[Node] = []
-        for node in (_node(proto, opsets) for proto in graph.node):
+        for node in (_node(proto, number, opsets) for number, proto in enumerate(graph.node, 1)):
             if (value := _constant(node)) is not None:
                 self.constants[node.outputs[0]] = value
             elif (
@@ -81,12 +86,26 @@ class Graph:
         self.outputs = [value.name for value in graph.output]
         described = (*graph.value_info, *graph.output, *graph.input)
         self.declared = {value.name: known for value in described if (known := declared_type(value.type))}
+        self._link()
+        self._check_order()
+
+    def keep_needed(self, nodes: Sequence[Node]) -> None:
+        """Take these nodes in place of the graph's, and drop whatever no output depends on."""
+        needed, kept = {*self.outputs, *self.inputs}, []
+        for node in reversed(nodes):
+            if needed.intersection(filter(None, node.outputs)):
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes = kept[::-1]
+        self.constants = {name: array for name, array in self.constants.items() if name in needed}
+        self._link()
+
+    def _link(self) -> None:
         self.producers = {name: node for node in self.nodes for name in node.outputs if name}
         self.users: dict[str, list[Node]] = {}
         for node in self.nodes:
             for name in filter(None, node.inputs):
                 self.users.setdefault(name, []).append(node)
-        self._check_order()
 
     @cached_property
     def symbols(self) -> set[str]:
@@ -122,6 +141,18 @@ def checked_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def checked_axes(axes: Iterable[int], rank: int) -> list[int]:
+    if len(set(checked := [checked_axis(axis, rank) for axis in axes])) < len(checked):
+        raise ShapewiseError(f"an axis is named twice in {checked}")
+    return checked
+
+
+def dtype_of(code: int) -> np.dtype[Any]:
+    if code not in helper.get_all_tensor_dtypes():
+        raise ShapewiseError(f"{code!r} is not one of ONNX's types")
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
 def declared_type(proto: onnx.TypeProto) -> Declared | None:
     tensor = proto.tensor_type
     if tensor.elem_type not in helper.get_all_tensor_dtypes():
@@ -139,10 +170,12 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _node(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> Node:
+def _node(proto: onnx.NodeProto, number: int, opsets: Mapping[str, int]) -> Node:
     domain = _domain(proto.domain)
     op = f"{domain}.{proto.op_type}" if domain else str(proto.op_type)
     name = str(proto.name or next(iter(proto.output), ""))
+    # A part of a protobuf message keeps all of it alive, and so a second copy of the weights.
+    proto = copy.deepcopy(proto)
     try:
         # Nodes of other domains have no schema here; those that we read are checked as we do.
         if not domain and not any(attribute.HasField("g") for attribute in proto.attribute):
@@ -154,7 +187,10 @@ def _node(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> Node:
     except (onnx.checker.ValidationError, ValueError, TypeError) as error:
         reason = printable(str(error).partition("\n")[0])
         raise ShapewiseError(f"{printable(op)} node {name!r} is not valid ONNX: {reason}") from None
-    return Node(op, name, opsets.get(domain, 1), tuple(proto.input), tuple(proto.output), attributes, proto)
+    attributes |= {key: _array(v) for key, v in attributes.items() if isinstance(v, onnx.TensorProto)}
+    return Node(
+        op, name, number, opsets.get(domain, 1), tuple(proto.input), tuple(proto.output), attributes, proto
+    )
 
 
 def _without_domain(proto: onnx.NodeProto) -> onnx.NodeProto:
@@ -176,7 +212,7 @@ def _constant(node: Node) -> Array | None:
     if node.op == "Constant":
         for kind, value in node.attributes.items():
             if kind == "value":
-                return _array(value)
+                return value
             if kind.startswith(("value_float", "value_int")):
                 return np.array(value, np.float32 if "float" in kind else np.int64)
     return None

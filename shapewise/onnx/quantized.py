@@ -6,21 +6,32 @@ from typing import Any
 
 import numpy as np
 from onnx import helper
-from xdsl.ir import SSAValue
 
-from shapewise.dialects.elements import I4, I8, U4, U8, Array, Element
+import shapewise as sw
+from shapewise import graph as building
+from shapewise.dialects.elements import F32, I4, I8, U4, U8, Array, Element, element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.products import QMatmulOp
-from shapewise.onnx.builder import FunctionBuilder
+from shapewise.graph import Tensor
+from shapewise.graph.products import qmatmul
 from shapewise.onnx.graph import Graph, Node
 
 Known = Callable[[str], Array]
 """Gives the contents of a value that must be known before the model runs."""
 
-_ELEMENTS = {"int8": I8, "uint8": U8, "int4": I4, "uint4": U4, "int2": I4, "uint2": U4}
+WEIGHT_ELEMENTS = {"int8": I8, "uint8": U8, "int4": I4, "uint4": U4, "int2": I4, "uint2": U4}
 _ALLOWS_INT8 = 4
 """MatMulNBits's `accuracy_level` from which activations may be quantized."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    weights: sw.PackedWeights
+    activations: str = "float"
+
+    def multiply(self, x: Any, bias: Any = None) -> Any:
+        return qmatmul(x, self.weights, bias, activations=self.activations)
 
 
 @dataclass(frozen=True)
@@ -33,24 +44,39 @@ class QuantizedWeights:
     group_size: int | None = None
     activations: str | None = None
 
-    def multiply(
-        self, builder: FunctionBuilder, x: SSAValue, bias: SSAValue | Array | None = None
-    ) -> SSAValue:
-        w = builder.weight("w", self.values.astype(self.element.dtype, copy=False), self.element)
-        scales = builder.weight("scales", self.scales.astype(np.float32))
-        zero_points = self.zero_points.astype(self.element.dtype)
-        return builder.add(
-            QMatmulOp,
-            x,
-            w,
-            scales,
-            zero_points=builder.weight("zero_points", zero_points, self.element)
-            if zero_points.any()
-            else None,
-            bias=builder.weight("bias", bias) if isinstance(bias, np.ndarray) else bias,
-            group_size=self.group_size,
-            activations=self.activations,
+    def packed(self) -> Packed:
+        values, zero_points = (
+            x.astype(self.element.dtype, copy=False) for x in (self.values, self.zero_points)
         )
+        weights = sw.pack_weights(
+            values,
+            self.scales.astype(np.float32),
+            zero_points if zero_points.any() else None,
+            bits=self.element.bits,
+            group_size=self.group_size,
+        )
+        return Packed(weights, self.activations or "float")
+
+    def multiply(self, builder: building.Graph, x: Tensor, bias: Array | None) -> Tensor:
+        """With the weights as plain arguments, which a file can hold."""
+        element = self.element
+        w, scales = bound(builder, "w", self.values, element), bound(builder, "scales", self.scales, F32)
+        named = {
+            "zero_points": bound(builder, "zero_points", self.zero_points, element)
+            if self.zero_points.any()
+            else None,
+            "bias": None if bias is None else bound(builder, "bias", bias),
+        }
+        return builder.add(
+            QMatmulOp, x, w, scales, **named, group_size=self.group_size, activations=self.activations
+        )
+
+
+def bound(builder: building.Graph, name: str, array: Array, element: Element | None = None) -> Tensor:
+    """An argument whose contents the model fixes."""
+    element = element or element_for(array, name)
+    builder.captured[name] = array.astype(element.dtype, copy=False)
+    return builder.argument(name, array.shape, element)
 
 
 def dequantize(node: Node, x: Any, scale: Any, zero_point: Any = None) -> Any:
@@ -106,7 +132,7 @@ def read_linear(
     transposed: bool = False,
 ) -> QuantizedWeights:
     """Weights `[K, N]` (`[N, K]` if transposed), scaled as a whole, along an axis, or in blocks along it."""
-    if (element := _ELEMENTS.get(values.dtype.name)) is None:
+    if (element := WEIGHT_ELEMENTS.get(values.dtype.name)) is None:
         raise ShapewiseError(
             f"weights of type {values.dtype} are not supported, only integers of up to 8 bits"
         )

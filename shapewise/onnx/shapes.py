@@ -9,12 +9,14 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from shapewise import graph as building
 from shapewise.dialects.elements import Array, Element, element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import UNKNOWN, Shape
@@ -38,14 +40,29 @@ _EVALUATED = _BROADCASTING | {
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Typed:
     element: Element
     shape: Shape
+
+    def argument(self, builder: building.Graph, name: str) -> building.Tensor:
+        return builder.argument(
+            name, [None if size is UNKNOWN else size for size in self.shape], self.element
+        )
 
 
 class ModelShapes:
     def __init__(self, graph: Graph, fixed: Mapping[str, int]) -> None:
         self._walks = [_Walk(graph, fixed, size) for size in _TRIAL_SIZES]
+        self._graph, self._fixed = graph, fixed
+
+    @cached_property
+    def _apart(self) -> "_Walk":
+        return _Walk(self._graph, self._fixed, _TRIAL_SIZES[0], apart=True)
+
+    def always_equal(self, first: str, second: str, axis: int) -> bool:
+        """Whether two values have one size on an axis, even when all the open sizes differ."""
+        a, b = self._apart.shape(first), self._apart.shape(second)
+        return bool(a and b and isinstance(a[axis], int) and a[axis] == b[axis])
 
     def shape(self, name: str) -> Shape | None:
         first, second = (walk.shape(name) for walk in self._walks)
@@ -53,10 +70,10 @@ class ModelShapes:
             return None
         return tuple(a if a == b and isinstance(a, int) else UNKNOWN for a, b in zip(first, second))
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> Typed:
         if (shape := self.shape(name)) is None:
             raise ShapewiseError("the shape of an operand cannot be inferred")
-        return Tensor(element_for(np.empty(0, self._walks[0].types[name].dtype), "operand"), shape)
+        return Typed(element_for(np.empty(0, self._walks[0].types[name].dtype), "operand"), shape)
 
     def number(self, name: str) -> float | None:
         """The value of a one-element tensor that is the same for all inputs."""
@@ -67,8 +84,9 @@ class ModelShapes:
 
 
 class _Walk:
-    def __init__(self, graph: Graph, fixed: Mapping[str, int], trial_size: int) -> None:
-        self.graph, self.fixed, self.trial_size = graph, fixed, trial_size
+    def __init__(self, graph: Graph, fixed: Mapping[str, int], trial_size: int, apart: bool = False) -> None:
+        self.graph, self.fixed = graph, dict(fixed)
+        self.trial_sizes = itertools.count(trial_size, int(apart))
         self.contents = {name: array for name, array in graph.constants.items() if array.size <= _SMALL}
         self.types = {name: Declared(array.dtype, array.shape) for name, array in graph.constants.items()}
         for name in graph.declared.keys() & graph.inputs - graph.constants.keys():
@@ -89,8 +107,11 @@ class _Walk:
     def _sized(self, declared: Declared) -> Declared:
         def size(symbol: str) -> int:
             # A name such as "past_length + 1" stands for the sum of two lengths.
-            terms = (self.fixed.get(term.strip(), self.trial_size) for term in symbol.split("+"))
-            return self.fixed[symbol] if symbol in self.fixed else sum(terms)
+            if symbol in self.fixed:
+                return self.fixed[symbol]
+            if "+" in symbol:
+                return sum(size(term.strip()) for term in symbol.split("+"))
+            return self.fixed.setdefault(symbol, next(self.trial_sizes)) if symbol else next(self.trial_sizes)
 
         shape = declared.shape and tuple(size(s) if isinstance(s, str) else s for s in declared.shape)
         return Declared(declared.dtype, shape)

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator  # noqa: E402
 from onnx_models import floats, model, nbits, node, rng  # noqa: E402
 
 import shapewise as sw  # noqa: E402
-from shapewise.onnx import Backend  # noqa: E402
+from shapewise.onnx import Backend, program  # noqa: E402
 
 
 @pytest.fixture(params=["reference", pytest.param("native", marks=pytest.mark.slow)])
@@ -27,9 +27,9 @@ def backend(request):
 @pytest.fixture
 def compiled(monkeypatch):
     """The text of each module that the backend compiles."""
-    modules, compile_module = [], sw.compile
+    modules, program_of = [], program.program_of
     monkeypatch.setattr(
-        sw, "compile", lambda m, **options: modules.append(str(m)) or compile_module(m, **options)
+        program, "program_of", lambda t, **options: modules.append(str(t.module)) or program_of(t, **options)
     )
     return modules
 
@@ -197,7 +197,7 @@ def test_decoding_compiles_nothing_after_the_first_step(compiled):
     ]
     proto = model(nodes, {"x": ["batch", 1, 8], "past": ["batch", 2, "length", 4]}, {"w": floats(8, 8)})
     assert_agrees(proto, *({"x": floats(n, 1, 8), "past": floats(n, 2, n, 4)} for n in range(1, 5)))
-    assert len(compiled) == 3
+    assert len(compiled) == 1
 
 
 def test_outputs_go_by_name_and_share_no_memory_with_inputs():
@@ -209,11 +209,20 @@ def test_outputs_go_by_name_and_share_no_memory_with_inputs():
     assert not np.shares_memory(outputs["/present:0"], x)
 
 
-def test_other_ops_are_refused_by_name():
-    proto = model([node("Relu", "x", "r"), node("Erf", "r", "e"), node("Softmax", "e")], {"x": [2]})
+def test_other_ops_are_refused_together_with_their_places():
+    nodes = [
+        node("Tan", "x", "a"),
+        node("Elu", "a", "b", name="act"),
+        node("Tan", "b", "c"),
+        node("Softmax", "c"),
+    ]
+    proto = model(nodes, {"x": [2]})
     assert not Backend.is_compatible(proto)
-    with pytest.raises(sw.ShapewiseError, match="unsupported ONNX ops: Erf, Relu"):
+    with pytest.raises(sw.ShapewiseError) as refusal:
         Backend.prepare(proto)
+    assert "unsupported ONNX ops: Elu, Tan (Elu at node 2 'act'; Tan at node 1 'a', node 3 'c')" in str(
+        refusal.value
+    )
 
 
 @pytest.mark.parametrize(
@@ -226,13 +235,15 @@ def test_other_ops_are_refused_by_name():
         (node("Softmax", "x", axes=1), {}, "not valid ONNX.*axes"),
         (node("Add", "x c"), {"c": np.float64(1)}, "float64"),
         (node("Reshape", "x c"), {"c": [4, -1]}, r"cannot take the shape \[4, -1\]"),
-        (node("Slice", "x c c c s"), {"c": [0], "s": [2]}, "steps other than 1"),
-        (node("Pad", "x c", mode="edge"), {"c": [1] * 4}, "only padding with zeros"),
-        (
-            node("DequantizeLinear", "w s"),
-            {"w": np.int8([1]), "s": np.float32(1)},
-            "DequantizeLinear may only feed",
-        ),
+        (node("Slice", "x c c c s"), {"c": [0], "s": [0]}, "steps other than 0"),
+        (node("Pad", "x c", mode="mean"), {"c": [1] * 4}, "mode 'mean'"),
+        (node("DequantizeLinear", "w s", axis=0), {"w": np.int8([1]), "s": floats(2)}, "factors have shape"),
+        (node("Gather", "x c"), {"c": [2]}, "index 2 is out of range"),
+        (node("Squeeze", "x c"), {"c": [0]}, "not all of size 1"),
+        (node("Expand", "x c"), {"c": [4, 3]}, "size 2 cannot expand to 4"),
+        (node("Concat", "x c", axis=0), {"c": floats(2, 4)}, "Concat node"),
+        (node("Add", "c d"), {"c": floats(2), "d": floats(3)}, "Add node.*do not fit"),
+        (node("Cast", "x", to=onnx.TensorProto.DOUBLE), {}, "cast to float64"),
         (node("Attention", "x x x"), {}, r"Q has shape \[2, 3\]"),
         (
             node("MatMulNBits", "x w s", N=2, K=3, block_size=16),
@@ -280,3 +291,78 @@ def test_a_mask_of_one_column_broadcasts_until_opset_24_pads_it(opset, backend):
     (y,) = Backend.run_node(node("Attention", "q k v mask"), inputs, opset_version=opset, backend=backend)
     weights = np.exp(q @ k.mT / 2) * (np.arange(5) < (5 if opset == 23 else 1))
     np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)
+
+
+def graph_of(body, inputs="float[a, b] x"):
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : 21]> g ({inputs}) => (y) {{ {body} }}'
+    )
+
+
+SIZES = """
+    zero = Constant<value_ints = [0]>() one = Constant<value_ints = [1]>() four = Constant<value_ints = [4]>()
+    first = Constant<value_int = 0>() step = Constant<value_int = 1>()
+    shape = Shape(x) rows = Shape<end = 1>(x) length = Shape<start = 1>(x) n = Gather(shape, step)
+"""
+SHAPE_ARITHMETIC = {
+    # Each is a graph, and how many programs it needs for the lengths 2, 3, 6 and 7.
+    "positions": ("r = Range(first, n, step) f = Cast<to = 1>(r) y = Add(x, f)", 1),
+    "a size as a number": ("f = Cast<to = 1>(n) s = Sqrt(f) y = Div(x, s)", 1),
+    "a shape as the output": ("y = Mul(shape, shape)", 1),
+    "all but the first": ("y = Slice(x, one, length, one)", 1),
+    "the last": ("m = Sub(n, step) y = Gather<axis = 1>(x, m)", 1),
+    "filled": ("s = Concat<axis = 0>(length, rows, four) y = ConstantOfShape(s)", 1),
+    "joined to itself": ("c = Concat<axis = 1>(x, x) p, y = Split<axis = 1, num_outputs = 2>(c)", 1),
+    "a slice that is clamped": ("y = Slice(x, zero, four, one)", 2),
+    "a choice by size": ("c = Less(length, four) s = Where(c, length, four) y = ConstantOfShape(s)", 2),
+    "half the length": ("two = Add(one, one) h = Div(length, two) y = Slice(x, zero, h, one)", 4),
+    "running sums": ("y = CumSum<reverse = 1>(x, step)", 1),
+}
+
+
+@pytest.mark.parametrize("case", SHAPE_ARITHMETIC)
+def test_shape_arithmetic_folds_and_its_assumptions_are_checked(case, backend, compiled):
+    body, programs = SHAPE_ARITHMETIC[case]
+    feeds = [{"x": floats(rows, length)} for rows, length in ((2, 2), (1, 3), (5, 6), (2, 7), (3, 2))]
+    assert_agrees(graph_of(SIZES + body), *feeds, backend=backend)
+    assert len(compiled) == programs
+
+
+@pytest.mark.parametrize("names", ["a, b", "c, d", "?, ?"])
+def test_sizes_may_be_equal_or_broadcast_whatever_their_names(names, compiled):
+    proto = graph_of("s = Add(x, z) t = Shape(s) y = Reshape(s, t)", f"float[a, b] x, float[{names}] z")
+    equal = [{"x": floats(*shape), "z": floats(*shape)} for shape in ((2, 3), (4, 5), (1, 1))]
+    assert_agrees(proto, *equal)
+    assert len(compiled) == 1
+    assert_agrees(
+        proto, equal[0], {"x": floats(2, 3), "z": floats(1, 3)}, {"x": floats(0, 3), "z": floats(0, 1)}
+    )
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "qs = Mul(q, c) ks = Mul(c, kt) d = MatMul(qs, ks) m = Where(keep, zero, hide) s = Add(d, m)",
+        "qs = Div(q, c) d = MatMul(qs, kt) drop = Not(keep) s = Where(drop, hide, d)",
+    ],
+)
+def test_exporters_spellings_of_attention_fuse(scores):
+    proto = graph_of(
+        f"""c = Constant<value_float = 0.7>() zero = Constant<value_float = 0.0>()
+        hide = Constant<value_float = -3e38>() kt = Transpose<perm = [0, 1, 3, 2]>(q) {scores}
+        p = Softmax(s) bad = IsNaN(p) w = Where(bad, zero, p) y = MatMul(w, q)""",
+        "float[b, 2, l, 8] q, bool[b, 1, 1, l] keep",
+    )
+    feed = {"q": floats(2, 2, 5, 8), "keep": np.arange(5) < np.array([5, 3]).reshape(2, 1, 1, 1)}
+    prepared = Backend.prepare(proto, policy="fused")
+    np.testing.assert_allclose(prepared.run(feed)[0], ReferenceEvaluator(proto).run(None, feed)[0], atol=1e-5)
+    assert sum("attention" in kernel.name for kernel in prepared.profile(feed)) == 1
+
+
+@pytest.mark.parametrize("depth", [64, 1000])
+def test_integer_products_are_exact(depth, backend):
+    feed = {"x": rng.integers(250, 256, (3, depth), np.uint8)}
+    constants = {"w": rng.integers(100, 128, (depth, 5), np.int8), "a": np.uint8(1), "b": np.int8(-100)}
+    assert_agrees(
+        model([node("MatMulInteger", "x w a b")], feed, constants), feed, backend=backend, tolerance=0
+    )

@@ -279,3 +279,22 @@ def test_an_opset_that_a_function_imports(own_opset, imported):
     np.testing.assert_allclose(evaluate(*imported(proto), a=x, b=w), x @ w, atol=1e-5)
     (y,) = Backend.run_model(proto, [x, w], backend="reference")
     np.testing.assert_allclose(y, np.exp(x @ w) / np.exp(x @ w).sum(-1, keepdims=True), atol=1e-5)
+
+
+@pytest.mark.parametrize("window", [{}, {"left_window_size": 2}])
+@pytest.mark.parametrize(
+    "lengths", [(3, 5, 4), ("queries", "new", 4), (3, 5, "past"), ("new", "new", "past")], ids=str
+)
+def test_causal_queries_stand_after_the_past_keys(lengths, window, imported):
+    declared = {name: [1, 2, size, 8] for name, size in zip(("q", "new", "past"), lengths)}
+    proto = model([node("Attention", "q new new - past past", is_causal=1, **window)], declared, opset=25)
+    q, new, past = (floats(1, 2, size, 8) for size in (5 if lengths[0] == "new" else 3, 5, 4))
+    keys = np.concatenate((past, new), 2)
+    actual = evaluate(*imported(proto), q=q, k=keys, v=keys)
+    np.testing.assert_allclose(actual, expected(proto, q=q, new=new, past=past), atol=1e-5)
+
+
+def test_queries_of_unknown_place_are_left_out(imported, capsys):
+    declared = {name: [1, 2, f"{name}_length", 8] for name in ("q", "new", "past")}
+    assert not imported(model([node("Attention", "q new new - past past", is_causal=1)], declared), status=1)
+    assert "fix a length with --dim" in capsys.readouterr().out
