@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from shapewise.dialects.elements import F16, F32, I8, I32, U8
 from shapewise.lowering.formats.blocks import Bits, Blocks, Field, bits
 from shapewise.lowering.formats.format import Factors
+from shapewise.lowering.loops.elementary import ROUNDER
 from shapewise.lowering.loops.vectors import Vec
 
 
@@ -143,4 +144,5 @@ class MXFP4(Blocks):
 
     def meaning(self, **fields: Vec) -> Factors:
         """The two least exponents make subnormal scales, which are zero to a kernel."""
-        return Factors(((fields["exponent"] - 1).max(0).to(I32) << 23).bits_as(F32), self.zero)
+        biased = (fields["exponent"] - 1).max(0) + ROUNDER
+        return Factors((biased.bits_as(I32) << 23).bits_as(F32), self.zero)

@@ -25,11 +25,11 @@ from shapewise.lowering.loops.staging import Rows, vectors
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import CACHE_LINE, View
 from shapewise.machine.instructions import BYTE_PAIRS, SHORT_PAIRS, SIGNED_QUADS, UNSIGNED_QUADS, Dot
-from shapewise.machine.target import SUMS_IN_FLIGHT, Target
+from shapewise.machine.target import Target
 
 _LARGEST_BYTE, _LARGEST_SHORT = I8.limits[1], I16.limits[1]
-_STEPS_UNROLLED = 8
-_STEPS_IN_A_TALL_TILE = 2  # LLVM overlaps more than this until the sums spill
+_QUADS_PER_WORD = 8  # in the narrowest plane
+_UNROLL = 2  # LLVM overlaps more steps until the sums spill, and memory likes its streams finely interleaved
 _RUNS_PER_STAGE = 2
 
 
@@ -54,7 +54,7 @@ class Integer(Multiplier[PackedWeights]):
     @staticmethod
     def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
         height = min(plan.tile_rows, MAX_DIRECT_ROWS)
-        panels = operands.panels_per_tile(height, SUMS_IN_FLIGHT // 2, target)
+        panels = operands.streams(height, plan.block_columns, target)
         return Tiling(
             plan.block_rows, height, operands.width * panels, operands.runs(RUNS_PER_STREAM, target), panels
         )
@@ -82,7 +82,6 @@ class Integer(Multiplier[PackedWeights]):
             b.target.profile.prefetch["streamed_bytes"],
         )
         panels = columns[:: weights.width // b.lanes]
-        unroll = _STEPS_UNROLLED if len(tile.x) == 1 else _STEPS_IN_A_TALL_TILE
         with (
             self.totals(block, tile) as totals,
             b.loop(block.start // self.size, (block.start + block.depth) // self.size) as number,
@@ -90,13 +89,13 @@ class Integer(Multiplier[PackedWeights]):
             readers = [self.quads(column, number) for column in columns]
 
             def prefetch(quad: Size) -> None:
-                for column in panels if constant_part(quad) % unroll == 0 else ():
-                    weights.stream(column, (number * quads + quad) * QUAD, min(unroll, quads) * QUAD, ahead)
+                for column in panels if constant_part(quad) % _UNROLL == 0 else ():
+                    weights.stream(column, (number * quads + quad) * QUAD, _UNROLL * QUAD, ahead)
 
             for column in panels:
                 weights.stream_factors(column, number, ahead)
             x = [row.after(number * quads) for row in tile.x]
-            dots = self.sums(x, lambda j, quad: readers[j](quad), quads, unroll, prefetch)
+            dots = self.sums(x, lambda j, quad: readers[j](quad), quads, prefetch)
             row_factors = [row.after(weights.depth // QUAD + 2 * number) for row in tile.x]
             _add_scaled(totals, dots, row_factors, [self.factors(column, number) for column in columns])
 
@@ -113,7 +112,6 @@ class Integer(Multiplier[PackedWeights]):
         x: Sequence[View],
         word: Loader,
         steps: int,
-        unroll: int,
         ahead: Callable[[Size], None] = lambda step: None,
     ) -> Tile:
         """The i32 sums of one block, whose every step takes a word of each operand."""
@@ -126,7 +124,7 @@ class Integer(Multiplier[PackedWeights]):
                 count,
                 lambda i, step: x[i].raw_splat(first + step).bits_as(dot.b),
                 lambda j, step: word(j, first + step).bits_as(dot.a),
-                unroll,
+                _UNROLL,
                 lambda x, w, total: total.plus_dot(w, x),
                 lambda step: ahead(first + step),
             )
@@ -138,7 +136,7 @@ class Integer(Multiplier[PackedWeights]):
         )  # that 16 bits hold
         totals = [[Variable(b.splat(0, I32)) for _ in range(across)] for _ in x]
         runs = [(at, min(most, steps - at)) for at in range(0, steps, most)]
-        for first, count in runs if steps <= _STEPS_UNROLLED else b.tiles(steps, most):
+        for first, count in runs if steps <= _QUADS_PER_WORD else b.tiles(steps, most):
             for row, parts in zip(totals, run(first, count)):
                 for total, part in zip(row, parts):
                     total.value = total.value.plus_dot(part, part.like(1))
@@ -218,7 +216,7 @@ class StagedInteger(Integer):
                     self.quads(block.column + lane, number),
                 )
                 folded = factors.zero if self.dot.a is I16 and isinstance(factors.zero, int) else 0
-                for quad in b.unrolled(self.size // QUAD, _STEPS_UNROLLED):
+                for quad in b.unrolled(self.size // QUAD, _QUADS_PER_WORD):
                     codes = quads(quad)
                     words = _as_shorts(codes, folded) if self.dot.a is I16 else [codes]
                     for half, word in enumerate(words):
@@ -233,9 +231,7 @@ class StagedInteger(Integer):
         with self.totals(block, tile) as totals, b.loop(0, block.depth // self.size) as i:
             self._prefetch_next_panel(block, tile, i)
             x = [row.after(i * steps) for row in tile.x]
-            dots = self.sums(
-                x, lambda j, step: self.words[i, step].raw(j * b.lanes), steps, _STEPS_IN_A_TALL_TILE
-            )
+            dots = self.sums(x, lambda j, step: self.words[i, step].raw(j * b.lanes), steps)
             row_factors = [row.after(self.tiling.depth_step // self.per_word + 2 * i) for row in tile.x]
             _add_scaled(totals, dots, row_factors, [self._staged(i, at) for at in self.offsets(block)])
 

@@ -8,7 +8,7 @@ from shapewise.dialects.elements import Element
 from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.lowering.formats.format import Format
 from shapewise.lowering.formats.registry import FORMATS
-from shapewise.machine.target import Target
+from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
 FEW_ROWS = 32  # beyond this, kernels that re-read their operands for each row tile never win
 MAX_DIRECT_ROWS = 8
@@ -61,6 +61,13 @@ class Operands:
         """The inputs of this many runs, or of all that there are."""
         run = self.run(target)
         return int(min(count * run, round_up(max(1, self.depth), run)))
+
+    def streams(self, height: int, block_columns: int, target: Target) -> int:
+        """How many panels a tile of a few rows reads at once. Memory is fastest with three or four."""
+        panels = ceil_div(min(block_columns, max(1, self.columns)), self.width)
+        most = min(panels, SUMS_IN_FLIGHT * target.lanes // (height * self.width))
+        counts = [count for count in (3, 4, 2) if count <= most]
+        return min(counts, key=lambda count: -panels % count, default=1)
 
     def panels_per_tile(self, height: int, sums: int, target: Target) -> int:
         """Two, if the tile then has no more than this many sums. More would spill the words being decoded."""
