@@ -80,7 +80,7 @@ class Sizes:
         for x, y in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b):
             fits = self.equal(x, y) | self.equal(x, 1) | self.equal(y, 1)
             self.require(fits, "sizes {} and {} do not broadcast", x, y)
-            result.append(y if isinstance(y, int) and y != 1 else self.select(self.equal(x, 1), y, x))
+            result.append((x if y == 1 else y) if isinstance(y, int) else self.select(self.equal(x, 1), y, x))
         return tuple(result)
 
     def broadcasts_to(self, name: str, shape: Shape, full: Sequence[Dim]) -> None:

@@ -16,6 +16,7 @@ from typing_extensions import TypedDict
 from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan, PlanAttr
+from shapewise.lowering.formats.registry import FORMATS
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.machine.target import Target, host_cpu_name
 from shapewise.passes.planning.built_in import DEFAULT
@@ -43,7 +44,7 @@ class _Plan(TypedDict):
 class _Entry(TypedDict):
     op: Annotated[str, one_of("op", [kind.value for kind in Kind])]
     sizes: dict[Annotated[str, one_of("size", _SIZES)], int]
-    types: dict[str, Annotated[str, one_of("type", ELEMENTS)]]
+    types: dict[str, Annotated[str, one_of("type", [*ELEMENTS, *FORMATS])]]
     options: dict[str, Any]
     plan: _Plan
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Mapping
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -16,7 +17,6 @@ from shapewise.lab.explanation import Explanation, explain, widening_text
 from shapewise.lab.samples import solve_inputs
 from shapewise.machine.profile import Profile, shipped_profile
 from shapewise.machine.target import find_target, target_of
-from shapewise.passes.plan import plan_module
 from shapewise.source import new_context, verify_program
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
@@ -35,8 +35,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a list with one object for each decision")
 
 
+def _width() -> int:
+    return max(60, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 110
+
+
+def _fusion_block(fusion: Mapping[str, Any]) -> str:
+    first, *_, last = 2 * fusion["locations"]
+    lines = [f"{fusion['kind']} of {', '.join(fusion['ops'])}", first + f" to {last}" * (first != last)]
+    if "gain" in fusion:
+        lines[0] += f" ({fusion['saved_bytes']:,} bytes saved, {fusion['extra_flops']:,} FLOPs repeated)"
+    wrapped = [
+        part for line in (*lines, fusion["reason"]) for part in textwrap.wrap(line, _width() - _INDENT)
+    ]
+    return f"  {fusion['status']}".ljust(_INDENT) + ("\n" + " " * _INDENT).join(wrapped)
+
+
 def _block(explanation: Explanation, everything: bool) -> str:
-    width = max(60, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 110
+    width = _width()
     lines = [f"{explanation.location}: sw.{explanation.decision.problem.op}"]
     for label, text in explanation.lines(everything):
         head = f"  {label}".ljust(_INDENT)
@@ -74,8 +89,7 @@ def run(args: argparse.Namespace) -> int:
     target = (
         target_of(module, args.threads) if args.target == "host" else find_target(args.target, args.threads)
     )
-    decisions = plan_module(module, args.policy, args.threads, target, shapes)
-    explanations, other_widenings = explain(module, decisions, text)
+    explanations, other_widenings = explain(module, (text, name), args.policy, args.threads, target, shapes)
     if args.json:
         print(
             json.dumps(
@@ -85,6 +99,9 @@ def run(args: argparse.Namespace) -> int:
         )
     elif explanations:
         print("\n\n".join(_block(explanation, args.all) for explanation in explanations))
+        if fusions := {order: f for explanation in explanations for order, f in explanation.fusions.items()}:
+            print("\nFusions, in the order of their decisions:")
+            print("\n".join(_fusion_block(fusions[order]) for order in sorted(fusions)))
         print(f"\nEstimates are for {target.name}, from {_profile_text(target.profile)}.")
     else:
         print(f"{name}: no op here needs a plan")

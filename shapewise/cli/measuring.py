@@ -19,7 +19,7 @@ from shapewise.lab import grids
 from shapewise.lab.cases import Case, file_cases, grid_cases, other_uses
 from shapewise.lab.journal import Journal
 from shapewise.lab.report import plain_console
-from shapewise.lab.results import Result
+from shapewise.lab.results import PlanResult, Result
 from shapewise.lab.sweep import Sweep
 from shapewise.lab.trial import Trial, TrialFailed
 from shapewise.passes.planning.policies import load_policy
@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="how long to time each problem (default: 1)",
     )
+    add("--only", choices=("plans", "fusions"), help="leave out the other kind of decision")
     add("--journal", type=Path, metavar="FILE", help="keep the times here, and reuse those that it holds")
 
 
@@ -99,7 +100,11 @@ def measure(
     console = plain_console(sys.stderr)
     try:
         results, complete = _measure(
-            Sweep(loaded, journal, args.limit, args.seconds), cases, args.threads, console, every_use
+            Sweep(loaded, journal, args.limit, args.seconds, args.only),
+            cases,
+            args.threads,
+            console,
+            every_use,
         )
     except KeyboardInterrupt:
         if journal.path:
@@ -112,6 +117,10 @@ def measure(
     if not results:
         raise ShapewiseError("nothing was measured")
     return results, complete
+
+
+def _subject(result: Result) -> object:
+    return result.problem.key if isinstance(result, PlanResult) else result.picks
 
 
 def _measure(
@@ -137,7 +146,7 @@ def _measure(
                 if not (problems := sweep.survey(trial)):
                     console.print(f"note: {case.name} leaves a policy nothing to choose")
                 for problem in problems:
-                    if each_once and any(problem.problem.key == r.problem.key for r in results):
+                    if each_once and _subject(problem) in map(_subject, results):
                         continue
                     results.append(
                         sweep.measure(

@@ -7,6 +7,7 @@ from pathlib import Path
 from shapewise.cli import measuring
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.lab import report
+from shapewise.lab.results import PlanResult
 from shapewise.machine.target import find_target
 from shapewise.passes.planning.table import Table, read_table
 from shapewise.storage.files import write_atomically
@@ -48,8 +49,11 @@ def run(args: argparse.Namespace) -> int:
         raise ShapewiseError(f"{args.output} was not written, because some problems could not be measured")
     table = _table_so_far(args.output)  # afresh, since another tune may have added to it meanwhile
     for result in results:
-        table.plans[result.problem.key] = result.problem, result.best
+        if isinstance(result, PlanResult):
+            table.plans[result.problem.key] = result.problem, result.best
+        else:
+            table.answers |= {fusion.key: (fusion, fuse) for fusion, fuse in result.best.answers}
     write_atomically(args.output, table.text())
     report.print_tables(results, report.plain_console())
-    print(f"\nSaved the best plans. Use them with --policy {args.output}")
+    print(f"\nSaved the best choices. Use them with --policy {args.output}")
     return 0

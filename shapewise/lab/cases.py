@@ -68,7 +68,7 @@ def grid_cases(kind: str, words: Sequence[str]) -> Iterator[Case]:
             module = read_module(sample.text)
         except ShapewiseError as error:
             raise ShapewiseError(f"{name}: {error.message}") from None
-        yield Case(name, _with_constant_weights(module), axes, sample.inputs)
+        yield Case(name, _with_constant_weights(module, sample.binds_float_weights), axes, sample.inputs)
 
 
 def _ir_files(paths: Sequence[Path]) -> Iterator[Path]:

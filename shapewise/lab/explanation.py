@@ -1,5 +1,6 @@
 """What the compiler decided for each op of a program, and why, as data and as text."""
 
+import linecache
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -7,11 +8,16 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from shapewise.dialects.errors import location_of
+from shapewise.dialects.glue import LayoutOp
+from shapewise.dialects.sizes import Shape
 from shapewise.lab.units import duration
+from shapewise.machine.target import Target
+from shapewise.passes.fuse_kernels import FusionDecision, fuse_module, op_name
 from shapewise.passes.lower_to_loops import LowerToLoopsPass
 from shapewise.passes.pipeline import tensor_passes
-from shapewise.passes.plan import Decision
+from shapewise.passes.plan import Decision, plan_module
 from shapewise.passes.planning.candidates import Candidate
+from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.widen_indices import Widening, widen
 from shapewise.source import new_context
 
@@ -26,6 +32,8 @@ class Explanation:
     source: str
     """The line that the op is on."""
     widened: list[Widening] = field(default_factory=list)
+    fusions: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Those that end at this op, by the order in which they were decided."""
 
     @property
     def runners_up(self) -> list[Candidate]:
@@ -43,6 +51,7 @@ class Explanation:
             "reason": chosen.reason,
             "notes": list(self.decision.notes),
             "runners_up": [_candidate_json(candidate) for candidate in self.runners_up],
+            "fusions": list(self.fusions.values()),
             "widened": [widening._asdict() for widening in self.widened],
         }
 
@@ -94,18 +103,53 @@ def _line(location: str) -> int:
     return int(location.rsplit(":", 2)[1]) if location else 0
 
 
+def fusion_json(decision: FusionDecision) -> dict[str, Any]:
+    ops = [op for op in decision.ops if not isinstance(op, LayoutOp)] or decision.ops
+    return {
+        "kind": decision.kind,
+        "ops": [op_name(op) for op in ops],
+        "locations": list(dict.fromkeys(map(location_of, ops))),
+        "status": "fused" if decision.fused else "declined" if decision.fusion else "illegal",
+        "reason": decision.reason,
+        **(asdict(decision.fusion) if decision.fusion else {}),
+    }
+
+
+def _source(location: str, text: str, name: str) -> str:
+    """A traced op has the place of its Python line."""
+    file = location.rsplit(":", 2)[0]
+    if file != name:
+        return linecache.getline(file, _line(location)).strip() if file.endswith(".py") else ""
+    return "".join(["", *text.split("\n")][_line(location) :][:1]).strip()
+
+
 def explain(
-    module: ModuleOp, decisions: Sequence[Decision], text: str
+    module: ModuleOp,
+    source: tuple[str, str],
+    policy: PolicySpec,
+    threads: int | None,
+    target: Target,
+    shapes: Sequence[Shape] | None,
 ) -> tuple[list[Explanation], list[Widening]]:
-    """Lowers the planned module in place. Also returns the widenings of a program with no decisions."""
-    lines = ["", *text.split("\n")]
+    """Compiles the module in place, given its text and name. Also returns the widenings of no decision."""
+    policy = load_policy(policy, threads)
+    decisions = plan_module(module, policy, threads, target, shapes)
     places = [location_of(decision.op) for decision in decisions]
-    explanations = [Explanation(d, at, lines[_line(at)].strip()) for d, at in zip(decisions, places)]
-    for stage in (*tensor_passes(), LowerToLoopsPass()):
+    explanations = [Explanation(d, at, _source(at, *source)) for d, at in zip(decisions, places)]
+
+    def owner(location: str) -> Explanation:
+        # The later ops of a group, and copies for layout ops, count with the decision before them.
+        earlier = (e for e in explanations if _line(e.location) <= _line(location))
+        return max(earlier, key=lambda e: _line(e.location), default=explanations[0])
+
+    for stage in tensor_passes():
         stage.apply(new_context(), module)
+    by_op = {explanation.decision.op: explanation for explanation in explanations}
+    for order, fusion in enumerate(fuse_module(module, policy, threads, shapes) if explanations else ()):
+        last = fusion.ops[-1]
+        (by_op.get(last) or owner(location_of(last))).fusions[order] = fusion_json(fusion)
+    LowerToLoopsPass().apply(new_context(), module)
     widenings = widen(module)
     for widening in widenings if explanations else ():
-        # The later ops of a group, and copies for layout ops, count with the decision before them.
-        earlier = (e for e in reversed(explanations) if _line(e.location) <= _line(widening.location))
-        next(earlier, explanations[0]).widened.append(widening)
+        owner(widening.location).widened.append(widening)
     return explanations, [] if explanations else widenings

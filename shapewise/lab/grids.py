@@ -12,6 +12,7 @@ import numpy as np
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.panels import ceil_div
+from shapewise.lab.layers import LAYERS, layer_text
 
 MAX_POINTS = 10_000
 _FP8_BLOCK = 128
@@ -23,6 +24,7 @@ class Sample:
 
     text: str
     inputs: Mapping[str, Array] = field(default_factory=dict)
+    binds_float_weights: bool = False
 
 
 def _tensor(element: str, *shape: int) -> str:
@@ -97,8 +99,12 @@ def experts(
     return Sample(text, {"group_ids": ids.astype(np.int32)})
 
 
+def layer(kind: str = "gated_mlp", rows: int = 16, width: int = 512, weights: str = "f32") -> Sample:
+    return Sample(layer_text(kind, rows, width, weights), binds_float_weights=True)
+
+
 KINDS: dict[str, Callable[..., Sample]] = {
-    kind.__name__: kind for kind in (attention, matmul, qmatmul, experts)
+    kind.__name__: kind for kind in (attention, matmul, qmatmul, experts, layer)
 }
 
 _USUAL_AXES = {
@@ -106,8 +112,10 @@ _USUAL_AXES = {
     "matmul": ("n=64,256,1024", "m=1,8,64,256"),
     "qmatmul": ("weights=i8,i4", "m=1,8,64,256"),
     "experts": ("skew=0,1,2", "rows=16,128,1024"),
+    "layer": ("kind=norm,qkv,gated_mlp", "rows=1,16,256"),
 }
 _WORDS = {
+    "kind": tuple(LAYERS),
     "type": ("f32", "f16", "bf16"),
     "weights": ("f32", "f16", "bf16", "f8E4M3FN", "i8", "ui8", "i4", "ui4"),
     "activations": ("float", "int8"),

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
@@ -17,7 +18,7 @@ class Journal:
     def __init__(self, path: Path | None) -> None:
         """Without a path, the measurements last only as long as the process."""
         self.path = path
-        self._records: dict[str, dict[Plan, float]] = {}
+        self._records: dict[str, dict[Plan | str, float]] = {}
         if path:
             self._open(path)
 
@@ -37,16 +38,26 @@ class Journal:
             # A line that an interruption cut short costs only its own measurement.
             with suppress(ValueError, TypeError, KeyError, RecursionError):
                 record = json.loads(line)
-                times = {Plan(**timing["plan"]): float(timing["seconds"]) for timing in record["timings"]}
+                times = {
+                    Plan(**timing["plan"]) if "plan" in timing else str(timing["fusing"]): float(
+                        timing["seconds"]
+                    )
+                    for timing in record["timings"]
+                }
                 if all(0 < seconds < math.inf for seconds in times.values()):
                     self._records[record["key"]] = times
 
-    def get(self, key: str) -> Mapping[Plan, float]:
+    def get(self, key: str) -> Mapping[Any, float]:
+        """By plan, or by the key of a `Fusing`."""
         return self._records.get(key, {})
 
-    def add(self, key: str, times: Mapping[Plan, float]) -> None:
+    def add(self, key: str, times: Mapping[Any, float]) -> None:
         self._records[key] = dict(times)
-        timings = [{"plan": plan.as_dict(), "seconds": seconds} for plan, seconds in times.items()]
+        timings = [
+            ({"plan": choice.as_dict()} if isinstance(choice, Plan) else {"fusing": choice})
+            | {"seconds": seconds}
+            for choice, seconds in times.items()
+        ]
         try:
             if self.path:
                 with self.path.open("a") as stream:

@@ -32,7 +32,8 @@ def check_plottable(path: Path) -> None:
 def _arrange(results: Sequence[Result]) -> tuple[Cells, str]:
     """Each result by row and column, and the columns' title. One grid's last varying axis runs across."""
     varying = [axis for axis in results[0].axes if len({result.axes.get(axis) for result in results}) > 1]
-    if varying and len({(result.problem.op, *result.axes) for result in results}) == 1:
+    places = {tuple(result.axes.items()) for result in results}
+    if varying and len({tuple(result.axes) for result in results}) == 1 and len(places) == len(results):
         *down, across = varying
         cells = {(" ".join(f"{a}={r.axes[a]}" for a in down), r.axes[across]): r for r in results}
         return cells, across

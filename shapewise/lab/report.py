@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, fields
-from typing import IO
+from typing import IO, Any
 
 from rich import box
 from rich.console import Console
@@ -13,15 +13,18 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shapewise.dialects.plan import Plan
-from shapewise.lab.results import Result, regrets
+from shapewise.lab.fusing import Fusing
+from shapewise.lab.results import FusionResult, PlanResult, Result, regrets
 from shapewise.lab.units import duration
 from shapewise.machine.target import Target, host_cpu_name
 
 _NOTICEABLE, _BAD = 1.05, 1.25
 
 
-def brief(plan: Plan) -> str:
+def brief(plan: Plan | Fusing) -> str:
     """The choices that matter most, such as `fused x2` on two threads."""
+    if isinstance(plan, Fusing):
+        return str(plan)
     kind = f"align {plan.align_rows}" if plan.align_rows > 1 else "fused" if plan.fused else "unfused"
     return f"{kind} x{plan.threads}"
 
@@ -47,18 +50,26 @@ def _ratio(ratio: float) -> Text:
     return Text(f"{ratio:.2f}", "red" if ratio > _BAD else "yellow" if ratio > _NOTICEABLE else "")
 
 
+def _timed(result: Result) -> list[tuple[Any, float | None]]:
+    """Each choice with its estimate, fastest first."""
+    if isinstance(result, PlanResult):
+        return [(candidate.plan, candidate.estimate) for candidate in result.timed]
+    return [(choice, None) for choice in sorted(result.seconds, key=result.seconds.__getitem__)]
+
+
+def _spelled_out(fusing: Fusing) -> str:
+    declined = [f"{fusion.kind} of {' '.join(fusion.ops)}" for fusion, fuse in fusing.answers if not fuse]
+    return f"fuse all but: {'; '.join(declined)}" if declined and fusing.fused else str(fusing)
+
+
 def print_tables(results: Sequence[Result], console: Console, every_plan: bool = False) -> None:
     for result in results if every_plan else ():
         plans = new_table(result.name, "time", "over best", "estimate", "chosen by", words=(0, 4))
-        for candidate in result.timed:
-            plan = candidate.plan
-            times = (
-                duration(result.seconds[plan]),
-                _ratio(result.slowdown(plan)),
-                duration(candidate.estimate),
-            )
+        for choice, estimate in _timed(result):
+            times = duration(result.seconds[choice]), _ratio(result.slowdown(choice))
+            text = _spelled_out(choice) if isinstance(choice, Fusing) else str(choice)
             plans.add_row(
-                str(plan), *times, ", ".join(name for name, pick in result.picks.items() if pick == plan)
+                text, *times, duration(estimate) if estimate else "-", ", ".join(result.chosen_by(choice))
             )
         console.print(plans, "")
 
@@ -92,19 +103,38 @@ def _as_text(cell: str) -> str:
 def as_csv(results: Sequence[Result]) -> str:
     """One row for each plan that was timed."""
     text = io.StringIO()
-    writer = csv.writer(text)
     plan_fields = [field.name for field in fields(Plan)]
-    writer.writerow(
-        ["name", "op", "flops", "bytes", *plan_fields, "estimate", "seconds", "over_best", "chosen_by"]
-    )
+    columns = ["name", "op", "flops", "bytes", *plan_fields, "estimate", "seconds", "over_best", "chosen_by"]
+    has_fusions = any(isinstance(result, FusionResult) for result in results)
+    writer = csv.DictWriter(text, columns + ["fusions"] * has_fusions)
+    writer.writeheader()
     for result in results:
-        problem = [_as_text(result.name), result.problem.op, result.problem.flops, result.problem.bytes]
-        for candidate in result.timed:
-            plan = candidate.plan
-            times = (f"{x:.6g}" for x in (candidate.estimate, result.seconds[plan], result.slowdown(plan)))
-            chosen_by = _as_text(";".join(name for name, pick in result.picks.items() if pick == plan))
-            writer.writerow([*problem, *plan.as_dict().values(), *times, chosen_by])
+        for choice, estimate in _timed(result):
+            if isinstance(result, PlanResult):
+                row = {"op": result.problem.op, "flops": result.problem.flops, "bytes": result.problem.bytes}
+                row |= choice.as_dict() | {"estimate": f"{estimate:.6g}"}
+            else:
+                row = {"op": "fusions", "fused": choice.fused, "fusions": _spelled_out(choice)}
+            row |= {"seconds": f"{result.seconds[choice]:.6g}", "over_best": f"{result.slowdown(choice):.6g}"}
+            names = {"name": result.name, "chosen_by": ";".join(result.chosen_by(choice))}
+            writer.writerow(row | {column: _as_text(name) for column, name in names.items()})
     return text.getvalue()
+
+
+def _fusions_json(result: FusionResult) -> dict[str, Any]:
+    choices = [
+        {
+            "choice": str(fusing),
+            "answers": [asdict(fusion) | {"fuse": fuse} for fusion, fuse in fusing.answers],
+            "seconds": result.seconds[fusing],
+            "chosen_by": result.chosen_by(fusing),
+        }
+        for fusing, _ in _timed(result)
+    ]
+    policies = {
+        name: {"choice": str(pick), "regret": result.regret(name)} for name, pick in result.picks.items()
+    }
+    return {"name": result.name, "gain": result.fusion_gain, "choices": choices, "policies": policies}
 
 
 def as_json(results: Sequence[Result], target: Target) -> str:
@@ -127,7 +157,11 @@ def as_json(results: Sequence[Result], target: Target) -> str:
             },
         }
         for result in results
+        if isinstance(result, PlanResult)
     ]
+    fusions = [_fusions_json(result) for result in results if isinstance(result, FusionResult)]
     summary = {policy: asdict(regret) for policy, regret in regrets(results).items()}
     machine = {"cpu": host_cpu_name(), "target": target.name, "cores": target.cores}
-    return json.dumps({**machine, "regret": summary, "results": problems}, indent=1) + "\n"
+    return (
+        json.dumps({**machine, "regret": summary, "results": problems, "fusions": fusions}, indent=1) + "\n"
+    )

@@ -1,0 +1,101 @@
+"""`explain`, `sweep` and `tune` on fusions. No test depends on how long anything really takes."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+from front_door import EXAMPLES, example, shapewise
+
+import shapewise as sw
+from shapewise.lab import sweep, trial
+from shapewise.lab.cases import file_cases
+from shapewise.lab.layers import norm
+
+MLP = example("gated_mlp")
+ONLY = "--only", "fusions", "--shape", "x=4x256", "--threads", 1
+
+
+def fusions(file, *options):
+    status, out, err = shapewise("explain", file, "--json", *options)
+    assert status == 0, err
+    return [fusion for decision in json.loads(out) for fusion in decision["fusions"]]
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """Stands in for the timing: taking a prologue costs 1 ms, and so does declining any other fusion."""
+    ran = []
+
+    def pretend(rivals, *_):
+        ran.append(rivals)
+        wrong = {r: sum(fuse == (f.kind == "prologue") for f, fuse in r.answers) for r in rivals}
+        return {rival: 1e-3 * (1 + count) for rival, count in wrong.items()}
+
+    monkeypatch.setattr(sweep, "race", pretend)
+    return ran
+
+
+def test_explain_says_what_was_fused_declined_and_illegal(tmp_path):
+    (rule := tmp_path / "rule.py").write_text(
+        "fuse = lambda fusion, target: (fusion.kind != 'prologue', 'mine')"
+    )
+    found = fusions(MLP, "--policy", rule)
+    assert {(f["kind"], f["status"], f["reason"]) for f in found if f["status"] != "illegal"} == {
+        *((kind, "fused", "mine") for kind in ("chain", "siblings", "epilogue")),
+        ("prologue", "declined", "mine"),
+    }
+    assert found[0]["locations"][0] == f"{MLP}:10:3" and found[0]["saved_bytes"] > 0
+    text = MLP.read_text().replace('sw.elementwise %g {kind = "neg"}', "sw.softmax %g")
+    (tmp_path / "rows.mlir").write_text(text)
+    out = " ".join(shapewise("explain", tmp_path / "rows.mlir", "--policy", rule).out.split())
+    assert "illegal epilogue of" in out and "needs all of it" in out and "declined prologue of" in out
+
+
+def test_explain_shows_the_python_line_of_a_traced_op(tmp_path):
+    x = np.ones((2, 8), np.float32)
+    (tmp_path / "a.mlir").write_text(sw.jit(lambda x: np.exp(x) + 1).ir(x) + "\n")
+    first, _ = json.loads(shapewise("explain", tmp_path / "a.mlir", "--json").out)
+    assert "np.exp(x) + 1" in first["source"]
+    (tmp_path / "b.mlir").write_text(sw.jit(norm).ir(x, x, x[0]))
+    assert [f["status"] for f in fusions(tmp_path / "b.mlir", "--policy", "fused")] == ["fused"]
+
+
+def test_a_sweep_judges_each_rule_and_keeps_a_journal(races, tmp_path):
+    roofline = EXAMPLES / "policies" / "roofline.py"
+    line = "sweep", MLP, *ONLY, "--journal", tmp_path / "journal", "--policy", "fused", "--policy", "unfused"
+    report = json.loads(shapewise(*line, "--policy", roofline, "--json").out)
+    (result,) = report["fusions"]
+    best, none = result["choices"][0], next(c for c in result["choices"] if c["choice"] == "fuse none")
+    assert (report["results"], best["choice"], none["chosen_by"]) == ([], "no prologue", ["unfused"])
+    assert report["regret"]["unfused"]["worst"] == result["gain"] == none["seconds"] / best["seconds"]
+    assert result["policies"]["fused"]["choice"] == "fuse all" and "roofline" in report["regret"]
+    rows = list(csv.DictReader(io.StringIO(shapewise(*line, "--policy", roofline, "--csv").out)))
+    assert rows[0]["fusions"].startswith("fuse all but: prologue of") and len(races) == 1
+
+
+def test_tune_saves_the_answers_that_won(races, tmp_path):
+    table = tmp_path / "table.json"
+    assert shapewise("tune", MLP, *ONLY, "-o", table).status == 0
+    assert json.loads(table.read_text())["format"] == 2
+    asked = [f for f in fusions(MLP, *ONLY[2:], "--policy", table) if f["status"] != "illegal"]
+    assert {f["reason"] for f in asked} == {"measured fastest, in table.json"}
+    assert {f["kind"] for f in asked if f["status"] == "declined"} == {"prologue"}
+    assert "not in table.json" in fusions(MLP, "--shape", "x=99x256", "--policy", table)[0]["reason"]
+
+
+@pytest.mark.slow
+def test_a_choice_is_compiled_as_it_was_surveyed():
+    (case,) = file_cases([MLP], [{"x": (4, 256)}])
+    measured = trial.Trial(case, threads=1)
+    choices = [measured.fusing(lambda fusion, target, answer=answer: answer) for answer in (True, False)]
+    few, many = (len(call.func.profile(*call.args)) for call in map(measured.prepare_fusing, choices))
+    assert few <= 3 and many >= 15
+
+
+def test_a_grid_of_layers_is_drawn(races, tmp_path):
+    pytest.importorskip("matplotlib")
+    grid = "--grid", "layer", "width=32", "kind=norm,qkv", "rows=1,8", "--only", "fusions"
+    assert shapewise("sweep", *grid, "--plot", tmp_path / "plot.svg").status == 0
+    assert "kind=qkv" in (picture := (tmp_path / "plot.svg").read_text()) and "no prologue" in picture
