@@ -26,6 +26,8 @@ STRIDES = "sw.strides"
 """Its strides in elements, with -1 for one given at the call. Without it, row-major."""
 SIZES = "sw.sizes"
 """A name for each of its `?` sizes, as in "batch, length". Sizes of one name must be equal."""
+EXAMPLE = "sw.example"
+"""The shape that it had when the program was recorded. Made-up inputs take it."""
 TRANSPOSED = "sw.transposed"
 """The argument is packed as [N, K], and its array arrives as [K, N]."""
 DECLARED = "sw.type"
@@ -43,6 +45,7 @@ class Argument:
     constant: bool = False
     transposed: bool = False
     size_names: tuple[str, ...] = ()
+    example: Shape | None = None
 
     @property
     def element(self) -> Element:
@@ -93,9 +96,9 @@ def argument_attributes(function: FuncOp, index: int) -> Mapping[str, Attribute]
 
 
 def annotate_argument(function: FuncOp, index: int, name: str, value: object) -> None:
-    everything = [dict(argument_attributes(function, i)) for i in range(len(function.args))]
-    everything[index][name] = to_attribute(value)
-    function.arg_attrs = ArrayAttr(map(DictionaryAttr, everything))
+    everything = list(function.arg_attrs or [DictionaryAttr({})] * len(function.args))
+    everything[index] = DictionaryAttr({**everything[index].data, name: to_attribute(value)})
+    function.arg_attrs = ArrayAttr(everything)
 
 
 def argument_for(value: SSAValue) -> Argument | None:
@@ -106,7 +109,7 @@ def argument_for(value: SSAValue) -> Argument | None:
     name = attributes.get(NAME, StringAttr(value.name_hint or f"arg{value.index}"))
     declared, strides = attributes.get(DECLARED, value.type), None
     try:
-        known = (NAME, CONSTANT, STRIDES, SIZES, TRANSPOSED, DECLARED)
+        known = (NAME, CONSTANT, STRIDES, SIZES, EXAMPLE, TRANSPOSED, DECLARED)
         for key in attributes.keys() - known:
             if key.startswith("sw."):
                 raise ShapewiseError(unknown_name("attribute", key, known))
@@ -114,6 +117,7 @@ def argument_for(value: SSAValue) -> Argument | None:
             raise ShapewiseError(f"{NAME} must be a string, and {DECLARED} a type")
         check_type(declared)
         size_names = _size_names(attributes[SIZES], shape_of(declared)) if SIZES in attributes else ()
+        example = _example(attributes[EXAMPLE], shape_of(declared)) if EXAMPLE in attributes else None
         if STRIDES in attributes:
             given = integers_from(-1, len(shape_of(declared)))(attributes[STRIDES])
             strides = tuple(UNKNOWN if stride == -1 else stride for stride in given)
@@ -122,8 +126,15 @@ def argument_for(value: SSAValue) -> Argument | None:
     except ShapewiseError as error:
         raise ShapewiseError(f"argument {name}: {error.message}", location_of(function)) from None
     return Argument(
-        name.data, declared, strides, CONSTANT in attributes, TRANSPOSED in attributes, size_names
+        name.data, declared, strides, CONSTANT in attributes, TRANSPOSED in attributes, size_names, example
     )
+
+
+def _example(attribute: Attribute, shape: Shape) -> Shape:
+    try:
+        return integers_from(0, len(shape))(attribute)
+    except ValueError as wanted:
+        raise ShapewiseError(f"{EXAMPLE} must be {wanted}") from None
 
 
 def _size_names(attribute: Attribute, shape: Shape) -> tuple[str, ...]:

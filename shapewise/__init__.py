@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shapewise.api.packing import PackedWeights, pack_weights
     from shapewise.api.program import Program, compile
     from shapewise.dialects.errors import ShapewiseError
+    from shapewise.execution.recording import record
     from shapewise.execution.settings import set_num_threads
     from shapewise.lowering.kernels.problem import Problem
     from shapewise.machine.target import Target
@@ -43,6 +44,7 @@ __all__ = [
     "matmul",
     "pack_weights",
     "qmatmul",
+    "record",
     "rms_norm",
     "set_num_threads",
     "set_policy",
@@ -59,6 +61,7 @@ _HOMES = (
     "api.functions",
     "api.packing",
     "api.jit",
+    "execution.recording",
 )
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.signature import Argument
-from shapewise.runtime.arguments import Layout, conform, layout_of, unpacked
+from shapewise.runtime.arguments import conform, layout_of, unpacked
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ class Constants:
     def __init__(self, arguments: Sequence[Argument], arrays: Mapping[int, Array]) -> None:
         """`arrays` are admitted, and keyed by their argument's index."""
         self.indices, self.free = sorted(arrays), [i for i in range(len(arguments)) if i not in arrays]
-        self.layouts: list[Layout] = [layout_of(arguments[i], arrays[i]) for i in self.indices]
+        self.layouts = tuple(layout_of(arguments[i], arrays[i]) for i in self.indices)
         self._held = [(arguments[i], arrays[i]) for i in self.indices]
         self._lock = threading.Lock()
         order = self.free + self.indices

@@ -17,7 +17,7 @@ from shapewise.execution.variants import Launch, Variants, remember
 from shapewise.machine.host import usable_threads
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
-from shapewise.runtime.arguments import PanelArray, admit, conform, layout_of, unpacked
+from shapewise.runtime.arguments import Layout, PanelArray, admit, conform, layout_of, unpacked
 
 if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
@@ -79,22 +79,32 @@ class Dispatcher:
     def _bind(self, arrays: Sequence[Array]) -> tuple[Launch, tuple[Array, ...], tuple[Array, ...]]:
         """A variant's own launch, and the free and the bound arrays in the form that it wants."""
         constants, threads = self._constants, self._threads or ambient_threads()
-        layouts = constants.merged(tuple(map(layout_of, self.arguments, arrays)), tuple(constants.layouts))
+        layouts = self._layouts(arrays)
         variant = self.variants.find(layouts, constants.indices, self._policy or ambient_policy(), threads)
         free = tuple(conform(variant.arguments[i], array) for i, array in zip(constants.free, arrays))
         bound = constants.conformed(variant.arguments)
         launch = variant.code.bind(constants.merged(free, bound), threads or usable_threads())
-        if Settings.recorder:
-            Settings.recorder.add(self.variants.module, layouts, constants.indices)
+        self._record(constants.merged(free, bound), layouts)
         return launch, free, bound
+
+    def _layouts(self, arrays: Sequence[Array]) -> tuple[Layout, ...]:
+        return self._constants.merged(tuple(map(layout_of, self.arguments, arrays)), self._constants.layouts)
+
+    def _record(self, arrays: Sequence[Array], layouts: Sequence[Layout]) -> None:
+        for recorder in Settings.recorders:
+            recorder.add(
+                self.variants, arrays, layouts, self._constants.indices, self._policy or ambient_policy()
+            )
 
     def _run_reference(self, given: tuple[Array, ...]) -> list[Array]:
         from shapewise.runtime.reference import evaluate
 
         arguments = self.variants.arguments
-        pairs = zip(arguments, self._constants.merged(given, self._constants.conformed(arguments)))
-        plain = [unpacked(a, array).T if a.transposed else unpacked(a, array) for a, array in pairs]
-        return evaluate(self.variants.function, plain)
+        arrays = self._constants.merged(given, self._constants.conformed(arguments))
+        plain = [unpacked(a, x).T if a.transposed else unpacked(a, x) for a, x in zip(arguments, arrays)]
+        results = evaluate(self.variants.function, plain)
+        self._record(arrays, self._layouts(given))
+        return results
 
     def _rechecking(self, launch: Launch, like: Sequence[Array]) -> Launch:
         """Adds the checks that arrays of one layout may pass at one call and fail at the next."""

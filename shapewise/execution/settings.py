@@ -18,8 +18,8 @@ _POLICY_VARIABLE = os.environ.encodekey("SHAPEWISE_POLICY")
 
 class Settings:
     threads: int | None = None
-    recorder: Any = None
-    """Set inside `record`."""
+    recorders: tuple[Any, ...] = ()
+    """One for each `record` that is open."""
 
 
 def set_num_threads(n: int) -> None:
@@ -31,7 +31,7 @@ def ambient() -> tuple[Any, ...]:
     """All of the above, as part of a key."""
     return (
         Settings.threads,
-        Settings.recorder,
+        Settings.recorders,
         CHOICES.get(),
         Ambient.policy,
         _ENVIRONMENT.get(_POLICY_VARIABLE),

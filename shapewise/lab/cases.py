@@ -117,7 +117,8 @@ def _assumed_shapes(case: Case) -> Shapes:
         for argument in arguments_of(entry_function(case.module))
         if UNKNOWN in argument.shape
     }
-    if case.shapes or shapes.keys() & given.keys():
+    is_recorded = any(argument.example for argument in arguments_of(entry_function(case.module)))
+    if case.shapes or shapes.keys() & given.keys() or is_recorded:
         return {}
     try:
         solved = solve_inputs(case.module, {}, shapes)

@@ -22,6 +22,7 @@ _ARGUMENT_ATTRIBUTES = (
     signature.CONSTANT,
     signature.STRIDES,
     signature.SIZES,
+    signature.EXAMPLE,
     signature.TRANSPOSED,
 )
 

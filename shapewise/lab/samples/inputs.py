@@ -80,6 +80,8 @@ def _solve(function: FuncOp, given: Mapping[str, Array], shapes: Mapping[str, tu
     for name in (*given, *shapes):
         if name not in names:
             raise ShapewiseError(unknown_name("argument", name, names))
+    if not shapes and not any(a.name in given and UNKNOWN in a.shape for a in arguments.values()):
+        shapes = {argument.name: argument.example for argument in arguments.values() if argument.example}
     known: Shapes = {value: _known_shape(argument, given, shapes) for value, argument in arguments.items()}
     if LOOPS in function.attributes:
         return _guess_for_loops(known, [argument.shape for argument in arguments.values()])
