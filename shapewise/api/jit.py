@@ -16,12 +16,12 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import unified_shapes
 from shapewise.dialects.sizes import Sizes
 from shapewise.execution.dispatch import Dispatcher
+from shapewise.execution.recording import located_text
 from shapewise.execution.settings import ambient
 from shapewise.execution.variants import BACKENDS, remember
 from shapewise.machine.target import find_target
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
-from shapewise.source import print_module
 
 if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
@@ -85,7 +85,7 @@ class Jitted:
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
         """The program for these arguments, before any pass. Each op has the place of its Python line."""
         module = self._trace(args, kwargs)[0].dispatcher.variants.module
-        return print_module(module, print_debuginfo=True).replace(" loc(unknown)", "")
+        return located_text(module)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list["KernelTime"]:
         """Run once, and return each kernel's name, source location and seconds."""
@@ -115,7 +115,7 @@ class Jitted:
         signature = Signature(arguments, self._dynamic)
         for assume_equal in (True, False):
             if (trace := self._traces.get(key := (signature.key, assume_equal))) is None:
-                traced, results = signature.trace(run, assume_equal)
+                traced, results = signature.trace(self._function, run, assume_equal)
                 trace = _Trace(dispatcher_of(traced, **self._options), tuple(traced.caches.values()), results)
                 remember(self._traces, key, trace)
             if trace.accepts(signature.arrays):

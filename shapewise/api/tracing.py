@@ -1,5 +1,6 @@
 """Running a Python function on tensors: as a program of its own, or inside another trace."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -37,7 +38,10 @@ def _tracing(graph: Graph) -> Iterator[None]:
 class Results:
     """What a function returned, with a gap for each tensor."""
 
-    def __init__(self, graph: Graph, returned: Any) -> None:
+    def __init__(self, graph: Graph, function: Any, returned: Any) -> None:
+        # From here on the place is the function's own: that of one of its callers would enter the code.
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        graph.follows_python, graph.location = False, code and (code.co_filename, code.co_firstlineno, 1)
         self.tensors: list[Tensor] = []
         self._tree = mapped(lambda _, leaf: self._gap(graph, leaf), returned)
 
@@ -101,7 +105,7 @@ class Signature:
         else:
             self._parts += _hashable(name, leaf)
 
-    def trace(self, run: Run, assume_equal: bool) -> tuple[Traced, Results]:
+    def trace(self, function: Any, run: Run, assume_equal: bool) -> tuple[Traced, Results]:
         graph = Graph(follows_python=True, assume_equal=assume_equal)
 
         def declared(name: str, leaf: Any) -> Any:
@@ -110,7 +114,7 @@ class Signature:
             return graph.argument(name, *self._slots[name]) if is_array(leaf) else leaf
 
         with _tracing(graph):
-            results = Results(graph, run(mapped(declared, self._arguments)))
+            results = Results(graph, function, run(mapped(declared, self._arguments)))
         return graph.finish(results.tensors), results
 
 
@@ -155,7 +159,7 @@ def called(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> 
             return callee.like(name, leaf) if isinstance(leaf, Tensor) else leaf
 
         with _tracing(callee.graph):
-            callee.results = Results(callee.graph, run(mapped(declared, arguments)))
+            callee.results = Results(callee.graph, function, run(mapped(declared, arguments)))
         callee.finish(
             re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII) or "callee",
             callee.results.tensors,

@@ -64,11 +64,15 @@ class Recorder:
         if steering:
             save_arrays(path.with_suffix(".npz"), steering)
         header = f"// Recorded under the policy {json.dumps(policy.name)}.\n"
-        write_atomically(path, header + print_module(module, print_debuginfo=True))
+        write_atomically(path, header + located_text(module))
 
     def close(self) -> None:
         """The keys of launches keep a recorder, which must not keep programs and their weights."""
         self._seen.clear()
+
+
+def located_text(module: ModuleOp) -> str:
+    return print_module(module, print_debuginfo=True).replace(" loc(unknown)", "")
 
 
 def _title(module: ModuleOp) -> str:

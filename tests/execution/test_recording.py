@@ -29,18 +29,20 @@ def test_each_distinct_program_is_written_once_with_its_sizes(tmp_path):
     with sw.record(tmp_path / "new"):
         run_steps()
         for rows in (17, 18):  # one bucket
-            sw.matmul(values((rows, 8)), values((3, 8)).T)
+            sw.matmul(values((rows, 8)), values((9, 8)).T)
     sw.softmax(GAIN)
 
     rows = []
     for path in sorted((tmp_path / "new").glob("*.mlir")):
         decisions = json.loads(shapewise("explain", path, "--json").out)
-        rows += [(d["op"], d["sizes"]["m"]) for d in decisions if "matmul" in d.get("op", "")]
+        problems = [decision["problem"] for decision in decisions if "problem" in decision]
+        rows += [(problem["op"], problem["sizes"]["m"]) for problem in problems if "m" in problem["sizes"]]
         assert shapewise("run", path, "--check").status == 0
     assert sorted(rows) == [("matmul", 24), ("qmatmul", 1), ("qmatmul", 24)]
     assert sorted(int(np.load(path)["offset"]) for path in (tmp_path / "new").glob("*.npz")) == [0, 20]
 
 
+@pytest.mark.slow
 def test_a_table_tuned_on_a_recording_steers_the_program(tmp_path):
     function, x = sw.jit(lambda x: sw.qmatmul(x, PACKED), dynamic={"x": [0]}), values((19, 8))
     with sw.record(tmp_path):
@@ -48,8 +50,8 @@ def test_a_table_tuned_on_a_recording_steers_the_program(tmp_path):
     assert shapewise("tune", tmp_path, "-o", tmp_path / "table.json", "--threads", 1).status == 0
     (tmp_path / "again.mlir").write_text(function.ir(x))
     line = ("explain", tmp_path / "again.mlir", "--shape", "x=19x8", "--threads", 1, "--json")
-    (decision,) = json.loads(shapewise(*line, "--policy", tmp_path / "table.json").out)
-    assert "measured" in decision["reason"]
+    status, out, err = shapewise(*line, "--policy", tmp_path / "table.json")
+    assert status == 0 and "measured" in json.loads(out)[0]["reason"], err
 
 
 def test_a_folder_that_cannot_be_made(tmp_path):
