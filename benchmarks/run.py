@@ -14,7 +14,7 @@ from fresh import first_call, in_fresh_process
 from race import race, workers
 from workloads import NEIGHBOURS, SUITE, Workload
 
-from shapewise.machine.target import available_cores
+from shapewise.machine.host import available_cores
 
 SUITES = {"suite": SUITE, "neighbours": NEIGHBOURS}
 _COLUMNS = "Workload | Ratio | Target | Fastest peer | ms | Of floor | Over 1 thread | Peak MB | Compile, s"

@@ -18,7 +18,8 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan, PlanAttr
 from shapewise.lowering.formats.registry import FORMATS
 from shapewise.lowering.kernels.problem import Kind, Problem
-from shapewise.machine.target import Target, host_cpu_name
+from shapewise.machine.host import host_cpu_name
+from shapewise.machine.target import Target
 from shapewise.passes.planning.built_in import DEFAULT
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.fusion import Fusion, FusionKind

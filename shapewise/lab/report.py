@@ -16,7 +16,8 @@ from shapewise.dialects.plan import Plan
 from shapewise.lab.fusing import Fusing
 from shapewise.lab.results import FusionResult, PlanResult, Result, regrets
 from shapewise.lab.units import duration
-from shapewise.machine.target import Target, host_cpu_name
+from shapewise.machine.host import host_cpu_name
+from shapewise.machine.target import Target
 
 _NOTICEABLE, _BAD = 1.05, 1.25
 

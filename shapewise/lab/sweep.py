@@ -16,7 +16,8 @@ from shapewise.lab.results import FusionResult, PlanResult, Result
 from shapewise.lab.timing import Call, race
 from shapewise.lab.trial import Trial, digest
 from shapewise.lowering.kernels.problem import Problem
-from shapewise.machine.target import Target, find_target, host_cpu_name
+from shapewise.machine.host import host_cpu_name
+from shapewise.machine.target import Target, find_target
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.built_in import DEFAULT
 from shapewise.passes.planning.candidates import Candidate

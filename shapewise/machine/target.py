@@ -8,7 +8,6 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.machine import host
-from shapewise.machine.host import available_cores, host_cpu_name  # noqa: F401
 from shapewise.machine.instructions import BYTE_PAIRS, SIGNED_QUADS, UNSIGNED_QUADS, Meaning, find_instruction
 from shapewise.machine.profile import Profile, own_profile, shipped_profile
 
