@@ -32,7 +32,7 @@ $(BIN)/pip:
 $(VENV)/has-core: PACKAGES := .
 $(VENV)/has-test: PACKAGES := '.[test]'
 $(VENV)/has-bench: PACKAGES := '.[bench]' $(TORCH)
-$(VENV)/has-all: PACKAGES := '.[test,lint,onnx,plot]' $(TORCH) onnxruntime transformers
+$(VENV)/has-all: PACKAGES := '.[test,lint,onnx,plot,models]' $(TORCH) onnxruntime transformers
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable $(PACKAGES)

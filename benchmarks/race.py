@@ -65,11 +65,11 @@ def _serve(label: str, engine: Engine, threads: int, pipe: Connection) -> None:
 
 
 class Worker:
-    def __init__(self, label: str, engine: Engine, threads: int) -> None:
+    def __init__(self, label: str, engine: Any, threads: int, serve: Callable[..., None] = _serve) -> None:
         context = multiprocessing.get_context("spawn")
         self.label = label
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(label, engine, threads, far_end))
+        self.process = context.Process(target=serve, args=(label, engine, threads, far_end))
         self.process.start()
         far_end.close()
 

@@ -1,4 +1,4 @@
-"""`shapewise import`: write the attention and the products of an ONNX model as IR files."""
+"""`shapewise import`: write an ONNX model's attention and products, or a language model's layer, as IR."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shapewise.cli import options
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.storage.files import write_atomically
 
 if TYPE_CHECKING:
     from shapewise.onnx.extract import Extraction, Piece
@@ -18,7 +20,7 @@ _NAME_LENGTH = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file, or a language model as for generate")
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to"
     )
@@ -28,14 +30,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=SIZE",
-        help="fix a size that the model leaves open, such as batch_size=1; the others become ?",
+        help="fix a size that the model leaves open, such as batch_size=1; the others become ?. "
+        "A language model has tokens and context",
     )
     parser.add_argument(
         "--all", action="store_true", help="also write those that differ only in their weights"
     )
+    options.add_weights(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    path = Path(args.model)
+    is_onnx = path.suffix == ".onnx" or (path.is_file() and path.suffix != ".gguf")
+    return _import_onnx(args) if is_onnx else _import_layer(args)
+
+
+def _import_layer(args: argparse.Namespace) -> int:
+    try:
+        from shapewise.models.layer_ir import layer_ir
+    except ModuleNotFoundError as error:
+        raise ShapewiseError(str(error)) from None
+
+    for stage, text in layer_ir(args.model, args.weights, dict(args.dim)).items():
+        _make_folder(args.output)
+        write_atomically(path := args.output / f"{stage}.mlir", text)
+        print(path)
+    return 0
+
+
+def _import_onnx(args: argparse.Namespace) -> int:
     try:
         from shapewise.onnx.extract import extract
         from shapewise.onnx.files import load_model
@@ -44,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         raise ShapewiseError(str(error)) from None
 
     try:
-        extraction = extract(Graph(load_model(args.model)), dict(args.dim))
+        extraction = extract(Graph(load_model(Path(args.model))), dict(args.dim))
     except ShapewiseError as error:
         raise ShapewiseError(error.message, str(args.model)) from None
     alike: dict[object, list[Piece]] = {}
@@ -71,16 +94,18 @@ def _file_safe(name: str) -> str:
     return re.sub("[^a-z0-9]+", "_", name.lower())[-_NAME_LENGTH:].strip("_")
 
 
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ShapewiseError(f"cannot make the folder {folder}: {error.strerror}") from None
+
+
 def _write(pieces: list[Piece], path: Path) -> None:
     import safetensors.numpy
     from xdsl.printer import Printer
 
-    from shapewise.storage.files import write_atomically
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ShapewiseError(f"cannot make the folder {path.parent}: {error.strerror}") from None
+    _make_folder(path.parent)
     first, text = pieces[0], io.StringIO()
     others = f", and {len(pieces) - 1} more with the same shapes" if len(pieces) > 1 else ""
     text.write(f"// From the ONNX node {json.dumps(first.node.name[-200:])}{others}.\n")

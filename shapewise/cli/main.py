@@ -19,7 +19,8 @@ COMMANDS = {
     "bench": ("bench", "compare policies on a whole program or model"),
     "tune": ("tune", "save the fastest plans as a policy"),
     "calibrate": ("calibrate", "measure this machine for the cost model"),
-    "import": ("import_model", "write each attention and matmul of an ONNX model as an IR file"),
+    "generate": ("generate", "stream a language model's answer to a prompt"),
+    "import": ("import_model", "write an ONNX model's attention and matmuls, or a decoder layer, as IR"),
     "export": ("export", "write a program as an object file and a header for C"),
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
