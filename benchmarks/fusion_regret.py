@@ -38,7 +38,10 @@ def draw(results: dict[str, dict[int, Times]], path: Path) -> None:
         gains.plot(list(by_rows), [t["unfused"] / t["fused"] for t in by_rows.values()], "o-", label=layer)
         regrets.plot(list(by_rows), [regret(t) for t in by_rows.values()], "o-")
     gains.set(title="unfused time / fused time: above 1, fusing everything wins", yscale="log")
-    gains.set_yticks(ticks := [0.5, 0.7, 1, 1.5, 2, 3, 5, 10], map(str, ticks))
+    low, high = gains.get_ylim()
+    gains.set_yticks(
+        ticks := [t for t in (0.5, 0.7, 0.9, 1, 1.2, 1.5, 2, 3, 5, 10) if low <= t <= high], map(str, ticks)
+    )
     regrets.set(title="default's time / the better of the two")
     regrets.axhline(TARGET, color="gray", linestyle=":")
     for axes in (gains, regrets):

@@ -16,14 +16,14 @@ def _summary(candidate: Candidate) -> str:
     return f"{candidate.estimate * 1e6:,.1f} us {'fused' if candidate.fused else 'unfused'} on {threads}"
 
 
-def _as_asked(problem: Problem, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+def as_asked(problem: Problem, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     return [c for c in candidates if family_for(problem).is_as_asked(problem, c)] or candidates
 
 
 def _cheapest(problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
     """Its reason names the best plans that differ from it in fusion alone, or in threads alone."""
     families: dict[tuple[bool, int], Candidate] = {}
-    for candidate in sorted(_as_asked(problem, candidates), key=lambda candidate: candidate.estimate):
+    for candidate in sorted(as_asked(problem, candidates), key=lambda candidate: candidate.estimate):
         families.setdefault((candidate.fused, candidate.threads), candidate)
     best, *others = families.values()
     rivals = [
@@ -38,7 +38,7 @@ def _forced(
 ) -> Candidate:
     name = "fused" if fused else "unfused"
     candidates = [c for c in candidates if c.threads == threads] or candidates
-    matching = _as_asked(problem, [c for c in candidates if c.fused == fused])
+    matching = as_asked(problem, [c for c in candidates if c.fused == fused])
     best = min(matching or candidates, key=lambda candidate: candidate.estimate)
     return best.because(
         f"the {name} policy's cheapest" if matching else f"this {problem.op} has no {name} form"

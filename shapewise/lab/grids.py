@@ -99,12 +99,21 @@ def experts(
     return Sample(text, {"group_ids": ids.astype(np.int32)})
 
 
+def rowwise(function: str = "add", rows: int = 64, columns: int = 1024, type: str = "f32") -> Sample:
+    x = _tensor(type, rows, columns)
+    if function == "softmax":
+        return Sample(_program("softmax", {"x": x}, x))
+    return Sample(
+        _program("elementwise", {"x": x} | ({"y": x} if function == "add" else {}), x, f'kind = "{function}"')
+    )
+
+
 def layer(kind: str = "gated_mlp", rows: int = 16, width: int = 512, weights: str = "f32") -> Sample:
     return Sample(layer_text(kind, rows, width, weights), binds_float_weights=True)
 
 
 KINDS: dict[str, Callable[..., Sample]] = {
-    kind.__name__: kind for kind in (attention, matmul, qmatmul, experts, layer)
+    kind.__name__: kind for kind in (attention, matmul, qmatmul, experts, rowwise, layer)
 }
 
 _USUAL_AXES = {
@@ -112,9 +121,11 @@ _USUAL_AXES = {
     "matmul": ("n=64,256,1024", "m=1,8,64,256"),
     "qmatmul": ("weights=i8,i4", "m=1,8,64,256"),
     "experts": ("skew=0,1,2", "rows=16,128,1024"),
+    "rowwise": ("function=add,exp,softmax", "rows=1,16,256"),
     "layer": ("kind=norm,qkv,gated_mlp", "rows=1,16,256"),
 }
 _WORDS = {
+    "function": ("add", "exp", "tanh", "softmax"),
     "kind": tuple(LAYERS),
     "type": ("f32", "f16", "bf16"),
     "weights": ("f32", "f16", "bf16", "f8E4M3FN", "i8", "ui8", "i4", "ui4"),

@@ -19,7 +19,7 @@ from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.host import host_cpu_name
 from shapewise.machine.target import Target, find_target
 from shapewise.passes.plan import plan_module
-from shapewise.passes.planning.built_in import DEFAULT
+from shapewise.passes.planning.built_in import DEFAULT, as_asked
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.policy import Policy
 from shapewise.source import print_module
@@ -73,7 +73,10 @@ class Sweep:
                 picks = {
                     name: p.choose(problem, target, candidates).plan for name, p in self.policies.items()
                 }
-                asked[problem.key] = PlanResult(case.name, case.axes, picks, {}, problem, candidates)
+                # A plan that leaves int8 activations as floats is a rival only if a policy picks it.
+                rivals = {*picks.values(), *(candidate.plan for candidate in as_asked(problem, candidates))}
+                listed = [candidate for candidate in candidates if candidate.plan in rivals]
+                asked[problem.key] = PlanResult(case.name, case.axes, picks, {}, problem, listed)
             return default.choose(problem, target, candidates)
 
         plan_module(case.module.clone(), listen, trial.threads, shapes=trial.shapes)

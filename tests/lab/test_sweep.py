@@ -226,6 +226,12 @@ def test_a_table_hits_whether_the_weights_are_bound_or_not(races, tmp_path, is_b
     assert [choice.reason for choice in said] == ["measured fastest, in table.json"]
 
 
+def test_tune_never_trades_int8_activations_for_floats(races, tmp_path):
+    grid = "--grid", "qmatmul", "m=4", "n=64", "k=64", "activations=int8"
+    assert shapewise("tune", *grid, "--limit", "all", "-o", tmp_path / "table.json").status == 0
+    assert len(races[0]) > 1 and all(plan.fused and plan.kernel != "blocked" for plan in races[0])
+
+
 def test_tune_takes_several_shapes_and_adds_to_its_table(races, tmp_path):
     file, table = example("grouped_scales"), tmp_path / "table.json"
     assert shapewise("tune", file, "--shape", "x=1x256", "--shape", "x=8x256", "-o", table).status == 0

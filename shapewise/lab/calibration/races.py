@@ -13,6 +13,7 @@ from shapewise.lab.trial import Trial
 from shapewise.lowering.kernels.families import family_for
 from shapewise.machine.target import Target
 from shapewise.passes.plan import plan_module
+from shapewise.passes.planning.built_in import as_asked
 
 _GRIDS = """
     attention heads=4 length=120,36,360 head_size=64
@@ -33,6 +34,8 @@ _GRIDS = """
     attention heads=2 length=720 head_size=64,24 causal=true
     attention heads=8 queries=1,60 length=240 head_size=64 type=f16
     matmul m=6,40,20 n=96 k=200
+    qmatmul m=1,2 n=480,288 k=544 weights=i4 group_size=32 activations=int8
+    rowwise rows=24,400 function=add,tanh,softmax columns=720
 """
 _PLANS = (4, 12)  # for each shape, in a first pass and, if time is left, a second
 _SECONDS_A_PLAN = 0.025
@@ -64,7 +67,7 @@ def run_races(target: Target, deadline: float, report: Callable[[str], None]) ->
 def _race(case: Case, target: Target, limit: int, deadline: float) -> Race:
     (decision,) = plan_module(case.module.clone(), "default", target=target)
     problem, trial, calls = decision.problem, Trial(case, None, is_checked=False), {}
-    for plan in shortlist(decision.candidates, [decision.chosen.plan], limit):
+    for plan in shortlist(as_asked(problem, decision.candidates), [decision.chosen.plan], limit):
         if not calls or time.monotonic() < deadline:
             calls[plan] = trial.prepare(problem, plan)
     times = interleave(calls, _SECONDS_A_PLAN * len(calls), 5, time.perf_counter)
