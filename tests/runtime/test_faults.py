@@ -15,7 +15,6 @@ from front_door import one_op
 from support import plan, run_python, values
 
 import shapewise as sw
-from shapewise.api import one_op as one_op_programs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
@@ -234,7 +233,8 @@ def test_a_thousand_decode_steps_compile_four_times_at_most(tmp_path, monkeypatc
     sw.matmul(A, B)  # the thread pool has an entry too
     monkeypatch.setenv("SHAPEWISE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("shapewise.api.functions._launches", {})
-    one_op_programs._compiled.cache_clear()
+    monkeypatch.setattr("shapewise.api.plain._programs", {})
+    monkeypatch.setattr("shapewise.api.plain._seen", {})
     q, (keys, new) = values((1, 2, 1, 64)), values((2, 1000, 1, 2, 64))
     for step in range(1000):
         if cached:
