@@ -130,10 +130,15 @@ def _strides_to_compile(argument: Argument, array: Array) -> Shape | None:
     dense = _row_major(argument.shape)
     if UNKNOWN not in argument.shape[1:] and _fits(array, dense):
         return None
+    # The strides of a whole array with its axes in another order follow from its sizes too.
+    in_order = array.transpose(np.argsort(array.strides)[::-1])
+    is_transposed = UNKNOWN not in argument.shape and in_order.flags.c_contiguous
 
     def built_in(size: int, stride: int, implied: Dim) -> Dim:
         if implied is not UNKNOWN and (size == 1 or not array.size or stride == implied * array.itemsize):
             return implied
+        if is_transposed:
+            return stride // array.itemsize
         is_innermost = size > 1 and stride == array.itemsize != array.strides[-1]
         return 1 if is_innermost else UNKNOWN
 

@@ -10,7 +10,7 @@ import numpy as np
 import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.models.decoder import Decoder
-from shapewise.models.model import CHUNK, new_caches, read_checkpoint
+from shapewise.models.model import CHUNKS, new_caches, read_checkpoint
 from shapewise.models.weights import pack_checkpoint
 
 _CONTEXT = 1024
@@ -24,7 +24,7 @@ def layer_ir(source: str | os.PathLike[str], weights: str | None, sizes: Mapping
     whole = read_checkpoint(source)
     config = replace(whole.config, windows=whole.config.windows[:1])
     context = sizes.get("context", max(sizes.get("tokens", 0), min(_CONTEXT, config.context)))
-    if not 1 <= (tokens := sizes.get("tokens", min(CHUNK, context))) <= context:
+    if not 1 <= (tokens := sizes.get("tokens", min(CHUNKS[0], context))) <= context:
         raise ShapewiseError(f"tokens must be from 1 to the context, {context}, not {tokens}")
     tensors = {name: tensor for name, tensor in whole.tensors.items() if not _LATER_LAYER.match(name)}
     packed = pack_checkpoint(whole._replace(config=config, tensors=tensors), weights)

@@ -25,8 +25,8 @@ from shapewise.models.weights import Progress, pack_checkpoint
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 
-CHUNK = 256
-"""The most tokens in one call. It bounds the temporaries, and how long Ctrl-C waits."""
+CHUNKS = (256, 64, 16)
+"""The tokens in one call of a prefill. Each size is a compile, and the largest bounds the temporaries."""
 
 Caches = list[tuple[Array, Array]]
 
@@ -88,10 +88,8 @@ class Model:
         self.config, self.context, self.nbytes = decoder.config, context, decoder.weights.nbytes
         self._decoder, self._tokenizer, self._threads = decoder, tokenizer, threads
         self._idle_caches: list[Caches] = []
-        options: dict[str, Any] = {"policy": policy, "threads": threads}
-        self._hidden = sw.jit(decoder.hidden, dynamic={"ids": [0]}, **options)
-        self._head = sw.jit(decoder.head, dynamic={"x": [0]}, **options)
-        self._step = sw.jit(decoder.step, **options)
+        jit = sw.jit(policy=policy, threads=threads)
+        self._hidden, self._head, self._step = jit(decoder.hidden), jit(decoder.head), jit(decoder.step)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -103,12 +101,12 @@ class Model:
 
     def logits(self, ids: Sequence[int] | Array) -> Array:
         """f32 [len(ids), vocabulary], from an empty cache."""
-        prompt, done = self._checked(ids), 0
+        prompt = self._checked(ids)
         require_memory(len(prompt) * self.config.vocabulary * 4, f"the logits of {len(prompt):,} tokens")
         logits = np.empty((len(prompt), self.config.vocabulary), np.float32)
         with self._caches() as caches:
-            for x in self._prefill(prompt, caches):
-                logits[done : (done := done + len(x))] = self._head(x)
+            for offset, x in self._prefill(prompt, caches):
+                logits[offset : offset + len(x)] = self._head(x)[: len(prompt) - offset]
         return logits
 
     def generate(
@@ -130,8 +128,8 @@ class Model:
         self, prompt: Array, count: int, choose: Callable[[Array], int], ends: frozenset[int]
     ) -> Iterator[int]:
         with self._caches() as caches:
-            for x in self._prefill(prompt, caches):
-                last = x[-1:]
+            for offset, x in self._prefill(prompt, caches):
+                last = x[: len(prompt) - offset][-1:]
             yield (token := choose(self._head(last)[0]))
             for offset in range(len(prompt), len(prompt) + count - 1):
                 if token in ends:
@@ -140,18 +138,20 @@ class Model:
                     raise ShapewiseError(f"the context of {self.context:,} tokens is full")
                 yield (token := choose(self._step(np.array([token]), caches, np.int64(offset))[0]))
 
-    def _prefill(self, prompt: Array, caches: Caches) -> Iterator[Array]:
+    def _prefill(self, prompt: Array, caches: Caches) -> Iterator[tuple[int, Array]]:
+        """Each chunk's offset and output. The last may be padded, which no real token attends to."""
         offset = 0
-        for chunk in np.array_split(prompt, -(-len(prompt) // CHUNK)):
-            yield self._hidden(chunk, caches, np.int64(offset))
-            offset += len(chunk)
+        while len(rest := prompt[offset:]):
+            size = next((size for size in CHUNKS if len(rest) > 0.75 * size), CHUNKS[-1])
+            yield offset, self._hidden(np.resize(rest, size), caches, np.int64(offset))
+            offset += size
 
     @contextmanager
     def _caches(self) -> Iterator[Caches]:
         try:
             caches = self._idle_caches.pop()
         except IndexError:
-            caches = new_caches(self._decoder, self.context)
+            caches = new_caches(self._decoder, self.context + CHUNKS[0] // 4)  # with room for padding
         try:
             yield caches
         finally:
