@@ -44,14 +44,22 @@ def transpose(rows: Sequence[Vec]) -> list[Vec]:
 
 def sum_each(vectors: Sequence[Vec]) -> Vec:
     """A vector whose lane i is the sum of `vectors[i]`."""
-    for _ in range(2):
-        vectors = [
-            _within_groups(a, b, (0, 2, 4, 6)) + _within_groups(a, b, (1, 3, 5, 7))
-            for a, b in _pairs(vectors)
-        ]
+    # Neighbouring lanes are not added first, since LLVM would use a horizontal add, which is slower.
+    for low, high in ((0, 4, 1, 5), (2, 6, 3, 7)), ((0, 1, 4, 5), (2, 3, 6, 7)):
+        vectors = [_within_groups(a, b, low) + _within_groups(a, b, high) for a, b in _pairs(vectors)]
     for _ in _group_stages(vectors[0].lanes):
         vectors = [_alternate_groups(a, b, 0) + _alternate_groups(a, b, 1) for a, b in _pairs(vectors)]
     return vectors[0]
+
+
+def order_of_sum_each(lanes: int) -> list[int]:
+    """Adding neighbours in this list, round after round, gives the bits that `sum_each` gives."""
+    return [start + lane for start in range(0, lanes, _GROUP) for lane in (0, 2, 1, 3)][:lanes]
+
+
+def order_across_lanes(lanes: int) -> list[int]:
+    """Likewise for `across_lanes`, whose sum is the same for any rotation of its vector."""
+    return sorted(range(lanes), key=lambda lane: f"{lane:b}"[::-1])
 
 
 def across_lanes(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:

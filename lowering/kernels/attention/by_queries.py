@@ -17,6 +17,7 @@ from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.contract import contract, tile_of
 from shapewise.lowering.loops.indices import Size
+from shapewise.lowering.loops.lanes import order_across_lanes, order_of_sum_each
 from shapewise.lowering.loops.staging import Rows, columns_of, stage_row, store_columns, vectors
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import CACHE_LINE
@@ -140,7 +141,7 @@ class _Task:
                 )
                 return [part for parts in sums for part in parts]
 
-            for i, dot in enumerate(self._sums(dots, range(ways))):
+            for i, dot in enumerate(self._sums(dots, order_of_sum_each(ways))):
                 self.scores[first + i // len(self.lanes)].store(self.lanes[i % len(self.lanes)], dot)
 
     def _sums(self, terms: Callable[[Size], list[Vec]], order: Sequence[int]) -> Iterator[Vec]:
@@ -179,8 +180,7 @@ class _Task:
                     total.value += weights
             return [total.value for total in totals]
 
-        # `across_lanes` pairs the farthest lanes first, whichever key a vector starts at.
-        totals = list(self._sums(weigh, sorted(range(self.schedule.ways), key=lambda way: f"{way:b}"[::-1])))
+        totals = list(self._sums(weigh, order_across_lanes(self.schedule.ways)))
         factors = [weight(old, maximum.value) for old, maximum in zip(before, maxima)]
         for lane, maximum, total, factor in zip(self.lanes, maxima, totals, factors):
             self.maxima[tile].store(lane, maximum.value)

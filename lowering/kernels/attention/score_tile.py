@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from shapewise.lowering.kernels.attention.heads import Head
 from shapewise.lowering.kernels.attention.mods import Mod
-from shapewise.lowering.kernels.attention.scoring import HIDDEN, QUERY_AXIS
+from shapewise.lowering.kernels.attention.scoring import QUERY_AXIS, only_where
 from shapewise.lowering.kernels.attention.survey import Span
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical, static
@@ -33,7 +33,7 @@ class ScoreTile:
                 self._apply_mask(scoring.mask)
             if scoring.mask_mod:
                 shows = self._by_lane(scoring.mask_mod)
-                self._rewrite(lambda key, lane, score: shows[lane](key, None).where(score, HIDDEN))
+                self._rewrite(lambda key, lane, score: only_where(shows[lane](key, None), score))
         if scoring.has_edges:
             last_row = self.row + self.width - 1
             with b.when((head.end_key(self.row) < start + count) | (head.first_key(last_row) > start)):
@@ -69,9 +69,9 @@ class ScoreTile:
         def hide(key: Size, lane: int, score: Vec) -> Vec:
             query = key - head.first_position
             if scoring.after is not None:
-                score = (rows[lane] >= (query - scoring.after) * head.group - row).where(score, HIDDEN)
+                score = only_where(rows[lane] >= (query - scoring.after) * head.group - row, score)
             if scoring.before is not None:
-                score = (rows[lane] < (query + scoring.before + 1) * head.group - row).where(score, HIDDEN)
+                score = only_where(rows[lane] < (query + scoring.before + 1) * head.group - row, score)
             return score
 
         self._rewrite(hide)

@@ -75,16 +75,15 @@ class Scoring:
         return self.cap(self.score_mod.at(point, KEY_AXIS, count, dots) if self.score_mod else dots)
 
     def under_mask(self, score: Vec, mask: Vec) -> Vec:
-        """Hiding is a select, not a sum, so that a hidden NaN goes too."""
         if self.mask and self.mask.element.is_float:
             return mask.equals(HIDDEN).where(HIDDEN, score + mask)
-        return mask.equals(0).where(HIDDEN, score)
+        return only_where(~mask.equals(0), score)
 
     def masked(self, score: Vec, point: Sequence[Size], count: Size) -> Vec:
         """The scores of `count` keys, after the masks."""
         if self.mask:
             score = self.under_mask(score, line_through(self.mask, point, KEY_AXIS).load_broadcast(0, count))
-        return self.mask_mod.at(point, KEY_AXIS, count).where(score, HIDDEN) if self.mask_mod else score
+        return only_where(self.mask_mod.at(point, KEY_AXIS, count), score) if self.mask_mod else score
 
     def weight(self, score: Vec, maximum: Vec, times: float = 1) -> Vec:
         return exp2((score - maximum) * (LOG2_E / self._unit), times)
@@ -104,9 +103,17 @@ def reciprocal(total: Vec) -> Vec:
     return total.equals(0).where(0, 1 / total)
 
 
+def only_where(is_shown: Vec, scores: Vec) -> Vec:
+    """Hiding is a select, not a sum, so that a hidden NaN goes too.
+
+    Adding zero keeps LLVM from turning a select in place into a masked store, which is slow on AMD's CPUs.
+    """
+    return is_shown.where(scores + 0, HIDDEN)
+
+
 def hide_outside(b: Builder, scores: Vec, first: Size, end: Size) -> Vec:
     """Keep the lanes first..end-1."""
     lanes = b.lane_numbers()
     if b.range(first).high > 0:
-        scores = (lanes >= first).where(scores, HIDDEN)
-    return scores if b.range(end).low >= b.lanes else (lanes < end).where(scores, HIDDEN)
+        scores = only_where(lanes >= first, scores)
+    return scores if b.range(end).low >= b.lanes else only_where(lanes < end, scores)
