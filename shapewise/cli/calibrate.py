@@ -19,7 +19,7 @@ from shapewise.storage.files import write_atomically
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--seconds", type=options.seconds, default=45.0, metavar="S", help="how long to measure (default: 45)"
+        "--seconds", type=options.seconds, default=40.0, metavar="S", help="how long to measure (default: 40)"
     )
     add("-o", "--output", type=Path, metavar="FILE", help="save it here; SHAPEWISE_PROFILE=FILE then uses it")
 

@@ -47,6 +47,28 @@ def test_an_onnx_model_gets_inputs_whose_sizes_agree(tmp_path):
     assert "unknown input 'x'" in shapewise("bench", path, "--shape", "x=2", *QUICK).err
 
 
+@pytest.mark.slow
+def test_a_language_model_is_timed_in_tokens_a_second(tmp_path):
+    pytest.importorskip("gguf")
+    from language_models import random_llama, save_folder
+
+    save_folder(tmp_path, random_llama())
+    sizes = "--prompt-tokens", 3, "--new-tokens", 2, "--weights", "int4"
+    status, out, err = shapewise(
+        "bench", tmp_path, "--policy", "default", "--policy", "unfused", *sizes, *QUICK, "--json"
+    )
+    assert status == 0 and "compiling under unfused" in err
+    found = [
+        (r["measure"], r["policy"], round(r["tokens_per_second"] * r["seconds"]))
+        for r in json.loads(out)["results"]
+    ]
+    assert found == [
+        (phase, policy, n)
+        for phase, n in (("prefill", 3), ("decode", 2))
+        for policy in ("default", "unfused")
+    ]
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [

@@ -12,6 +12,7 @@ import shapewise as sw
 from shapewise.lab import sweep, trial
 from shapewise.lab.cases import file_cases
 from shapewise.lab.layers import norm
+from shapewise.passes.planning.policies import load_policy
 
 MLP = example("gated_mlp")
 ONLY = "--only", "fusions", "--shape", "x=4x256", "--threads", 1
@@ -83,6 +84,32 @@ def test_tune_saves_the_answers_that_won(races, tmp_path):
     assert {f["reason"] for f in asked} == {"measured fastest, in table.json"}
     assert {f["kind"] for f in asked if f["status"] == "declined"} == {"prologue"}
     assert "not in table.json" in fusions(MLP, "--shape", "x=99x256", "--policy", table)[0]["reason"]
+
+
+def test_a_table_tuned_on_a_recording_serves_the_recorded_function(tmp_path, monkeypatch):
+    x, weights = np.ones((5, 32), np.float32), sw.pack_weights(np.ones((32, 32), np.float32), quantize="int4")
+
+    def layer(x):
+        return np.tanh(sw.qmatmul(x + x, weights))
+
+    with sw.record(tmp_path / "ran"):
+        expected = sw.jit(layer, dynamic={"x": [0]}, threads=1)(x)
+    monkeypatch.setattr(sweep, "race", lambda rivals, *_: {r: 1 + i for i, r in enumerate(rivals)})
+    assert shapewise("tune", tmp_path / "ran", "--threads", 1, "-o", tmp_path / "table.json").status == 0
+    table, reasons = load_policy(tmp_path / "table.json"), []
+
+    class Listener:
+        def choose(self, problem, target, candidates):
+            chosen = table.choose(problem, target, candidates)
+            reasons.extend([chosen.reason] * (len(candidates) > 1))
+            return chosen
+
+        def fuse(self, *question):
+            reasons.append(table.fuse(*question)[1])
+            return table.fuse(*question)
+
+    assert np.array_equal(sw.jit(layer, dynamic={"x": [0]}, threads=1, policy=Listener())(x), expected)
+    assert len(reasons) >= 3 and set(reasons) == {"measured fastest, in table.json"}
 
 
 @pytest.mark.slow
