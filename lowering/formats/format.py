@@ -67,6 +67,8 @@ class Format(ABC):
     """Of the tensor that holds such weights."""
     planes: tuple[int, ...]
     """A code is cut into pieces of so many bits, lowest first, each in its own words. Floats have none."""
+    is_signed = False
+    """Whether the planes hold two's complement. Flipping its top bit makes such a number a code."""
     zero = 0
     """The code of a weight of zero, unless each block has its own."""
 

@@ -21,16 +21,13 @@ def _striped(byte: int, i: int, count: int, stripe: int) -> Bits:
 
 
 class Q8_0(Blocks):
-    inputs, planes, zero = 32, (8,), 128
+    inputs, planes, zero, is_signed = 32, (8,), 128, True
 
     def fields(self) -> Mapping[str, Field]:
         return {"scale": _half(0)}
 
     def code_bits(self, i: int) -> Bits:
         return bits(2 + i)
-
-    def code(self, stored: Vec) -> Vec:
-        return stored ^ 0x80808080
 
     def meaning(self, **fields: Vec) -> Factors:
         return Factors(fields["scale"], self.zero)

@@ -6,7 +6,7 @@ import numpy as np
 
 from shapewise.dialects.elements import Array, Element
 from shapewise.dialects.panels import Panels, weight_panels
-from shapewise.lowering.formats.format import EACH_BYTE, Factors, Format, Stored, byte_mask, quad_place
+from shapewise.lowering.formats.format import Factors, Format, Stored, byte_mask, quad_place
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.vectors import Vec
 
@@ -17,8 +17,8 @@ class Plain(Format):
     def __init__(self, element: Element) -> None:
         self.name, self.element = element.name, element
         self.planes = () if element.is_float else (element.bits,)
-        # Flipping its top bit makes a signed value a code, and moves its zero by as much.
-        self.zero = 2 ** (element.bits - 1) * (element.kind == "signed")
+        self.is_signed = element.kind == "signed"
+        self.zero = 2 ** (element.bits - 1) * self.is_signed
 
     def layout(self, width: int, columns: int, depth: int, group: int | None) -> Panels:
         return weight_panels(width, self.element, columns, depth, group)
@@ -52,9 +52,7 @@ class Plain(Format):
         return np.array([quad_place(quad, self.bits)[1] for quad in range(8 // self.bits)], np.uint32)
 
     def word(self, panel: Stored, lane: Size, block: Size, plane: int, index: Size) -> Vec:
-        word = panel.values[block * (panel.layout.block // panel.layout.per_word) + index].raw(lane)
-        signs = sum(self.zero * EACH_BYTE << int(shift) for shift in self._shifts)
-        return word ^ signs if signs else word
+        return panel.values[block * (panel.layout.block // panel.layout.per_word) + index].raw(lane)
 
     def factors(self, panel: Stored, lane: Size, block: Size) -> Factors:
         scale = panel.scales[block].load(lane) if panel.scales else panel.values.b.splat(1)

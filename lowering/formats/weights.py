@@ -117,14 +117,20 @@ class PackedWeights:
     def factors(self, column: Size, block: Size) -> Factors:
         return self.format.factors(self._panel(column), column % self.width, block)
 
-    def quads(self, column: Size, block: Size) -> Callable[[Size], Vec]:
-        """Gives each quad of a block's codes. They must be asked for in order, whole words to a loop step."""
+    def quads(self, column: Size, block: Size, signed: bool = False) -> Callable[[Size], Vec]:
+        """Gives each quad of a block's codes. They must be asked for in order, whole words to a loop step.
+
+        If `signed`, each is less the middle of its range, and lies at the top of its byte.
+        """
         panel, planes, words = self._panel(column), self.format.planes, {}
 
         def piece(quad: Size, plane: int) -> Vec:
-            (index, shift), bits, low = quad_place(quad, planes[plane]), planes[plane], sum(planes[:plane])
+            bits, low = planes[plane], sum(planes[:plane]) + signed * (8 - sum(planes))
+            index, shift = quad_place(quad, bits)
             if not isinstance(shift, int) or not shift:
                 words[plane] = self.format.word(panel, column % self.width, block, plane, index)
+                if signed != self.format.is_signed and plane == len(planes) - 1:
+                    words[plane] ^= sum(1 << top for top in range(bits - 1, I32.bits, bits))
             word = words[plane]
             if not isinstance(shift, int):
                 word, shift = word.shift_right(word.like(shift)), 0
@@ -133,18 +139,16 @@ class PackedWeights:
 
         return lambda quad: self.format.code(reduce(Vec.__or__, (piece(quad, p) for p in range(len(planes)))))
 
-    def codes(
-        self, column: Size, block: Size, widen: Callable[[Vec, int], Vec] = lambda quad, i: byte_of(quad, i)
-    ) -> Callable[[Size], Vec]:
-        """Gives each of a block's codes as f32, in order. A float is its own code."""
+    def codes(self, column: Size, block: Size, signed: bool = False) -> Callable[[Size], Vec]:
+        """Gives each code as f32, in order; if `signed`, from the top of its lane. A float is its own."""
         if not self.format.planes:
             return lambda k: self.word(column, block * self.layout.block + k).to(F32)
-        quads, current = self.quads(column, block), {}
+        quads, current = self.quads(column, block, signed), {}
 
         def code(k: Size) -> Vec:
             if not (position := static(k % QUAD)):
                 current["quad"] = quads(k // QUAD)
-            return widen(current["quad"], position).to(F32)
+            return _byte_of(current["quad"], position, signed * (QUAD - 1)).to(F32)
 
         return code
 
@@ -184,7 +188,7 @@ class PackedWeights:
                     panel[first + k].store(lane, factors.weight(code(k)))
 
 
-def byte_of(quad: Vec, position: int, place: int = 0) -> Vec:
+def _byte_of(quad: Vec, position: int, place: int) -> Vec:
     """One byte of each lane, moved to another place in it, and zeros. That takes one shuffle."""
     size = QUAD * quad.lanes
     picks = [byte - place + position if byte % QUAD == place else size for byte in range(size)]

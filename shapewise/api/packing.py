@@ -24,6 +24,8 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.panels import Panels, PanelsAttr, ceil_div, weight_panels
 from shapewise.dialects.signature import Argument
 from shapewise.execution import loading
+from shapewise.graph import products
+from shapewise.graph.tensor import graph_of
 from shapewise.lowering.formats.loading import GROUP, SCHEMES
 from shapewise.lowering.formats.registry import block_format
 from shapewise.machine.memory import aligned_bytes
@@ -61,6 +63,16 @@ class PackedWeights:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays)
+
+    __iter__ = None
+
+    def __getitem__(self, ids: Any) -> Any:
+        """The rows at traced ids, as f32."""
+        if not graph_of(ids):
+            raise ShapewiseError(
+                "packed weights are indexed only inside sw.jit, by one traced array of row ids"
+            )
+        return products.rows(self, ids)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -5,11 +5,10 @@ import inspect
 import ml_dtypes
 import numpy as np
 import pytest
-from built_loops import WAYS, every_way
+from weight_formats import KERNELS, assert_product, check_kernel, exact_in_int8, file_blocks, product_ir
 
 import shapewise as sw
 from shapewise.dialects.elements import ELEMENTS, U8
-from shapewise.dialects.panels import PanelsAttr
 from shapewise.lowering.formats import gguf as block_formats
 from shapewise.lowering.formats.blocks import Blocks
 from shapewise.lowering.formats.registry import BLOCK_FORMATS, pack_array, unpack_array
@@ -18,62 +17,6 @@ from shapewise.machine.target import find_target
 gguf = pytest.importorskip("gguf")
 every_format = pytest.mark.parametrize("name", BLOCK_FORMATS)
 QUICK = ("Q8_0", "Q5_K", "MXFP4")  # a plane of bytes, two planes with a minimum, and a table
-
-
-def file_blocks(name, shape, seed=0):
-    """Random bytes with finite scales, and the weights that gguf reads from them."""
-    kind = gguf.GGMLQuantizationType[name]
-    inputs, size = gguf.GGML_QUANT_SIZES[kind]
-    rng = np.random.default_rng(seed)
-    records = rng.integers(0, 256, (2 * np.prod(shape) // inputs + 64, size), np.uint8)
-    if name == "MXFP4":
-        records[:, 0] = rng.integers(120, 130, len(records))
-    else:
-        for byte in {"Q6_K": [209], "Q8_0": [1], "Q4_0": [1], "Q5_0": [1]}.get(name, [1, 3]):
-            records[:, byte] = records[:, byte] & 0x8F | 0x20
-    data = records[: np.prod(shape) // inputs].reshape(*shape[:-1], -1)
-    return data, gguf.quants.dequantize(data, kind)
-
-
-def exact_in_int8(rows, depth):
-    """Every 16 inputs hold 127, so quantizing them loses nothing."""
-    x = np.random.default_rng(1).integers(-127, 128, (rows, depth)).astype(np.float32)
-    x[:, ::16] = 127
-    return x
-
-
-def assert_product(actual, x, weights):
-    x, weights = x.astype(np.float64), weights.astype(np.float64)
-    assert (np.abs(actual - x @ weights.T) <= 2e-6 * np.abs(x) @ np.abs(weights).T).all()
-
-
-def product_ir(name, rows, data, depth, target, attributes):
-    layout = BLOCK_FORMATS[name].layout(find_target(target).panel_width, len(data), depth)
-    x, y = (f"tensor<{rows}x{size}xf32>" for size in (depth, len(data)))
-    w = f"tensor<{len(data)}x{data.shape[1]}xui8, {PanelsAttr.of(layout)}>"
-    return f"""module attributes {{sw.target = "{target}"}} {{
-      func.func @main(%x: {x}, %w: {w}) -> {y} {{
-        %y = sw.qmatmul %x, %w {{{attributes}}} : ({x}, {w}) -> {y}
-        func.return %y : {y}
-      }}
-    }}"""
-
-
-def planned(kernel, tile_rows, block_rows, activations="float", fused="true"):
-    return (
-        f'activations = "{activations}", plan = #sw.plan<fused = {fused}, threads = 2, kernel = "{kernel}", '
-        f"tile_rows = {tile_rows}, block_rows = {block_rows}, block_columns = 64>"
-    )
-
-
-KERNELS = {
-    "streamed": (1, planned("direct", 1, 1)),
-    "blocked": (5, planned("blocked", 3, 6)),
-    "unfused": (2, planned("blocked", 2, 2, fused="false")),
-    "integer": (1, planned("direct", 1, 1, "int8")),
-    "integer pair": (2, planned("direct", 2, 2, "int8")),
-    "staged": (5, planned("direct", 3, 6, "int8")),
-}
 
 
 def test_a_format_that_lacks_a_part_is_named_with_it():
@@ -112,18 +55,10 @@ def test_weights_are_exactly_those_of_gguf(name):
     )
 
 
-def check_kernel(name, kernel, way):
-    (rows, attributes), depth = KERNELS[kernel], 768 if "backend" not in WAYS.get(way, {}) else 256
-    (data, weights), x = file_blocks(name, (35, depth)), exact_in_int8(rows, depth)
-    options = WAYS.get(way, {"backend": "reference"})
-    text = product_ir(name, rows, data, depth, options.get("target", "avx2"), attributes)
-    assert_product(sw.compile(text, **options)(x, data), x, weights)
-
-
 @pytest.mark.parametrize("kernel", ["streamed", "integer", "staged"])
 @pytest.mark.parametrize("name", QUICK)
 def test_kernels(name, kernel):
-    check_kernel(name, kernel, find_target().name)
+    check_kernel(name, kernel)
 
 
 @every_format
@@ -134,20 +69,55 @@ def test_the_reference_and_the_checked_runtime(name):
 
 @pytest.mark.slow
 @every_format
-@every_way
-def test_every_kernel_of_every_format(name, way):
+def test_every_kernel_of_every_format(name):
     for kernel in KERNELS:
-        check_kernel(name, kernel, way)
+        check_kernel(name, kernel)
 
 
 @pytest.mark.slow
 @every_format
-@pytest.mark.parametrize("target", ["avx512", "avx-vnni", "neon"])
+@pytest.mark.parametrize("target", ["avx512", "avx-vnni"])
 def test_the_loops_of_other_targets(name, target):
-    data, weights = file_blocks(name, (35, 256))
-    for rows, attributes in (KERNELS["integer"], KERNELS["staged"]):
-        x, text = exact_in_int8(rows, 256), product_ir(name, rows, data, 256, target, attributes)
-        assert_product(sw.compile(text, "numpy")(x, data), x, weights)
+    for kernel in ("integer", "staged"):
+        check_kernel(name, kernel, "numpy", target)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_experts(activations):
+    (data, weights), ids = file_blocks("Q4_0", (3, 20, 64)), np.array([2, -1, 0] + [2] * 8)
+    x = exact_in_int8(len(ids), 64)
+    result = sw.grouped_matmul(x, sw.pack_weights(data, format="Q4_0"), ids, activations=activations)
+    for expert in (0, 2):
+        assert_product(result[ids == expert], x[ids == expert], weights[expert])
+    assert not result[1].any()
+
+
+def packed_table(kind):
+    """Packed weights, and their f32 values."""
+    rng = np.random.default_rng(0)
+    if kind in BLOCK_FORMATS:
+        data, weights = file_blocks(kind, (21, 256))
+        return sw.pack_weights(data, format=kind), weights
+    if kind == "f16":
+        weights = rng.standard_normal((21, 300)).astype(np.float16)
+        return sw.pack_weights(weights), weights.astype(np.float32)
+    values, zero_points = rng.integers(-8, 8, (21, 30), np.int8), rng.integers(-8, 8, (21, 3), np.int8)
+    scales, group = rng.random((21, 3)).astype(np.float16), np.arange(30) // 11
+    weights = (values - zero_points[:, group]) * scales[:, group].astype(np.float32)
+    return sw.pack_weights(values, scales, zero_points, bits=4, group_size=11), weights
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy", "reference"])
+@pytest.mark.parametrize("kind", ["Q6_K", "f16", "i4"])
+def test_rows_are_looked_up_exactly(kind, backend):
+    (packed, weights), ids = packed_table(kind), np.array([[0, 20], [-21, 17]])
+    rows = sw.jit(lambda ids: packed[ids], backend=backend)
+    assert np.array_equal(rows(ids), weights[ids])
+    for stray in (21, -22):
+        with pytest.raises(sw.ShapewiseError, match=rf"ids holds {stray}, .*outside -21\.\.20"):
+            rows(np.array([[0, 1], [stray, 2]]))
+    with pytest.raises(sw.ShapewiseError, match="only inside"):
+        packed[ids]
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])

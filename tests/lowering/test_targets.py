@@ -9,6 +9,7 @@ import pytest
 from front_door import one_op
 from random_cases import KINDS
 from support import plan, run_checked, values
+from weight_formats import check_kernel
 
 import shapewise as sw
 from shapewise.dialects.elements import ELEMENTS
@@ -141,6 +142,14 @@ def test_attention(target):
     )
     keys = "1x2x21x17xf32"
     check(target, "attention", "1x4x9x17xf32", attributes, q="1x4x9x17xf32", k=keys, v=keys, mask="21xi1")
+
+
+@pytest.mark.slow
+@other_targets
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_K", "Q6_K", "MXFP4"])
+def test_block_formats(target, name):
+    for kernel in ("streamed", "integer", "staged"):
+        check_kernel(name, kernel, target=target)
 
 
 @other_targets

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from shapewise.dialects.elements import F32, I8, I16, I32
 from shapewise.dialects.panels import round_up
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.format import EACH_BYTE, QUAD, Factors, Format
+from shapewise.lowering.formats.format import QUAD, Factors, Format
 from shapewise.lowering.formats.weights import PackedWeights
 from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile
 from shapewise.lowering.kernels.product.tiling import (
@@ -79,7 +79,7 @@ class Integer(Multiplier[PackedWeights]):
         b, weights, quads = self.b, self.weights, self.size // QUAD
         columns, ahead = (
             [block.column + at for at in self.offsets(block)],
-            b.target.profile.prefetch["streamed_bytes"],
+            self.bytes_ahead,
         )
         panels = columns[:: weights.width // b.lanes]
         with (
@@ -100,8 +100,7 @@ class Integer(Multiplier[PackedWeights]):
             _add_scaled(totals, dots, row_factors, [self.factors(column, number) for column in columns])
 
     def quads(self, column: Size, number: Size) -> Callable[[Size], Vec]:
-        quads = self.weights.quads(column, number)
-        return (lambda quad: quads(quad) ^ self.flip * EACH_BYTE) if self.flip else quads
+        return self.weights.quads(column, number, signed=bool(self.flip))
 
     def factors(self, column: Size, number: Size) -> Factors:
         factors = self.weights.factors(column, number)

@@ -63,6 +63,13 @@ class Multiplier(Generic[WeightsT]):
         self.b, self.weights, self.tiling = b, weights, tiling
         self.width, self.piece = tiling.width, tiling.width // tiling.pieces
 
+    @property
+    def bytes_ahead(self) -> int:
+        """How far ahead to prefetch in each piece, so that together they keep memory busy."""
+        return int(
+            round_up(self.b.target.profile.prefetch["streamed_bytes"] // self.tiling.pieces, CACHE_LINE)
+        )
+
     def offsets(self, block: Block) -> list[Size]:
         """Where each of a tile's vectors starts, from the block's column."""
         lanes = range(0, self.width, self.b.lanes)

@@ -14,6 +14,7 @@ from shapewise.machine.target import Target
 
 FIXED_ROW_TILE = 128
 """What kernel libraries align each expert's rows to. It is a candidate so that its cost can be measured."""
+_FEW_STAGED_ROWS, _MANY_STAGED_ROWS = 32, 128
 _NARROW_BLOCK, _WIDEST_BLOCK = 64, 4096
 
 
@@ -55,10 +56,10 @@ def _wide_plans(fused: bool, rows: int, columns: int, target: Target, threads: i
 
 def _staged_integer_plans(rows: int, columns: int, target: Target, threads: int) -> Iterator[Plan]:
     height = target.registers // 4
-    for most in (24, 48):
-        block_rows = height * even_tile(ceil_div(rows, height), most)
+    # Few sizes of task, since each is a compile. Rows that a task lacks cost nothing.
+    for block_rows in (_FEW_STAGED_ROWS, _MANY_STAGED_ROWS)[: 1 + (rows > _FEW_STAGED_ROWS)]:
         for block in {_even_block(columns, widest, threads) for widest in (_NARROW_BLOCK, 256)}:
-            yield Plan(True, 1, ProductKernel.DIRECT, height, max(block_rows, 2 * height), block)
+            yield Plan(True, 1, ProductKernel.DIRECT, height, block_rows, block)
 
 
 def _expert_plans(problem: Problem, target: Target, blocks: list[int]) -> Iterator[Plan]:

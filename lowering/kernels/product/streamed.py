@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shapewise.dialects.elements import F32, I32
 from shapewise.dialects.panels import round_up
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.weights import PackedWeights, byte_of
+from shapewise.lowering.formats.weights import PackedWeights
 from shapewise.lowering.kernels.product.multiplier import Block, RowTile, Staging, accumulate
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
@@ -23,7 +23,7 @@ from shapewise.lowering.loops.lanes import across_lanes
 from shapewise.lowering.loops.staging import Rows, vectors
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
-from shapewise.machine.target import SUMS_IN_FLIGHT, Target
+from shapewise.machine.target import Target
 
 _ROWS_TO_HIDE_DECODING = 8  # weights are decoded on other ports, while the rows are multiplied
 _EXPONENT = 0x7F800000
@@ -45,9 +45,10 @@ class Streamed(Staging[PackedWeights]):
 
     @staticmethod
     def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        """More panels than these would spill the words being decoded."""
         height = min(plan.tile_rows, MAX_DIRECT_ROWS)
         panels, step = (
-            operands.panels_per_tile(height, SUMS_IN_FLIGHT, target),
+            operands.streams(height, plan.block_columns, target, 3 if operands.format.bits >= 8 else 2),
             operands.runs(RUNS_PER_STREAM, target),
         )
         return Tiling(
@@ -131,13 +132,12 @@ class Streamed(Staging[PackedWeights]):
 
     def prefetch(self, block: Block, k: Size, count: int) -> None:
         for column in self._panels(block):
-            self.weights.stream(column, k, count, self.b.target.profile.prefetch["streamed_bytes"])
+            self.weights.stream(column, k, count, self.bytes_ahead)
 
     def columns(self, block: Block, start: Size) -> list[Column]:
         """The tile's weights from input `start` on, for `tiling.terms` inputs."""
         for column in self._panels(block) if self.weights.layout.group else ():
-            ahead = self.b.target.profile.prefetch["streamed_bytes"]
-            self.weights.stream_factors(column, start // self.tiling.terms, ahead)
+            self.weights.stream_factors(column, start // self.tiling.terms, self.bytes_ahead)
         return [self._column(block.column + at, start) for at in self.offsets(block)]
 
     def _column(self, column: Size, start: Size) -> Column:
@@ -146,9 +146,7 @@ class Streamed(Staging[PackedWeights]):
             return Column(lambda k: weights.word(column, start + k).to(F32))
         factors = weights.factors(column, number)
         if self._spare_bits:
-            shift = self._spare_bits % 8
-            at_top = weights.codes(column, number, lambda quad, i: byte_of(quad << shift ^ 0x80808080, i, 3))
-            return Column(at_top, factors.scale)
+            return Column(weights.codes(column, number, signed=True), factors.scale)
         code = weights.codes(column, number)
         if factors.minimum:
             return Column(lambda k: factors.weight(code(k)))

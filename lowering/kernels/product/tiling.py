@@ -62,10 +62,10 @@ class Operands:
         run = self.run(target)
         return int(min(count * run, round_up(max(1, self.depth), run)))
 
-    def streams(self, height: int, block_columns: int, target: Target) -> int:
+    def streams(self, height: int, block_columns: int, target: Target, most: int = 4) -> int:
         """How many panels a tile of a few rows reads at once. Memory is fastest with three or four."""
         panels = ceil_div(min(block_columns, max(1, self.columns)), self.width)
-        most = min(panels, SUMS_IN_FLIGHT * target.lanes // (height * self.width))
+        most = min(most, panels, SUMS_IN_FLIGHT * target.lanes // (height * self.width))
         counts = [count for count in (3, 4, 2) if count <= most]
         return min(counts, key=lambda count: -panels % count, default=1)
 

@@ -1,5 +1,6 @@
 // RUN: shapewise opt %s -p sw-pipeline -t asm --target avx2 | filecheck %s --check-prefix AVX2
 // RUN: shapewise opt %s -p sw-pipeline -t asm --target avx512 | filecheck %s --check-prefix AVX512
+// RUN: shapewise opt %s -p sw-pipeline -t asm --target avx-vnni | filecheck %s --check-prefix AVX-VNNI
 // RUN: shapewise opt %s -p sw-pipeline -t asm --target neon | filecheck %s --check-prefix NEON
 // RUN: shapewise opt %s -p sw-pipeline -t asm --target x86-64 | filecheck %s --check-prefix X86-64
 // RUN: shapewise opt %s -p sw-pipeline -t asm --target neon-nodot | filecheck %s --check-prefix NEON-NODOT
@@ -17,6 +18,10 @@ func.func @main(%x: tensor<2x64xf32>, %w: tensor<32x64xi8> {sw.constant}, %scale
 // AVX2-NOT: zmm
 
 // AVX512: vpdpbusd {{.*}}zmm
+
+// AVX-VNNI-NOT: zmm
+// AVX-VNNI: {vex} vpdpbusd {{.*}}ymm
+// AVX-VNNI-NOT: zmm
 
 // NEON: sdot {{v[0-9]+}}.4s, {{v[0-9]+}}.16b
 
