@@ -78,15 +78,14 @@ def test_generic_ir_without_the_newer_operands_is_read():
     assert np.allclose(sw.compile(text, "reference")(q, np.array([False, True])), q[:, :, 1:])
 
 
-def masked_work(kernel, mask, **counted):
-    heads, inputs = "1x2x64x2xf32", dict(zip("qkv", values((3, 1, 2, 64, 2))))
-    if mask is None:
-        return multiply_adds(
-            one_op("attention", heads, PLANS[kernel], q=heads, k=heads, v=heads), **counted, **inputs
-        )
-    kind = "64x64x" + ("i1" if mask.dtype == bool else "f32")
-    text = one_op("attention", heads, PLANS[kernel], q=heads, k=heads, v=heads, mask=kind)
-    return multiply_adds(text, **counted, **inputs, mask=mask)
+def masked_work(kernel, mask, heads=2, **counted):
+    types, inputs = (
+        dict.fromkeys("qkv", f"1x{heads}x64x2xf32"),
+        dict(zip("qkv", values((3, 1, heads, 64, 2)))),
+    )
+    if mask is not None:
+        types["mask"], inputs["mask"] = "64x64x" + ("i1" if mask.dtype == bool else "f32"), mask
+    return multiply_adds(one_op("attention", types["q"], PLANS[kernel], **types), **counted, **inputs)
 
 
 @pytest.mark.parametrize("kernel", FUSED)
@@ -97,13 +96,19 @@ def test_keys_that_a_mask_hides_cost_no_arithmetic(kernel):
         assert masked_work(kernel, mask) < 0.2 * everything
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", FUSED)
 def test_a_mask_is_not_added_where_it_is_all_zeros(kernel):
-    """The survey adds it to a score of zero, once for both heads."""
-    plain, zeros = (
-        masked_work(kernel, mask, op=simd.AddOp) for mask in (None, np.zeros((64, 64), np.float32))
-    )
-    assert zeros - plain == 64 * 64
+    """What it does cost is its survey, once for all the heads."""
+
+    def extra(mask, heads):
+        return masked_work(kernel, mask, heads, op=simd.AddOp) - masked_work(
+            kernel, None, heads, op=simd.AddOp
+        )
+
+    zeros = np.zeros((64, 64), np.float32)
+    assert extra(zeros, 2) == extra(zeros, 1)
+    assert extra(zeros + 1, 2) == extra(zeros + 1, 1) + 64 * 64
 
 
 @pytest.mark.parametrize("kernel", FUSED)
