@@ -52,7 +52,7 @@ class Decoded(Streamed):
 
     def multiply(self, block: Block, tile: RowTile) -> None:
         b, size = self.b, self.tiling.terms
-        places = [(i, at) for i in range(len(tile.x)) for at in self.offsets(block)]
+        places = [(i, at) for i in range(len(tile.x)) for at in range(0, self.width, b.lanes)]
         # Each block has totals of its own. LLVM would keep one set in registers, and spill them all.
         totals = scratch(b, "totals", self.tiling.depth_step // size + 1, len(tile.x), self.width)
         for i, at in places:
