@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.weights import PackedWeights
-from shapewise.lowering.kernels.product.floats import Blocked, prefetch_next_panel
+from shapewise.lowering.kernels.product.floats import Blocked, prefetch_next_factors, prefetch_next_panel
 from shapewise.lowering.kernels.product.multiplier import Block, RowTile
 from shapewise.lowering.kernels.product.streamed import Streamed
 from shapewise.lowering.kernels.product.tiling import Cover, Operands, Tiling
@@ -49,6 +49,7 @@ class Decoded(Streamed):
             for k in b.unrolled(size, max(2, self.weights.inputs_per_word)):
                 for at, column in columns:
                     self.codes[first + k].store(at, column.weight(k))
+        prefetch_next_factors(b, self.weights, block)
 
     def multiply(self, block: Block, tile: RowTile) -> None:
         b, size = self.b, self.tiling.terms

@@ -31,6 +31,15 @@ def prefetch_next_panel(b: Builder, weights: Weights, block: Block, tile: RowTil
         weights.prefetch(block.next_column, block.next_start + progress, k - offset, offset)
 
 
+def prefetch_next_factors(b: Builder, weights: Weights, block: Block) -> None:
+    """Scales lie apart from their weights, and decoding would begin by waiting for them."""
+    if isinstance(weights, PackedWeights) and weights.layout.group:
+        with b.loop(0, block.depth, weights.layout.block) as first:
+            weights.stream_factors(
+                block.next_column, (block.next_start + first) // weights.layout.block, level=2
+            )
+
+
 class Blocked(Staging[Weights]):
     """For many rows. A block of x and a panel of weights become f32 once, and stay in cache."""
 
@@ -63,6 +72,7 @@ class Blocked(Staging[Weights]):
     def prepare(self, block: Block) -> None:
         if not self.in_place:
             self.weights.stage(self.b, block.column, block.start, block.depth, self.staged)
+            prefetch_next_factors(self.b, self.weights, block)
 
     def multiply(self, block: Block, tile: RowTile) -> None:
         def weight(vector: int, k: Size) -> Vec:
