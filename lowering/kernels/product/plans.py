@@ -44,10 +44,13 @@ def _even_block(columns: int, most: int, multiple: int) -> int:
     return int(max(_NARROW_BLOCK, round_up(ceil_div(columns, blocks), WIDEST_PANEL)))
 
 
-def _wide_plans(fused: bool, rows: int, columns: int, target: Target, threads: int) -> Iterator[Plan]:
+def _wide_plans(fused: bool, problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
     """Each task copies its rows of x, so tasks are best as wide as the room in L2 for their sums allows."""
-    height = target.tile_height(2)
-    for block_rows in (tiles * height for tiles in (8, 16, 24) if rows > (tiles - 8) * height):
+    rows, columns, height = max(1, problem.sizes["m"]), problem.sizes["n"], target.tile_height(2)
+    threads = threads if problem.sizes["batch"] == 1 else 1
+    # Each task also decodes its weights, which pays for more rows than L2 has room for.
+    counts = (8, 16, 24, 44) if _has_scales(problem) else (8, 16, 24)
+    for block_rows in (tiles * height for tiles in counts if rows > (tiles - 8) * height):
         room = 3 * target.l2_bytes // 4 // (4 * block_rows) - MAX_BLOCK
         multiple = threads // math.gcd(threads, ceil_div(rows, block_rows))
         block = _even_block(columns, min(max(room, MAX_BLOCK), _WIDEST_BLOCK), multiple)
@@ -84,9 +87,8 @@ def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Pl
     direct, even = sorted({*blocked, share}), _even_block(columns, max(longest, 1024), threads)
     can_fuse = problem.op == Kind.QMATMUL or problem.options.get("separate_bias", False)
     yield from tilings(can_fuse, rows, target, blocked, [*direct, even])
-    yield from (
-        wide := [*_wide_plans(can_fuse, rows, columns, target, threads if problem.sizes["batch"] == 1 else 1)]
-    )
+    wide = list(_wide_plans(can_fuse, problem, target, threads))
+    yield from wide
     if can_fuse:
         yield from tilings(False, rows, target, blocked[-1:], direct[-1:])
     if _quantizes(problem) and rows > target.registers // 4:
