@@ -53,8 +53,8 @@ def _call(
     given = [operand for operand in operands if operand is not None]
     numbers = options
     if has_mods:
-        with_arrays(options, given.append, parts := list[Any]())
-        numbers = tuple(parts)
+        with_arrays(list(filter(callable, options)), given.append, parts := list[Any]())
+        numbers = (*(callable(option) or option for option in options), *parts)
     try:
         signature = None if packed is None else packed._signature
         key: Any = (function, numbers, ambient(), signature, *map(type, operands), *map(LAYOUT, given))

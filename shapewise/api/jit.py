@@ -68,6 +68,7 @@ class Jitted:
             return tracing.called(graph, self._function, run, arguments)
         parts: list[Any] = [ambient()]
         arrays: list[Array] = []
+        key: Any
         try:
             flatten((*args, self._in_order(kwargs)) if kwargs else args, parts, arrays)
             known = self._launches.get(key := (len(args), *parts))
@@ -103,7 +104,7 @@ class Jitted:
             raise ShapewiseError(f"{getattr(self, '__name__', 'the function')}: {error}") from None
 
         def run(arguments: dict[str, Any]) -> Any:
-            traced = inspect.BoundArguments(self._parameters, arguments)  # type: ignore[arg-type]
+            traced = inspect.BoundArguments(self._parameters, arguments)
             return self._function(*traced.args, **traced.kwargs)
 
         return dict(bound.arguments), run
@@ -113,13 +114,15 @@ class Jitted:
         still broadcast, and a second trace serves those calls."""
         arguments, run = self._bound(args, kwargs)
         signature = Signature(arguments, self._dynamic)
-        for assume_equal in (True, False):
-            if (trace := self._traces.get(key := (signature.key, assume_equal))) is None:
-                traced, results = signature.trace(self._function, run, assume_equal)
-                trace = _Trace(dispatcher_of(traced, **self._options), tuple(traced.caches.values()), results)
-                remember(self._traces, key, trace)
-            if trace.accepts(signature.arrays):
-                break
+
+        def traced(assume_equal: bool) -> _Trace:
+            if trace := self._traces.get(key := (signature.key, assume_equal)):
+                return trace
+            program, results = signature.trace(self._function, run, assume_equal)
+            trace = _Trace(dispatcher_of(program, **self._options), tuple(program.caches.values()), results)
+            return remember(self._traces, key, trace)
+
+        trace = strict if (strict := traced(True)).accepts(signature.arrays) else traced(False)
         return trace, (*signature.arrays, *trace.caches)
 
 

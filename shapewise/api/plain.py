@@ -92,10 +92,12 @@ def program_for(
     late = {
         name: array for name, value in options.items() if (array := _run_time_value(name, value)) is not None
     }
-    options = {name: value for name, value in options.items() if name not in late}
+    mods = {name: value for name, value in options.items() if callable(value)}
+    options = {name: value for name, value in options.items() if name not in late and name not in mods}
     parts: list[Any] = []
     tables: list[Array] = []
-    with_arrays(options, lambda table: tables.append(np.asarray(table)), parts)
+    with_arrays(options, lambda _: parts.append(object()), parts)
+    with_arrays(mods, lambda table: tables.append(np.asarray(table)), parts)
     table_slots = [
         (f"table{i}", tuple(size if size == 1 else None for size in table.shape), element_for(table, "table"))
         for i, table in enumerate(tables)
@@ -105,7 +107,7 @@ def program_for(
         graph = Graph()
         operands: dict[str, Any] = {slot[0]: graph.argument(*slot) for slot in slots}
         declared = iter([graph.argument(*slot) for slot in table_slots])
-        operands |= with_arrays(options, lambda _: next(declared), [])
+        operands |= options | with_arrays(mods, lambda _: next(declared), [])
         operands |= {"packed": graph.weights("", packed)} if packed else {}
         operands |= {name: graph.argument(name, array.shape, array.dtype) for name, array in late.items()}
         if len(_programs) >= _MAX_PROGRAMS:

@@ -124,7 +124,7 @@ def _entered(graph: Graph, name: str, leaf: Any) -> Any:
         return graph.constant(leaf)
     if isinstance(leaf, Size) or not is_array(leaf):
         return leaf
-    return graph.borrowed(leaf if isinstance(leaf, np.ndarray) else plain_array(leaf, name))
+    return graph.captures.borrowed(leaf if isinstance(leaf, np.ndarray) else plain_array(leaf, name))
 
 
 def inlined(graph: Graph, run: Run, arguments: dict[str, Any]) -> Any:

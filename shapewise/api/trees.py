@@ -9,6 +9,9 @@ from shapewise.api.packing import PackedWeights
 from shapewise.execution.dispatch import LAYOUT
 from shapewise.runtime.arguments import as_array
 
+_SEQUENCES = (tuple, list)
+_SCALARS = {np.int32, np.int64, np.float32}  # the usual ones take a short cut
+
 
 def is_array(value: Any) -> bool:
     """NumPy's scalars count, and other libraries' arrays. Python's numbers do not."""
@@ -25,12 +28,15 @@ def flatten(values: Iterable[Any], key: list[Any], arrays: list[Any]) -> None:
         elif kind is PackedWeights:
             key.append(value._signature)
             arrays += value._arrays
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             key += kind, len(value)
             flatten(value, key, arrays)
         elif isinstance(value, dict):
             key += kind, tuple(value)
             flatten(value.values(), key, arrays)
+        elif kind in _SCALARS:
+            key.append(kind)
+            arrays.append(np.asarray(value))
         elif is_array(value):
             flatten([plain_array(value, "?")], key, arrays)
         else:

@@ -12,13 +12,14 @@ from shapewise.dialects.signature import Argument
 
 _MAX_OVERLAP_WORK: Any = 10_000  # deciding overlap exactly can take exponential time
 _MAX_REMEMBERED = 256
-_DATA_FIELD = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_DATA_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+"""Indexed by an array's own address in words, it gives the field after the object's header."""
 
 
 def _addresses(arrays: Iterable[Array]) -> tuple[int, ...]:
-    """Read as NumPy's C macro does, since `array.ctypes.data` takes ten times as long."""
-    return tuple([_pointer_at(id(array) + _DATA_FIELD).value for array in arrays])
+    """Read as NumPy's C macro does, since `array.ctypes.data` takes over ten times as long."""
+    return tuple([_DATA_FIELDS[id(array) // _WORD] for array in arrays])
 
 
 def _share_memory(a: Array, b: Array) -> bool:

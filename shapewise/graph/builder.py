@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +17,13 @@ from xdsl.traits import Pure
 
 from shapewise.dialects import signature
 from shapewise.dialects.base import SwOp, check_type
-from shapewise.dialects.elements import I64, Array
+from shapewise.dialects.elements import I64, Array, element_of
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.glue import IotaOp, ReshapeOp
-from shapewise.dialects.sizes import Dim, Shape, ir_shape, shape_of
+from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, shape_of
 from shapewise.dialects.symbols import Symbol
-from shapewise.graph.constants import constant_op, copied, element_named, number_as
+from shapewise.graph.captures import Captures
+from shapewise.graph.constants import constant_op, element_named, number_as, tensor_type
 from shapewise.graph.places import Place, users_place
 from shapewise.graph.sizes import GraphSizes
 from shapewise.graph.tensor import Size, Tensor, Weights, symbol_of
@@ -46,14 +46,13 @@ class Graph:
         self.follows_python, self.assume_equal = follows_python, assume_equal
         self.block, self.sizes = Block(), GraphSizes(assume_equal)
         self.arguments: dict[str, Tensor] = {}
-        self.captured: dict[str, Array] = {}
+        self.captures = Captures(self)
         self.callees: dict[Hashable, Any] = {}
         """The functions that it calls, in the order that the module needs."""
         self.tensors: dict[SSAValue, Tensor] = {}
         self.known: dict[Hashable, Any] = {}
         """What was built before, so that equal pure ops and equal constants are built once."""
         self.is_finished = False
-        self._borrowed: set[int] = set()
 
     def place(self) -> Place | None:
         return users_place() if self.follows_python else self.location
@@ -84,9 +83,7 @@ class Graph:
         ]
         with self.located(f"argument '{name}': "):
             ir_type = (
-                dtype
-                if isinstance(dtype, Attribute)
-                else TensorType(element_named(dtype).type, ir_shape(tuple(symbols)))
+                dtype if isinstance(dtype, Attribute) else tensor_type(element_named(dtype), tuple(symbols))
             )
             check_type(ir_type)
         value = self.block.insert_arg(ir_type, len(self.arguments))
@@ -103,11 +100,6 @@ class Graph:
         }
         return Weights(self, packed.shape, operands, packed._options)
 
-    def _fresh_name(self, name: str | None, kind: str) -> str:
-        numbered = (f"{name or kind}{number}" for number in count(len(self.captured)))
-        names = chain([name] if name else [], numbered)
-        return next(n for n in names if n not in self.arguments and f"{n}.w" not in self.arguments)
-
     def constant(self, value: Any, name: str | None = None, *, copy: bool = True) -> Any:
         """Anything as a value of this graph. Arrays are bound, and copied first if they can be written."""
         if isinstance(value, Tensor | Weights | Size) and (value.graph is not self or self.is_finished):
@@ -117,43 +109,11 @@ class Graph:
         if isinstance(value, Size):
             return self.add(ReshapeOp, self.iota(value, 1), shape=())
         if hasattr(value, "_operands"):
-            if value not in self.known:
-                self.known[value] = self.weights(name := self._fresh_name(name, "packed"), value)
-                self.captured |= zip((f"{name}.{part.name}" for part in value._operands), value._arrays)
-            return self.known[value]
+            return self.captures.packed(value, name)
         with self.located():
-            array = as_array(value, name or "operand")
-            element = element_named(array.dtype)
-            if not array.ndim:
-                return self.literal(array[()], element, as_scalar=False)
-            # The array is kept, so that no other can take its address.
-            key = (array.ctypes.data, array.shape, array.strides, array.dtype, copy)
-            _, held, tensor = self.known.get(key, (None, None, None))
-            is_copied = (copy and array.flags.writeable) or array.dtype != element.dtype
-            if tensor is None or (is_copied and not np.array_equal(held, array)):
-                held = copied(array, element) if is_copied else array
-                tensor = self.argument(name := self._fresh_name(name, "constant"), array.shape, element)
-                self.captured[name], self.known[key] = held, (array, held, tensor)
-        return tensor
-
-    def borrowed(self, array: Array) -> Tensor:
-        """A captured array that may turn out to be a cache. If it does not, `finish` copies it."""
-        tensor = self.constant(array, copy=False)
-        if array.ndim and array.dtype == tensor.dtype:
-            self._borrowed.add(id(tensor))
-        return tensor
-
-    def adopt(self, other: Graph, name: str) -> Tensor:
-        """What another graph captured under this name."""
-        array, theirs = other.captured[name], other.arguments[name]
-        if id(theirs) in other._borrowed:
-            return self.borrowed(array)
-        if (key := ("adopted", id(array))) not in self.known:
-            self.known[key] = self.argument(
-                name := self._fresh_name(name, ""), theirs.shape, theirs.value.type
-            )
-            self.captured[name] = array
-        return self.known[key]
+            if (array := as_array(value, name or "operand")).ndim:
+                return self.captures.array(array, name, copy)
+            return self.literal(array[()], array.dtype, as_scalar=False)
 
     def literal(self, number: Any, dtype: Any, as_scalar: bool = True) -> Tensor:
         """A number that is compiled in."""
@@ -170,9 +130,9 @@ class Graph:
 
     def cache(self, value: Any) -> Tensor:
         """An argument, or a captured array, as one that is updated in place."""
-        value = self.borrowed(value) if isinstance(value, np.ndarray) else self.constant(value)
+        value = self.captures.borrowed(value) if isinstance(value, np.ndarray) else self.constant(value)
         name = next((name for name, argument in self.arguments.items() if argument is value), None)
-        if name is None or (name in self.captured and id(value) not in self._borrowed):
+        if name is None or not self.captures.may_update(name):
             raise self.error(
                 "a cache is updated in place, so it must be a whole argument or a captured NumPy array; "
                 "take its view before the call"
@@ -215,15 +175,20 @@ class Graph:
         }
         element = inputs[0].element if dtype is None else element_named(dtype)
         symbols = None if shape is None else tuple(map(symbol_of, shape))
-        key = (kind, element, symbols, *(x.value for x in inputs), *named.items())
-        if key not in self.known:
-            declared = inputs[0].shape if symbols is None else symbols
-            op = kind.make(TensorType(element.type, ir_shape(declared)), *(x.value for x in inputs), **named)
-            result = self.checked(op, symbols)
-            if not op.has_trait(Pure):
-                return result
-            self.known[key] = result
-        return self.known[key]
+        values, recipe = [x.value for x in inputs], (kind, element, symbols, *named.items())
+        if (key := (recipe, *values)) in self.known:
+            return self.known[key]
+        # Layers repeat, so most ops differ from one that was checked only in their operands' values.
+        likeness = (recipe, tuple((id(x.value.type), x.shape) for x in inputs))
+        if (twin := self.known.get(likeness)) is not None:
+            op = kind.make(twin.value.type, *values, **named)
+            result = self.tensor(self.append(op).results[0], tuple(map(symbol_of, twin.shape)))
+        else:
+            draft = tensor_type(element, inputs[0].shape if symbols is None else symbols)
+            result = self.checked(op := kind.make(draft, *values, **named), symbols)
+        if op.has_trait(Pure):
+            self.known[key] = self.known[likeness] = result
+        return result
 
     def add_sized(self, kind: type[SwOp], /, *operands: Tensor, shape: Shape, **named: Any) -> Tensor:
         """An op with `sizes` for the dynamic axes of its result."""
@@ -243,9 +208,8 @@ class Graph:
             shapes = {name: shape_for(value) for name, value in op.named_operands.items()}
             inferred = op.infer_shape(self.sizes, shapes)
             symbols = inferred if symbols is None else symbols
-            declared: Any = op.output.type
-            if declared.get_shape() != tuple(sizes := ir_shape(symbols)):
-                check_type(final := TensorType(declared.element_type, sizes, declared.encoding))
+            if shape_of(op.output.type) != tuple(n if isinstance(n, int) else UNKNOWN for n in symbols):
+                check_type(final := tensor_type(element_of(op.output), symbols))
                 Rewriter.replace_value_with_new_type(op.output, final)
         except ShapewiseError as error:
             op.erase()
@@ -261,9 +225,9 @@ class Graph:
             raise self.error("only arrays can be returned: not packed weights, nor a cache that is updated")
         end, self.is_finished = self.append(ReturnOp(*(result.value for result in results))), True
         region_dce(body := Region(self.block))
-        for unused in [name for name in self.captured if not self.arguments[name].value.uses]:
+        for unused in [name for name in self.captures.arrays if not self.arguments[name].value.uses]:
             self.block.erase_arg(self.arguments.pop(unused).value)  # type: ignore[arg-type]
-            del self.captured[unused]
+            del self.captures.arrays[unused]
         function = FuncOp(name, (self.block.arg_types, end.operand_types), body)
         function.location, function.arg_attrs = end.location, builtin.ArrayAttr(self._argument_attributes())
         return function
@@ -279,15 +243,7 @@ class Graph:
 
     def finish(self, outputs: Sequence[Any]) -> Traced:
         main = self.function("main", outputs)
-        traced = Traced(ModuleOp([*(callee.function for callee in self.callees.values()), main]), {}, {})
-        for name, array in self.captured.items():
-            if isinstance((tensor := self.arguments[name]).value.type, MemRefType):
-                traced.caches[name] = array
-            else:
-                must_copy = id(tensor) in self._borrowed and array.flags.writeable
-                traced.constants[name] = copied(array, tensor.element) if must_copy else array
-        # A graph is full of cycles, and would keep the sources of packed constants until a collection.
-        for graph in (self, *(callee.graph for callee in self.callees.values())):
-            graph.captured.clear()
-            graph.known.clear()
-        return traced
+        for callee in self.callees.values():
+            callee.graph.captures.clear()
+        functions = [*(callee.function for callee in self.callees.values()), main]
+        return Traced(ModuleOp(functions), *self.captures.release())

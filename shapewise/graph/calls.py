@@ -36,7 +36,7 @@ class Callee:
     def call(self, caller: Graph, given: Sequence[Tensor]) -> list[Tensor]:
         """What the callee captured, its caller captures and passes on."""
         inner = self.graph
-        captured = [caller.adopt(inner, name) for name in inner.captured]
+        captured = [caller.captures.adopted(inner.captures, name) for name in inner.captures.arrays]
         operands = [
             caller.cache(outer) if isinstance(argument.value.type, MemRefType) else caller.constant(outer)
             for outer, argument in zip([*given, *captured], inner.arguments.values(), strict=True)

@@ -1,5 +1,6 @@
 """How Python and NumPy values enter a graph: their elements, and small ones as `arith.constant`."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from xdsl.ir import Operation
 
 from shapewise.dialects.elements import ELEMENTS, F32, I32, I64, Array, Element
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.machine.memory import require_memory
+from shapewise.dialects.sizes import Shape, ir_shape
 
 # Reversed, so that i8 and i64 win over i4 and index, which share their dtypes.
 _BY_DTYPE = {element.dtype_name: element for element in reversed(ELEMENTS.values())} | {"float64": F32}
@@ -28,9 +29,14 @@ def element_named(dtype: Any) -> Element:
     return _known[dtype]
 
 
-def copied(array: Array, element: Element) -> Array:
-    require_memory(array.size * element.size, "copying a captured array")
-    return np.array(array, element.dtype, order="C")
+def tensor_type(element: Element, shape: Shape) -> builtin.TensorType[Any]:
+    """Equal types are mostly one object, since xDSL is slow to make and to compare them."""
+    return _tensor_type(element, tuple(ir_shape(shape)))
+
+
+@lru_cache(4096)
+def _tensor_type(element: Element, sizes: tuple[int, ...]) -> builtin.TensorType[Any]:
+    return builtin.TensorType(element.type, sizes)
 
 
 def number_as(number: Any, element: Element) -> Array:
@@ -49,5 +55,6 @@ def constant_op(array: Array, element: Element, as_scalar: bool) -> Operation:
         return ConstantOp(builtin.FloatAttr(float(array), builtin.f32))
     if as_scalar and element in (I32, I64):
         return ConstantOp(builtin.IntegerAttr(int(array), element.bits))
-    tensor_type: Any = builtin.TensorType(element.type, [])
-    return ConstantOp(builtin.DenseIntOrFPElementsAttr(tensor_type, builtin.BytesAttr(array.tobytes())))
+    return ConstantOp(
+        builtin.DenseIntOrFPElementsAttr(tensor_type(element, ()), builtin.BytesAttr(array.tobytes()))
+    )

@@ -96,8 +96,8 @@ def _sliced(x: Tensor, windows: list[tuple[Dim, Dim, int]]) -> Tensor:
     for axis, (start, length, step) in enumerate(windows):
         from_end = start - x.shape[axis]
         if isinstance(start, Size) and not (isinstance(from_end, int) and from_end < 0):
-            # A slice's offset is a constant, so this one is a gather, of ids that do not wrap.
-            x = take(x, arange(start, start + length * step, step, like=x), axis)
+            # A slice's offset is a constant, so this one is a gather. Unsigned ids do not wrap around.
+            x = take(x, arange(start, start + length * step, step, np.uint64, like=x), axis)
             x, start, length, step = x, 0, x.shape[axis], 1
         offsets.append(from_end if isinstance(start, Size) else int(start))
         shape.append(length)

@@ -25,12 +25,12 @@ def softmax(x: Any) -> Tensor:
 
 
 def silu(x: Any) -> Tensor:
-    wide = astype(*_floats(x=x), F32)
+    wide = astype(_floats(x=x)[0], F32)
     return astype(wide / (1 + np.exp(-wide)), x.element)
 
 
 def gelu(x: Any, approximate: bool = False) -> Tensor:
-    wide = astype(*_floats(x=x), F32)
+    wide = astype(_floats(x=x)[0], F32)
     if approximate:
         # (1 + tanh(y)) / 2 is 1 / (1 + exp(-2 y)), which is cheaper and does not cancel.
         slope = -2 * math.sqrt(2 / math.pi)

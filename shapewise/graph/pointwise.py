@@ -11,7 +11,7 @@ from shapewise.dialects.pointwise import FUNCTIONS, ElementwiseOp
 from shapewise.graph.constants import element_named
 from shapewise.graph.tensor import RULES, Size, Tensor, graph_of, implements
 
-_KINDS = {
+_KINDS: dict[Any, str] = {
     **{np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "div"},
     **{np.floor_divide: "floordiv", np.remainder: "mod", np.maximum: "max", np.minimum: "min"},
     **{np.negative: "neg", np.absolute: "abs", np.fabs: "abs", np.sqrt: "sqrt", np.sin: "sin", np.cos: "cos"},

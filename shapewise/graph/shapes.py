@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shapewise.dialects.base import SwOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, TransposeOp
 from shapewise.dialects.sizes import Shape
 from shapewise.graph.pointwise import alike, astype, tensor_in
@@ -32,9 +33,9 @@ def _shape(graph: Any, sizes: Any, least: int = 0) -> Shape:
     return shape
 
 
-def made_by(x: Tensor, kind: type) -> tuple[Any, Tensor]:
+def made_by(x: Tensor, kind: type[SwOp]) -> tuple[Any, Tensor]:
     """The op of this kind that gave x, and its source; or None and x."""
-    op: Any = x.value.owner
+    op = x.value.owner
     return (op, x.graph.tensors[op.operands[0]]) if isinstance(op, kind) else (None, x)
 
 

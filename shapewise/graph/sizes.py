@@ -49,7 +49,9 @@ class GraphSizes(SymbolicSizes):
         """The sizes as formulas over the axes of `operands`, to which it adds what it needs."""
 
         def axis_for(name: re.Match[str]) -> str:
-            source, axis = self._sources[self._same_as.get(name[0], name[0])]
+            if (own := self._same_as.get(name[0], name[0])) not in self._sources:
+                raise ShapewiseError("a shape depends on a size that only a called function has")
+            source, axis = self._sources[own]
             if not any(operand is source for operand in operands):
                 operands.append(source)
             index = next(i for i, operand in enumerate(operands) if operand is source)

@@ -201,6 +201,7 @@ MISTAKES = [
     (lambda x: x.sum(2), "axis 2"),
     (lambda x: x[:, 8], "index 8 is out of range"),
     (lambda x: x[:4], "the slice reaches 4"),
+    (lambda x: x[:, :2][:, -x.shape[0] :], "out of range"),
     (lambda x: x[0, 0, 0], "too many indices"),
     (lambda x: x[x > 0], "must hold integers"),
     (lambda x: x[[0, 3]], "id 3 is out of range"),
