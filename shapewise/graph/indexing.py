@@ -12,7 +12,7 @@ import numpy as np
 from shapewise.dialects.elements import INTEGERS
 from shapewise.dialects.glue import GatherOp, SliceOp
 from shapewise.dialects.sizes import Dim
-from shapewise.graph.pointwise import tensor_in
+from shapewise.graph.pointwise import tensor_in, where
 from shapewise.graph.shapes import arange, axes_of, moveaxis, reshape, steps_between
 from shapewise.graph.tensor import Size, Tensor, implements, is_natural, symbol_of
 
@@ -96,8 +96,9 @@ def _sliced(x: Tensor, windows: list[tuple[Dim, Dim, int]]) -> Tensor:
     for axis, (start, length, step) in enumerate(windows):
         from_end = start - x.shape[axis]
         if isinstance(start, Size) and not (isinstance(from_end, int) and from_end < 0):
-            # A slice's offset is a constant, so this one is a gather. Unsigned ids do not wrap around.
-            x = take(x, arange(start, start + length * step, step, np.uint64, like=x), axis)
+            # A slice's offset is a constant, so this one is a gather. A negative id must not wrap around.
+            ids = arange(start, start + length * step, step, like=x)
+            x = take(x, where(ids < 0, x.shape[axis], ids), axis)
             x, start, length, step = x, 0, x.shape[axis], 1
         offsets.append(from_end if isinstance(start, Size) else int(start))
         shape.append(length)

@@ -75,7 +75,7 @@ class QuantizedWeights:
 def bound(builder: building.Graph, name: str, array: Array, element: Element | None = None) -> Tensor:
     """An argument whose contents the model fixes."""
     element = element or element_for(array, name)
-    builder.captured[name] = array.astype(element.dtype, copy=False)
+    builder.captures.arrays[name] = array.astype(element.dtype, copy=False)
     return builder.argument(name, array.shape, element)
 
 
