@@ -88,7 +88,8 @@ class ScoringOp(SwOp):
 
     @classmethod
     def build(cls, **parts: Any) -> Self:
-        return super().build(**{"regions": [None]} | parts)
+        parts.setdefault("regions", [None])
+        return super().build(**parts)
 
     @classmethod
     def create(cls, *, properties: Mapping[str, Attribute] = {}, **parts: Any) -> Self:

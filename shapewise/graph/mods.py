@@ -42,7 +42,8 @@ def traced_mods(
         results.append(shown := _result(graph, "mask_mod", mask_mod, point))
         if shown.element is not BOOL:
             raise graph.error(f"mask_mod must return booleans, not {shown.element}")
-    on_score, on_key, inputs = _dependents(graph, score), _dependents(graph, j), []
+    on_score, on_key = _dependents(graph, score), _dependents(graph, j)
+    inputs: list[Tensor] = []
 
     @cache
     def inside(value: SSAValue) -> SSAValue:

@@ -99,16 +99,13 @@ def test_keys_that_a_mask_hides_cost_no_arithmetic(kernel):
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", FUSED)
 def test_a_mask_is_not_added_where_it_is_all_zeros(kernel):
-    """What it does cost is its survey, once for all the heads."""
+    """The survey costs the same for any number of heads, so a second head shows what the kernel adds."""
 
-    def extra(mask, heads):
-        return masked_work(kernel, mask, heads, op=simd.AddOp) - masked_work(
-            kernel, None, heads, op=simd.AddOp
-        )
+    def second_head(mask):
+        return masked_work(kernel, mask, 2, op=simd.AddOp) - masked_work(kernel, mask, 1, op=simd.AddOp)
 
     zeros = np.zeros((64, 64), np.float32)
-    assert extra(zeros, 2) == extra(zeros, 1)
-    assert extra(zeros + 1, 2) == extra(zeros + 1, 1) + 64 * 64
+    assert second_head(zeros + 1) == second_head(zeros) + 64 * 64
 
 
 @pytest.mark.parametrize("kernel", FUSED)

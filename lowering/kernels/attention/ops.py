@@ -64,14 +64,14 @@ def _scoring(values: Values, op: ScoringOp, causal: str, head_size: int, shape: 
 
 
 def _lengths(values: Values, kv_lengths: SSAValue | None, keys: Size) -> Callable[[Size], Size]:
-    return lambda batch: length_of(values.b, kv_lengths and values[kv_lengths], batch, keys)
+    return lambda batch: length_of(values.b, values[kv_lengths] if kv_lengths else None, batch, keys)
 
 
 def lower_attention(values: Values, op: AttentionOp, plan: Plan) -> None:
     q, k, v = values[op.q], values[op.k], values[op.v]
     scoring = _scoring(values, op, op.causal, static(q.shape[3]), (*q.shape[:3], k.shape[2]))
     attention = Attention(
-        q, k, v, values.sink(op.result), scoring, k.shape[2], op.kv_lengths and values[op.kv_lengths]
+        q, k, v, values.sink(op.result), scoring, k.shape[2], values.optional(op.kv_lengths, q.shape[:1])
     )
     _KERNELS[plan.kernel](values.b, attention, plan)
 

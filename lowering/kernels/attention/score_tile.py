@@ -22,13 +22,13 @@ class ScoreTile:
         self.lanes = range(0, self.width, b.lanes)
 
     def adjust(self) -> None:
-        b, head, scoring, (start, count, needs_masks) = self.b, self.head, self.scoring, self.span
+        b, head, scoring, span = self.b, self.head, self.scoring, self.span
         if scoring.score_mod:
             mods = self._by_lane(scoring.score_mod)
             self._rewrite(lambda key, lane, score: mods[lane](key, score))
         if scoring.softcap:
             self._rewrite(lambda key, lane, score: scoring.cap(score))
-        with b.when(needs_masks):
+        with b.when(span.needs_masks):
             if scoring.mask:
                 self._apply_mask(scoring.mask)
             if scoring.mask_mod:
@@ -36,7 +36,9 @@ class ScoreTile:
                 self._rewrite(lambda key, lane, score: only_where(shows[lane](key, None), score))
         if scoring.has_edges:
             last_row = self.row + self.width - 1
-            with b.when((head.end_key(self.row) < start + count) | (head.first_key(last_row) > start)):
+            with b.when(
+                (head.end_key(self.row) < span.start + span.count) | (head.first_key(last_row) > span.start)
+            ):
                 self._hide_edges()
 
     def _rewrite(self, rewrite: Callable[[Size, int, Vec], Vec]) -> None:

@@ -4,7 +4,7 @@ Causality and windows are arithmetic. Masks are surveyed by a kernel of their ow
 heads and batch rows that share them.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from shapewise.dialects.elements import I16
 from shapewise.dialects.panels import ceil_div
@@ -22,7 +22,8 @@ _FIRST, _END, _UNMASKED = range(3)
 _WORK_PER_SCORE = 8
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """The keys that a tile must visit. `count` may be negative."""
 
     start: Size
