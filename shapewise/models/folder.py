@@ -26,24 +26,22 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}),
 }
 _INDEX = "model.safetensors.index.json"
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def download(name: str) -> Path:
-    """The config comes first, so that a model that we lack is refused before its weights are fetched."""
-    from huggingface_hub import hf_hub_download, snapshot_download
+    """A model that the hub's cache holds whole is used as it is, so a second run needs no network."""
+    import huggingface_hub as hub
 
     try:
-        folder = Path(hf_hub_download(name, "config.json")).parent
-        _read_config(folder)
-        wanted = [
-            "model*.safetensors",
-            _INDEX,
-            "generation_config.json",
-            "tokenizer*.json",
-            "chat_template.*",
-        ]
-        return Path(snapshot_download(name, allow_patterns=wanted))
+        cached = hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str) and _is_whole(folder := Path(cached).parent):
+            return folder
+        # A model that we lack is refused before its weights are fetched.
+        _read_config(Path(hub.hf_hub_download(name, "config.json")).parent)
+        wanted = ["model*.safetensors", _INDEX, "chat_template.jinja", "generation_config.json", *_TOKENIZER]
+        return Path(hub.snapshot_download(name, allow_patterns=wanted))
     except ShapewiseError as error:
         raise ShapewiseError(error.message, name) from None
     except Exception as error:
@@ -52,6 +50,11 @@ def download(name: str) -> Path:
         raise ShapewiseError(
             f"{name!r} is no file or folder, and the hub did not give it: {reason}"
         ) from None
+
+
+def _is_whole(folder: Path) -> bool:
+    weights = _shard_names(folder) if (folder / _INDEX).exists() else ["model.safetensors"]
+    return all((folder / name).exists() for name in (*weights, *_TOKENIZER))
 
 
 def read_folder(folder: Path) -> Checkpoint:
@@ -147,12 +150,18 @@ def _read_shards(folder: Path) -> dict[str, Any]:
     if not (folder / _INDEX).exists():
         pickles = "; .bin files are pickles, which could run any code" * any(folder.glob("*.bin"))
         raise ShapewiseError(f"there is neither model.safetensors nor {_INDEX}{pickles}", str(folder))
-    with blaming(folder / _INDEX):
-        shards = sorted(set(_read_json(folder / _INDEX)["weight_map"].values()))
-        for shard in shards:
-            if Path(shard).name != shard or not (folder / shard).exists():
-                raise ShapewiseError(f"the shard {shard!r} is missing from the folder")
+    for shard in (shards := _shard_names(folder)):
+        if not (folder / shard).exists():
+            raise ShapewiseError(f"the shard {shard!r} is missing", str(folder))
     return {name: array for shard in shards for name, array in load_arrays(folder / shard).items()}
+
+
+def _shard_names(folder: Path) -> list[str]:
+    with blaming(folder / _INDEX):
+        names = sorted(set(_read_json(folder / _INDEX)["weight_map"].values()))
+        if outside := [name for name in names if Path(name).name != name]:
+            raise ShapewiseError(f"the shard {outside[0]!r} is not in the model's own folder")
+    return names
 
 
 def _read_tokenizer(folder: Path) -> Tokenizer:

@@ -140,7 +140,7 @@ class _Tensors:
             raise ShapewiseError(
                 f"tensor {name!r} is {list(tensor.shape)}, but the config implies {list(shape)}"
             )
-        if not tensor.format and tensor.data.dtype not in [element.dtype for element in FLOATS]:
+        if not tensor.format and tensor.data.dtype.name not in [element.dtype_name for element in FLOATS]:
             raise unsupported(f"tensor {name!r}: the format", tensor.data.dtype.name, *FLOATS)
         return tensor, tensor.data if tensor.rows is None else tensor.data[tensor.rows]
 
