@@ -126,7 +126,8 @@ def _subject(result: Result) -> object:
 def _measure(
     sweep: Sweep, cases: Sequence[Case], threads: int | None, console: Console, each_once: bool
 ) -> tuple[list[Result], bool]:
-    results, complete = [], True
+    results: list[Result] = []
+    complete = True
     columns = (
         BarColumn(20),
         MofNCompleteColumn(),

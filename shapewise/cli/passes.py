@@ -72,7 +72,7 @@ def transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: objec
     for stage, following in zip(passes, [*passes[1:], None]):
         if stage.name in PASSES:
             given = {name: value for name, value in options.items() if getattr(stage, name, "") is None}
-            stage = dataclasses.replace(stage, **given)  # type: ignore[arg-type]
+            stage = dataclasses.replace(stage, **given)
         apply_pass(stage, context, module)
         try:
             (verify_ops if following and following.name not in PASSES else verify_program)(module)
@@ -111,7 +111,7 @@ def _load(files: Sequence[str]) -> Passes:
         for pass_type in own:
             if pass_type.name in PASSES or found.setdefault(pass_type.name, pass_type) is not pass_type:
                 raise ShapewiseError(f"{file}: another pass is already called {pass_type.name!r}")
-    return {name: (lambda known=known: known) for name, known in found.items()}  # type: ignore[misc]
+    return {name: (lambda known=known: known) for name, known in found.items()}
 
 
 def _parse(text: str, available: Passes) -> list[ModulePass]:

@@ -89,7 +89,8 @@ def _onnx_inputs(graph: Any, given: Mapping[str, Array], shapes: Shapes) -> dict
 
     weights = {tensor.name for tensor in graph.initializer}
     types = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
-    shapes, named = {**shapes, **{name: array.shape for name, array in given.items()}}, {}
+    shapes = {**shapes, **{name: array.shape for name, array in given.items()}}
+    named: dict[object, int] = {}
     for name, shape in shapes.items():
         if name not in types:
             raise ShapewiseError(unknown_name("input", name, types))

@@ -63,7 +63,7 @@ class _Expected:
         self.array, self.largest_sum = value.array, value.largest_sum
         self.is_float = element_for(self.array, "an output").is_float
         self.relative, self.least = (
-            precision(self.array.dtype) if self.is_float and self.largest_sum else (0, 0)
+            precision(self.array.dtype) if self.is_float and self.largest_sum else (0.0, 0.0)
         )
         # Broadcast, so that they take no memory until a second run.
         self.centre = self.array

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from shapewise.dialects.plan import Plan
-from shapewise.lab.fusing import Fusing, rival_rules
+from shapewise.lab.fusing import rival_rules
 from shapewise.lab.journal import Journal
 from shapewise.lab.results import FusionResult, PlanResult, Result
 from shapewise.lab.timing import Call, race
@@ -104,7 +104,7 @@ class Sweep:
             listed, key, prepare = untimed.rivals, self._key(trial, "fusions"), trial.prepare_fusing
             names = {fusing: fusing.key for fusing in listed}
 
-        def prepare_aloud(choice: Plan | Fusing) -> Call:
+        def prepare_aloud(choice: Any) -> Call:
             report(f"{untimed.name}: choice {listed.index(choice) + 1} of {len(listed)}")
             return prepare(choice)
 
@@ -114,9 +114,8 @@ class Sweep:
             times = race(listed, untimed.picks.values(), prepare_aloud, self.seconds, heat_size)
             self.journal.add(key, {names[choice]: seconds for choice, seconds in times.items()})
         saved = self.journal.get(key)
-        return replace(
-            untimed, seconds={choice: saved[name] for choice, name in names.items() if name in saved}
-        )
+        timed: Any = {choice: saved[name] for choice, name in names.items() if name in saved}
+        return replace(untimed, seconds=timed)  # type: ignore[arg-type]
 
     def _key(self, trial: Trial, subject: str) -> str:
         """All that a time depends on. The policies are no part of it, so editing one loses nothing."""

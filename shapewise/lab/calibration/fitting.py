@@ -38,7 +38,7 @@ class Race:
 
 def regret(races: Sequence[Race], target: Target) -> tuple[float, float]:
     """The time of the lowest estimate over the best time: its geometric mean, and its worst."""
-    each = [race.seconds[race.estimates(target).argmin()] / min(race.seconds) for race in races] or [1]
+    each = [race.seconds[int(race.estimates(target).argmin())] / min(race.seconds) for race in races] or [1]
     return geometric_mean(each), max(each)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from itertools import zip_longest
 
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.plan import Plan
 from shapewise.lab.calibration.fitting import Race
 from shapewise.lab.cases import Case, grid_cases
 from shapewise.lab.sweep import shortlist
-from shapewise.lab.timing import interleave
+from shapewise.lab.timing import Call, interleave
 from shapewise.lab.trial import Trial
 from shapewise.lowering.kernels.families import family_for
 from shapewise.machine.target import Target
@@ -48,7 +49,8 @@ def fitting_cases() -> list[Case]:
 
 
 def run_races(target: Target, deadline: float, report: Callable[[str], None]) -> list[Race]:
-    races, cases = {}, fitting_cases()
+    races: dict[str, Race] = {}
+    cases = fitting_cases()
     for limit in _PLANS:
         for case in cases:
             if time.monotonic() >= deadline:
@@ -66,7 +68,8 @@ def run_races(target: Target, deadline: float, report: Callable[[str], None]) ->
 
 def _race(case: Case, target: Target, limit: int, deadline: float) -> Race:
     (decision,) = plan_module(case.module.clone(), "default", target=target)
-    problem, trial, calls = decision.problem, Trial(case, None, is_checked=False), {}
+    problem, trial = decision.problem, Trial(case, None, is_checked=False)
+    calls: dict[Plan, Call] = {}
     for plan in shortlist(as_asked(problem, decision.candidates), [decision.chosen.plan], limit):
         if not calls or time.monotonic() < deadline:
             calls[plan] = trial.prepare(problem, plan)
