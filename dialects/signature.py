@@ -173,7 +173,9 @@ def infer_shapes(
     """
     sizes = sizes or Sizes()
     calls: dict[object, dict[SSAValue, Shape]] = {}
-    shapes = dict(zip(function.args, unified_shapes(arguments_of(function), argument_shapes, sizes)))
+    shapes: dict[SSAValue, Shape] = dict(
+        zip(function.args, unified_shapes(arguments_of(function), argument_shapes, sizes))
+    )
 
     def visit(block: Block) -> None:
         for op in block.ops:

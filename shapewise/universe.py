@@ -6,7 +6,9 @@ from pkgutil import resolve_name
 from xdsl.universe import Universe
 
 DIALECTS = {"sw": "shapewise.dialects.sw:SW", "simd": "shapewise.dialects.simd:SIMD"}
+FROM_LINALG = "sw-from-linalg"
 PASSES = {
+    FROM_LINALG: "shapewise.linalg.convert:FromLinalgPass",
     "sw-plan": "shapewise.passes.plan:PlanPass",
     "sw-fuse": "shapewise.passes.fuse:FusePass",
     "sw-decompose": "shapewise.passes.decompose:DecomposePass",

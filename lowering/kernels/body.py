@@ -6,7 +6,7 @@ what is in memory. Chains, epilogues, prologues and attention's modifiers are al
 
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
@@ -24,7 +24,8 @@ from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import View, row_major
 
 
-class Lanes(NamedTuple):
+@dataclass(frozen=True)
+class Lanes:
     """`count` elements from `point` on, `step` apart along `axis`. With no axis, all lanes are that point."""
 
     point: tuple[Size, ...]
@@ -110,13 +111,13 @@ class Body:
                 return [
                     (
                         op.source,
-                        lanes._replace(point=moved, axis=None if axis is None else op.permutation[axis]),
+                        replace(lanes, point=moved, axis=None if axis is None else op.permutation[axis]),
                     )
                 ]
             case SliceOp():
                 starts = op.start(self.shapes[op.source])
                 moved = tuple(start + at * step for start, at, step in zip(starts, point, op.spacing))
-                return [(op.source, lanes._replace(point=moved, step=lanes.step * op.spacing[axis or 0]))]
+                return [(op.source, replace(lanes, point=moved, step=lanes.step * op.spacing[axis or 0]))]
             case ReshapeOp():
                 return [(op.source, self._before_reshape(op, lanes))]
             case ConcatOp():
@@ -139,6 +140,7 @@ class Body:
     def _before_reshape(self, op: ReshapeOp, lanes: Lanes) -> Lanes:
         """Lanes that differ run along the last axis that is not 1, which the reshape leaves whole."""
         source, result = self.shapes[op.source], self.shapes[op.result]
+        rest: tuple[Size, ...]
         if lanes.axis is None:
             outer, axis, rest = len(result), len(source), ()
         else:
@@ -151,16 +153,16 @@ class Body:
         else:
             flat = sum(at * stride for at, stride in zip(lanes.point, row_major(result[:outer])))
             leading = self.b.unravel(flat, source[:axis])
-        return lanes._replace(point=(*leading, *rest), axis=axis if rest and source else None)
+        return replace(lanes, point=(*leading, *rest), axis=axis if rest and source else None)
 
     def _part(self, op: ConcatOp, lanes: Lanes) -> tuple[SSAValue, Lanes]:
         """Loops are cut where the parts meet, so the range of the first lane tells its part."""
         *leading, column = lanes.point
         for part in op.parts[:-1]:
             if self.b.range(column).low < (size := static(self.shapes[part][-1])):
-                return part, lanes._replace(point=(*leading, column))
+                return part, replace(lanes, point=(*leading, column))
             column -= size
-        return op.parts[-1], lanes._replace(point=(*leading, column))
+        return op.parts[-1], replace(lanes, point=(*leading, column))
 
     def _load(self, value: SSAValue, lanes: Lanes) -> Vec:
         if (array := constant_array(value)) is not None and array.size == 1:
@@ -179,7 +181,7 @@ class Body:
 
         if lanes.axis not in range(rank):
             axis = None if lanes.axis is None else lanes.axis - rank
-            return widen(read(row(0), lanes._replace(point=lanes.point[rank:], axis=axis)), element)
+            return widen(read(row(0), replace(lanes, point=lanes.point[rank:], axis=axis)), element)
         each = Lanes(lanes.point[rank:], None, 1)
         found = [widen(read(row(b.min(lane, lanes.count - 1)), each), element) for lane in range(b.lanes)]
         while len(found) > 1:

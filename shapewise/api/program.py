@@ -11,12 +11,12 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import Argument
 from shapewise.execution.dispatch import Dispatcher
+from shapewise.execution.reading import read_program
 from shapewise.execution.variants import Variants
 from shapewise.graph import Traced
 from shapewise.machine.memory import require_memory
 from shapewise.passes.planning.policies import PolicySpec
 from shapewise.runtime.arguments import admit
-from shapewise.source import read_module, verify_program
 
 if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
@@ -88,11 +88,7 @@ def compile(
     target: str = "host",
 ) -> Program:
     """Read and verify IR from any stage. Its code is generated at the first call with each kind of shape."""
-    if isinstance(path_or_text, ModuleOp):
-        verify_program(module := path_or_text)
-    else:
-        module = read_module(path_or_text)
-    variants = Variants(module, backend, target)
+    variants = Variants(read_program(path_or_text), backend, target)
     bound = _copied_constants(variants.arguments, {} if constants is None else constants)
     return Program(Dispatcher(variants, policy, threads, bound))
 

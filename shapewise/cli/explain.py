@@ -13,11 +13,12 @@ from xdsl.dialects.builtin import ModuleOp
 from shapewise.cli import options, passes
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Shape
+from shapewise.execution.reading import read_program
 from shapewise.lab.explanation import Explanation, explain, widening_text
 from shapewise.lab.samples import solve_inputs
 from shapewise.machine.profile import Profile, shipped_profile
 from shapewise.machine.target import find_target, target_of
-from shapewise.source import new_context, verify_program
+from shapewise.source import new_context
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
 
@@ -83,7 +84,7 @@ def _sizes_of_a_run(module: ModuleOp, given: Mapping[str, tuple[int, ...]]) -> l
 
 def run(args: argparse.Namespace) -> int:
     text, name = load_text(path_or_stdin(args.file))
-    verify_program(module := parse_module(new_context(), text, name))
+    module = read_program(parse_module(new_context(), text, name))
     module = passes.transformed(module, passes.chosen_passes(args), **options.planning(args))
     shapes = _sizes_of_a_run(module, args.shapes)
     target = (

@@ -7,8 +7,8 @@ from shapewise.cli import options
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import arguments_of, entry_function
 from shapewise.execution.export import export
+from shapewise.execution.reading import read_program
 from shapewise.lab.samples.inputs import solve_inputs
-from shapewise.source import read_module
 from shapewise.source.text import path_or_stdin
 from shapewise.storage.arrays import converted, load_arrays
 from shapewise.storage.files import write_atomically
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    function = entry_function(module := read_module(path_or_stdin(args.file)))
+    function = entry_function(module := read_program(path_or_stdin(args.file)))
     arguments, bound = {argument.name: argument for argument in arguments_of(function)}, {}
     for path in args.inputs:
         for name, array in load_arrays(path).items():

@@ -20,12 +20,12 @@ from shapewise.cli.passes import apply_pass, chosen_passes, failing_as
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.signature import LOOPS, tensor_functions
 from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, record_target, target_of
-from shapewise.source import print_module, verify_program
+from shapewise.source import new_context, print_module, verify_program
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
 from shapewise.source.verifier import verify_ops
 from shapewise.storage.files import write_atomically
-from shapewise.universe import PASSES
+from shapewise.universe import FROM_LINALG, PASSES
 
 _SEPARATOR = "// -----"
 _CODE_FORMATS = ("llvm", "asm")
@@ -101,15 +101,19 @@ def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -
     args = tool.args
     # IR that has nothing to do with shapewise is held only to xdsl-opt's rules.
     uses_sw = bool(re.search(r"^(?:[^/\n]|/(?!/))*?\bsw\.", text, re.MULTILINE))
-    is_program = any(p.name in PASSES for p in passes[:1]) or (
+    is_program = any(_wants_program(p) for p in passes[:1]) or (
         uses_sw and not args.allow_unregistered_dialect
     )
     expected = args.parsing_diagnostics
     try:
         if args.frontend in (None, "mlir"):
             names = uses_sw or any(p.name in PASSES for p in passes)
+            # xDSL's own linalg reads less of what MLIR prints.
+            context = (
+                new_context() if "linalg." in text and any(p.name in PASSES for p in passes[:1]) else tool.ctx
+            )
             module = parse_module(
-                tool.ctx, text, name, implicit_module=not args.no_implicit_module, record_names=names
+                context, text, name, implicit_module=not args.no_implicit_module, record_names=names
             )
         else:
             with failing_as(f"frontend {args.frontend}", name):
@@ -124,6 +128,10 @@ def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -
         if not expected:
             raise
         return describe(error) + "\n"
+
+
+def _wants_program(stage: ModulePass) -> bool:
+    return stage.name in PASSES and stage.name != FROM_LINALG
 
 
 def _verify(args: argparse.Namespace, module: ModuleOp, is_program: bool) -> None:
@@ -145,7 +153,7 @@ def _apply(tool: _StockTool, module: ModuleOp, passes: list[ModulePass]) -> None
         apply_pass(stage, tool.ctx, module)
         if args.time_passes:
             print(f"Pass {stage.name} took {time.perf_counter() - start:.4f} seconds", file=sys.stderr)
-        _verify(args, module, (following or stage).name in PASSES)
+        _verify(args, module, _wants_program(following) if following else stage.name in PASSES)
         if following and args.print_between_passes:
             print(f"IR after {stage.name}:\n{print_module(module)}")
 

@@ -15,10 +15,11 @@ from shapewise.cli import options, passes
 from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import LOOPS, Argument, arguments_of, entry_function
+from shapewise.execution.reading import read_program
 from shapewise.lab import checking
 from shapewise.lab.samples import make_inputs, with_own_caches
 from shapewise.runtime.reference.blocks import tiles
-from shapewise.source import new_context, read_module
+from shapewise.source import new_context
 from shapewise.source.text import path_or_stdin
 from shapewise.storage import arrays as array_files
 from shapewise.storage.files import write_atomically
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     args.profile |= bool(args.trace)
     if args.profile and args.backend != "native":
         raise argparse.ArgumentError(None, f"--profile times native kernels, not the {args.backend} backend")
-    original = read_module(path_or_stdin(args.file))
+    original = read_program(path_or_stdin(args.file))
     module = passes.transformed(original, passes.chosen_passes(args), **options.planning(args))
     is_loops = LOOPS in entry_function(original).attributes
     if is_loops and args.policy not in (None, "default"):

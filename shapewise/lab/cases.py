@@ -15,6 +15,7 @@ from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QuantizedOp
 from shapewise.dialects.signature import CONSTANT, annotate_argument, arguments_of, entry_function
 from shapewise.dialects.sizes import UNKNOWN, shape_of
+from shapewise.execution.reading import read_program
 from shapewise.lab import grids
 from shapewise.lab.samples import make_inputs, solve_inputs
 from shapewise.passes.planning.describe import ASSUMED_SIZE
@@ -83,7 +84,7 @@ def file_cases(paths: Sequence[Path], shapes: Sequence[Shapes] = ({},)) -> list[
     files, cases, known = list(dict.fromkeys(_ir_files(paths))), {}, set()
     stems_differ = len({file.stem for file in files}) == len(files)
     for file in files:
-        module = _with_constant_weights(read_module(file))
+        module = _with_constant_weights(read_program(file))
         names = {argument.name for argument in arguments_of(entry_function(module))}
         known |= names
         beside = (file.with_suffix(suffix) for suffix in (".npz", ".safetensors"))

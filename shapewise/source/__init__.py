@@ -20,6 +20,10 @@ _DIALECTS = {
     "arith": "xdsl.dialects.arith:Arith",
     "scf": "xdsl.dialects.scf:Scf",
     "memref": "xdsl.dialects.memref:MemRef",
+    "math": "xdsl.dialects.math:Math",
+    "tensor": "xdsl.dialects.tensor:Tensor",
+    "cf": "xdsl.dialects.cf:Cf",
+    "linalg": "shapewise.source.linalg_syntax:LINALG",
     "sw": "shapewise.dialects.sw:SW",
     "simd": "shapewise.dialects.simd:SIMD",
 }

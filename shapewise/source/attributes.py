@@ -3,7 +3,8 @@
 import math
 import re
 from collections import Counter
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
 from xdsl.dialects.builtin import AnyFloat, BytesAttr, DenseIntOrFPElementsAttr, TensorType
 from xdsl.ir import TypeAttribute
@@ -76,11 +77,31 @@ class AttributeParser(Parser):
             )
         return dense_type
 
-    def _parse_builtin_dense_resource_attr(self) -> NoReturn:
-        # xDSL keeps resources in one table for the whole process, so two files would share weights.
-        self.raise_error("dense_resource is not supported; pass weights as arguments")
+    def _parse_builtin_dense_resource_attr(self) -> Any:
+        """It becomes a plain constant: xDSL keeps resources in one table, which two files would share."""
+        start = self.pos
+        with self.in_angle_brackets():
+            name = self.parse_optional_str_literal() or self.parse_identifier()
+        self.parse_punctuation(":")
+        type = self._parse_dense_literal_type()
+        if name not in self._resources:
+            self.raise_error(
+                f"dense_resource<{name}> has no data in this file; pass weights as arguments", start
+            )
+        return DenseIntOrFPElementsAttr(
+            type, BytesAttr(self._bytes_of(f"0x{self._resources[name]}", type, start))
+        )
 
-    _parse_file_metadata_dictionary = _parse_builtin_dense_resource_attr
+    @cached_property
+    def _resources(self) -> dict[str, str]:
+        """They stand at the end of the file. Each starts with four bytes for its alignment."""
+        metadata = self.lexer.input.content.rpartition("{-#")[2]
+        return dict(re.findall(r'(?<![\w$.-])"?([\w$.-]++)"?:\s*"0x\w{8}(\w*+)"', metadata))
+
+    def _parse_file_metadata_dictionary(self) -> None:
+        if (end := self.lexer.input.content.find("#-}", self.pos)) < 0:
+            self.raise_error("the file's resources do not end")
+        self._resume_from(end + 3)
 
     def _parse_optional_integer_or_float_type(self) -> TypeAttribute | None:
         match = self._builtin_integer_type_regex.match(self._current_token.text)

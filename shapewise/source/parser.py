@@ -145,7 +145,10 @@ class _Parser(AttributeParser):
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if op_type := self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):
             return op_type
-        dialect = name.partition(".")[0]
+        if (dialect := name.partition(".")[0]) == "linalg":
+            from shapewise.source.linalg_syntax import structured_op
+
+            return structured_op(name)
         known = {op.name for op in SW.operations} | {"func.func", "func.return", "arith.constant"}
         known |= {op.name for op in self.ctx.loaded_ops if op.dialect_name() == dialect}
         foreign = "." in name and name.partition(".")[2] not in {op.partition(".")[2] for op in known}

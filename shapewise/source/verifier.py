@@ -39,6 +39,10 @@ def verify_ops(module: ModuleOp) -> None:
                 block.verify()
 
 
+def is_linalg(function: FuncOp) -> bool:
+    return any(op.dialect_name() in ("linalg", "tensor") for op in function.body.blocks[0].ops)
+
+
 def verify_program(module: ModuleOp) -> None:
     """Also check that the module is one that shapewise can compile."""
     with _blaming(module):
@@ -83,7 +87,8 @@ def _check_ops_are_supported(function: FuncOp) -> None:
     for op in function.body.ops:
         if not isinstance(op, SwOp | FusionOp | CallOp | ReturnOp) and not is_constant(op):
             raise ShapewiseError(
-                f"op {op.name!r} is not supported; a program is made of sw ops and arith.constant",
+                f"op {op.name!r} is not supported; a program is made of sw ops and arith.constant"
+                + "; run sw-from-linalg first" * is_linalg(function),
                 location_of(op),
             )
     if not isinstance(function.body.block.last_op, ReturnOp):

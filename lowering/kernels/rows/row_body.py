@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from xdsl.ir import SSAValue
@@ -156,7 +157,7 @@ class RowBody(Body):
     ) -> Vec:
         """One pass over a row. The order of its sums depends on nothing but the row's length."""
         b, size = self.b, self.shapes[value][-1]
-        total, keeping = Variable(neutral), {}
+        total, keeping = Variable(neutral), dict[tuple[SSAValue, Hashable], View]()
         with b.loop(0, size, _TERMS_PER_SUM) as start:
             parts = [Variable(neutral) for _ in range(_SUMS)]
             for at, count in b.tiles(b.min(_TERMS_PER_SUM, size - start), b.lanes):
@@ -211,4 +212,4 @@ def _row_key(value: SSAValue, lanes: Lanes) -> tuple[SSAValue, Hashable]:
 
 
 def _within_row(lanes: Lanes) -> Lanes:
-    return lanes._replace(point=lanes.point[-1:], axis=None if lanes.axis is None else 0)
+    return replace(lanes, point=lanes.point[-1:], axis=None if lanes.axis is None else 0)

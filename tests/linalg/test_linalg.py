@@ -1,0 +1,175 @@
+"""linalg on tensors: what torch-mlir printed, and the forms that mlir-opt prints."""
+
+# ruff: noqa: E501 (MLIR's lines are long)
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from front_door import shapewise
+from support import values
+
+import shapewise as sw
+
+CASES = Path(__file__).parent / "cases"
+NAMES = sorted(file.stem for file in CASES.glob("*.mlir"))
+
+
+def assert_answer(source, name, backend="native"):
+    arrays = dict(np.load(CASES / f"{name}.npz"))
+    wanted = arrays.pop("result0")
+    np.testing.assert_allclose(sw.compile(source, backend)(**arrays), wanted, atol=2e-5 * abs(wanted).max())
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy", "reference"])
+@pytest.mark.parametrize("name", NAMES)
+def test_torch_mlirs_files_give_pytorchs_answers(name, backend):
+    assert_answer(CASES / f"{name}.mlir", name, backend)
+
+
+@pytest.mark.skipif(not shutil.which("mlir-opt-22"), reason="needs mlir-22-tools")
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--mlir-print-op-generic",
+        "--linalg-generalize-named-ops",
+        "--linalg-specialize-generic-ops",
+        "--linalg-fuse-elementwise-ops",
+        "--linalg-fold-unit-extent-dims",
+    ],
+)
+@pytest.mark.parametrize("name", NAMES)
+def test_they_survive_mlir_opt(name, flag):
+    done = subprocess.run(
+        ["mlir-opt-22", flag, CASES / f"{name}.mlir"], capture_output=True, text=True, check=True
+    )
+    assert_answer(done.stdout, name, "reference")
+
+
+def test_commands_convert_unasked():
+    file = CASES / "attention.mlir"
+    assert shapewise("run", file, "--inputs", file.with_suffix(".npz"), "--check").status == 0
+    assert "sw.attention" in shapewise("explain", file).out
+    assert "sw-from-linalg" in shapewise("opt", file, "-p", "sw-plan").err
+
+
+def program(body, result, **arguments):
+    listed = ", ".join(f"%{name}: tensor<{short}>" for name, short in arguments.items())
+    return f"func.func @main({listed}) -> tensor<{result}> {{\n{body}\n  return %y : tensor<{result}>\n}}\n"
+
+
+X, W = values((3, 4)), values((5, 4), seed=1)
+ZEROS = "%z = arith.constant dense<0.0> : tensor<{}>\n".format
+FORMS = {
+    "indexing maps": (
+        ZEROS("3x5xf32")
+        + """%y = linalg.matmul indexing_maps = [affine_map<(m, n, k) -> (m, k)>,
+          affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
+          ins(%x, %w : tensor<3x4xf32>, tensor<5x4xf32>) outs(%z : tensor<3x5xf32>) -> tensor<3x5xf32>""",
+        X @ W.T,
+    ),
+    "a short reduce from a start": (
+        """%z = arith.constant dense<2.0> : tensor<4xf32>
+        %y = linalg.reduce { arith.addf } ins(%x : tensor<3x4xf32>) outs(%z : tensor<4xf32>) dimensions = [0]""",
+        X.sum(0) + 2,
+    ),
+    "a reduce with a body": (
+        ZEROS("3xf32")
+        + """%y = linalg.reduce ins(%x : tensor<3x4xf32>) outs(%z : tensor<3xf32>) dimensions = [1]
+          (%in: f32, %init: f32) {
+            %m = arith.minimumf %in, %init : f32
+            linalg.yield %m : f32
+          }""",
+        np.minimum(X.min(1), 0),
+    ),
+    "map, softmax and elementwise": (
+        """%a = linalg.map { arith.subf } ins(%x, %x : tensor<3x4xf32>, tensor<3x4xf32>) outs(%x : tensor<3x4xf32>)
+        %b = linalg.softmax dimension(0) ins(%x : tensor<3x4xf32>) outs(%a : tensor<3x4xf32>) -> tensor<3x4xf32>
+        %y = linalg.elementwise kind=#linalg.elementwise_kind<sub> ins(%a, %b : tensor<3x4xf32>, tensor<3x4xf32>)
+          outs(%a : tensor<3x4xf32>) -> tensor<3x4xf32>""",
+        -np.exp(X) / np.exp(X).sum(0),
+    ),
+    "slices, concat and broadcast": (
+        ZEROS("2x2xf32")
+        + """%r = tensor.extract_slice %w[1, 0] [1, 2] [1, 2] : tensor<5x4xf32> to tensor<2xf32>
+        %b = linalg.broadcast ins(%r : tensor<2xf32>) outs(%z : tensor<2x2xf32>) dimensions = [1]
+        %i = tensor.insert_slice %b into %x[1, 1] [2, 2] [1, 1] : tensor<2x2xf32> into tensor<3x4xf32>
+        %y = tensor.concat dim(0) %i, %w : (tensor<3x4xf32>, tensor<5x4xf32>) -> tensor<8x4xf32>""",
+        np.concatenate([X[:1], np.column_stack([X[1:, 0], W[1, ::2], W[1, ::2], X[1:, 3]]), W]),
+    ),
+    "a pad": (
+        """%c = arith.constant 7.0 : f32
+        %y = tensor.pad %x low[1, 0] high[0, 2] {
+        ^bb0(%i: index, %j: index):
+          tensor.yield %c : f32
+        } : tensor<3x4xf32> to tensor<4x6xf32>""",
+        np.pad(X, [(1, 0), (0, 2)], constant_values=7),
+    ),
+    "an embedding under a triangle": (
+        """%ids = arith.constant dense<[4, 0, 2]> : tensor<3xi64>
+        %zero = arith.constant 0.0 : f32
+        %y = linalg.generic {indexing_maps = [affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i, j)>],
+          iterator_types = ["parallel", "parallel"]} ins(%ids : tensor<3xi64>) outs(%x : tensor<3x4xf32>) {
+        ^bb0(%id: i64, %out: f32):
+          %row = arith.index_cast %id : i64 to index
+          %i = linalg.index 0 : index
+          %j = linalg.index 1 : index
+          %below = arith.cmpi sle, %j, %i : index
+          %e = tensor.extract %w[%row, %j] : tensor<5x4xf32>
+          %s = arith.select %below, %e, %zero : f32
+          linalg.yield %s : f32
+        } -> tensor<3x4xf32>""",
+        np.tril(W[[4, 0, 2]]),
+    ),
+    "a sliding window": (
+        ZEROS("3xf32")
+        + """%y = linalg.generic {indexing_maps = [affine_map<(i, k) -> (i + k, 1)>,
+          affine_map<(i, k) -> (k, 0)>, affine_map<(i, k) -> (i)>], iterator_types = ["parallel", "reduction"]}
+          ins(%w, %x : tensor<5x4xf32>, tensor<3x4xf32>) outs(%z : tensor<3xf32>) {
+        ^bb0(%a: f32, %b: f32, %out: f32):
+          %p = arith.mulf %a, %b : f32
+          %s = arith.addf %out, %p : f32
+          linalg.yield %s : f32
+        } -> tensor<3xf32>""",
+        np.correlate(W[:, 1], X[:, 0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_form(name):
+    body, wanted = FORMS[name]
+    text = program(body, "x".join([*map(str, wanted.shape), "f32"]), x="3x4xf32", w="5x4xf32")
+    np.testing.assert_allclose(sw.compile(text)(X, W), wanted, atol=1e-5)
+
+
+def test_dynamic_sizes_and_weights_in_a_resource():
+    body = """%c0 = arith.constant 0 : index
+      %zero = arith.constant 0.0 : f32
+      %w = arith.constant dense_resource<torch_tensor_4_5_torch.float32> : tensor<4x5xf32>
+      %rows = tensor.dim %x, %c0 : tensor<?x4xf32>
+      %e = tensor.empty(%rows) : tensor<?x5xf32>
+      %z = linalg.fill ins(%zero : f32) outs(%e : tensor<?x5xf32>) -> tensor<?x5xf32>
+      %y = linalg.matmul ins(%x, %w : tensor<?x4xf32>, tensor<4x5xf32>) outs(%z : tensor<?x5xf32>) -> tensor<?x5xf32>"""
+    blob = f'torch_tensor_4_5_torch.float32: "0x04000000{W.T.tobytes().hex()}"'
+    run = sw.compile(
+        program(body, "?x5xf32", x="?x4xf32")
+        + f"{{-#\n dialect_resources: {{ builtin: {{ {blob} }} }}\n#-}}\n"
+    )
+    for rows in (X, X[:1]):
+        np.testing.assert_allclose(run(rows), rows @ W.T, atol=1e-5)
+
+
+def test_every_unsupported_op_is_named_with_its_place():
+    body = """%a = linalg.conv_1d ins(%x, %x : tensor<4xf32>, tensor<4xf32>) outs(%x : tensor<4xf32>) -> tensor<4xf32>
+      %y = linalg.map { math.atan } ins(%a : tensor<4xf32>) outs(%x : tensor<4xf32>)"""
+    with pytest.raises(sw.ShapewiseError, match=r"linalg.conv_1d at <text>:2:1, math.atan at <text>:3:7"):
+        sw.compile(program(body, "4xf32", x="4xf32"))
+
+
+def test_shapes_that_do_not_fit_are_located():
+    body = "%y = linalg.matmul ins(%x, %x : tensor<3x4xf32>, tensor<3x4xf32>) outs(%x : tensor<3x4xf32>) -> tensor<3x4xf32>"
+    with pytest.raises(sw.ShapewiseError, match=r"<text>:2:1: error: .*inner sizes differ"):
+        sw.compile(program(body, "3x4xf32", x="3x4xf32"))
