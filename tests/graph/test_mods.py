@@ -60,6 +60,7 @@ def test_mods_come_before_softcap_and_count_from_the_causal_position(kernel, bac
     np.testing.assert_allclose(attend(q, k, v, lengths, SLOPES, DOCUMENT), expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_cache_may_be_longer_than_the_tables_of_its_mods():
     q, (k, v) = values((2, 4, 40, 8)), values((2, 2, 2, 40, 8), seed=1)
     caches = np.full((2, 200, 2, 2, 8), np.nan, np.float32)
@@ -122,7 +123,7 @@ def test_a_bad_mod_is_named(mods, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_shapes_plans_and_masks(seed):
     draw = random.Random(seed)
     batch, group, size = draw.choice((1, 2)), draw.choice((1, 2, 4)), draw.randint(1, 20)

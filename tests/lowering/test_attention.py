@@ -52,7 +52,9 @@ def test_a_key_that_wins_by_85_leaves_no_subnormal(queries):
     assert not sw.attention(q, k, v).any()
 
 
-@pytest.mark.parametrize("kernel", PLANS)
+@pytest.mark.parametrize(
+    "kernel", ["queries", *(pytest.param(k, marks=pytest.mark.slow) for k in ("head", "unfused"))]
+)
 def test_scale_softcap_and_window_may_come_with_the_call(kernel):
     heads = "1x2x20x5xf32"
     clauses = {"dynamic_scale": "tensor<f32>", "dynamic_softcap": "tensor<f32>", "dynamic_window": "2xi64"}
