@@ -43,7 +43,7 @@ def attention_node(
             raise ShapewiseError("a window over cached keys needs is_causal")
     if not node.input(4):
         options["causal"] = ("lower_right" if node.input(6) else "upper_left") if scoring.causal else None
-    elif scoring.causal and shapes.always_equal(*node.inputs[:2], axis=-2):
+    elif scoring.causal and shapes.always_equal(node.inputs[0], node.inputs[1], axis=-2):
         options["causal"] = "lower_right"
     elif scoring.causal or scoring.window:
         # The first query stands just after the past keys, which is at neither corner.

@@ -61,7 +61,7 @@ class QuantizedWeights:
         """With the weights as plain arguments, which a file can hold."""
         element = self.element
         w, scales = bound(builder, "w", self.values, element), bound(builder, "scales", self.scales, F32)
-        named = {
+        named: dict[str, Any] = {
             "zero_points": bound(builder, "zero_points", self.zero_points, element)
             if self.zero_points.any()
             else None,

@@ -35,7 +35,7 @@ class OpenSizes:
         def symbol(key: object, size: int) -> str | int:
             # Exporters also give one name to sizes that differ.
             name: str | None = names.setdefault((key, size), f"n{len(names)}")
-            while name in replaced:
+            while name and name in replaced:
                 name = replaced[name]
             if not name or not size:
                 return size

@@ -90,12 +90,12 @@ class Translation:
         sizes = self.size_list(node, index, attribute)
         return sizes and [self.sizes.number(size) for size in sizes]
 
-    def tensor(self, x: Value) -> Tensor:
+    def tensor(self, x: Value) -> Value:
         if isinstance(x, Tensor):
             return x
         if has_symbols(x):
             sizes = [self.builder.constant(self.builder.size(size)).astype(I64) for size in x.flat]
-            return np.stack(sizes).reshape(x.shape)  # type: ignore[return-value]
+            return np.stack(sizes).reshape(x.shape)
         element_for(x, "operand")
         if x.size == 1:
             # As a number in the IR, it is built once however often the model repeats it.

@@ -75,7 +75,7 @@ def switch_attention(model: nn.Module) -> Iterator[tuple[str, str | None]]:
             config = getattr(module, "config", None)
             config = config._stock if isinstance(config, _SwitchedConfig) else config
             if not (reason := _obstacle(module, config, _owner(name, modules))):
-                module.config = _SwitchedConfig(config)  # type: ignore[assignment]
+                module.config = _SwitchedConfig(config)
             yield name, reason
 
 

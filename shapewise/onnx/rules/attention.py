@@ -60,7 +60,7 @@ def split_shape(node: Node, operand: str, shape: Shape) -> Shape:
 
 def _attention(t: Translation, node: Node, *inputs: Value) -> tuple[Value, ...]:
     _check(node)
-    given = [None if x is None else t.tensor(x) for x in inputs] + [None] * (7 - len(inputs))
+    given: list[Value] = [None if x is None else t.tensor(x) for x in inputs] + [None] * (7 - len(inputs))
     scoring, (mask, past_keys, past_values, lengths) = Scoring.of(node), given[3:]
     q, k, v = (_split_heads(t, node, operand, x) for operand, x in zip("QKV", given))
     past = 0
@@ -86,9 +86,10 @@ def _attention(t: Translation, node: Node, *inputs: Value) -> tuple[Value, ...]:
     else:
         # The queries stand at neither corner.
         mask, window = full_mask, None
-    operands = (q, k, v) if v.dtype == q.dtype else (x.astype(np.float32) for x in (q, k, v))
+    common = q.dtype if v.dtype == q.dtype else np.float32
     options = {"scale": scoring.scale, "softcap": scoring.softcap, "causal": causal, "window": window}
-    y = attention(*operands, mask, kv_lengths=lengths, **options).astype(q.dtype)
+    y = attention(q.astype(common), k.astype(common), v.astype(common), mask, kv_lengths=lengths, **options)
+    y = y.astype(q.dtype)
     if inputs[0].ndim == 3:
         y = y.transpose((0, 2, 1, 3)).reshape((batch, queries, heads * y.shape[3]))
     if not any(node.outputs[3:]):
@@ -115,7 +116,7 @@ def _split_heads(t: Translation, node: Node, operand: str, x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x.reshape((batch, length, heads, size)).transpose((0, 2, 1, 3))
 
 
-def _join(t: Translation, name: str, past: Tensor, new: Tensor) -> Tensor:
+def _join(t: Translation, name: str, past: Tensor, new: Tensor) -> Value:
     def others(x: Tensor) -> list[Dim]:
         return [t.sizes.number(size) for size in x.shape[1::2]]
 
@@ -146,7 +147,7 @@ def _hidden(mask: Tensor) -> Value:
     return np.array(False if mask.dtype == bool else -np.inf).astype(mask.dtype)
 
 
-def _restrict(mask: Tensor | None, visible: Tensor) -> Tensor:
+def _restrict(mask: Tensor | None, visible: Tensor) -> Value:
     if mask is None:
         return visible
     return mask & visible if mask.dtype == bool else np.where(visible, mask, -np.inf)

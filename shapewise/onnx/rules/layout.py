@@ -18,6 +18,10 @@ def _shape(t: Translation, node: Node, x: Value) -> Value:
     return np.array([symbol_of(size) for size in sizes], object)
 
 
+def _size(t: Translation, node: Node, x: Value) -> Value:
+    return np.array(symbol_of(x.size), object)
+
+
 def _reshape(t: Translation, node: Node, x: Value, _: Value = None) -> Value:
     asked, sizes = t.size_list(node, 1, "shape") or [], t.sizes
     copies = not node.attributes.get("allowzero")
@@ -177,7 +181,7 @@ def _target_shape(t: Translation, node: Node, index: int) -> list[Any]:
 
 RULES: dict[str, Rule] = {
     "Shape": _shape,
-    "Size": lambda t, node, x: np.array(symbol_of(x.size), object),
+    "Size": _size,
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,

@@ -70,7 +70,7 @@ def _dequantize(t: Translation, node: Node, *operands: Value) -> Value:
     return dequantize(node, *operands)
 
 
-def _rounded(x: Tensor, scale: Tensor, zero: Value, dtype: np.dtype) -> Tensor:
+def _rounded(x: Tensor, scale: Value, zero: Value, dtype: np.dtype) -> Tensor:
     limits = np.iinfo(dtype)
     return np.minimum(np.maximum(np.rint(x / scale) + zero, limits.min), limits.max).astype(dtype)
 
