@@ -1,10 +1,13 @@
 """What linalg spells out and the dialect has whole: softmax, batched and quantized products."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.elements import QUANTIZED
+from shapewise.dialects.elements import F32, QUANTIZED
 from shapewise.dialects.glue import BroadcastOp, ReshapeOp, TransposeOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.dialects.products import QMatmulOp
@@ -37,7 +40,32 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     is_softmax = (
         x is not None and _operands(top, ReduceOp, "max")[0] is x and _operands(b, ReduceOp, "sum")[0] is a
     )
-    return softmax(x) if is_softmax else a / b
+    if not is_softmax:
+        return a / b
+    # Scores that a condition hides become scores plus a mask, which attention takes.
+    condition, *sides = _operands(x, ElementwiseOp, "where", 3)
+    for hidden in (0, 1) if condition is not None else ():
+        if known_number(sides[hidden]) == -math.inf and sides[1 - hidden].shape == x.shape:
+            mask = np.where(condition, *[-math.inf, 0.0][:: 1 - 2 * hidden]).astype(x.dtype)
+            hiding = softmax(sides[1 - hidden] + mask)
+            x.graph.known[softmax, hiding.value] = x
+            return hiding
+    x.graph.known[softmax, (result := softmax(x)).value] = x
+    return result
+
+
+def select(condition: Any, a: Any, b: Any) -> Any:
+    """PyTorch zeroes a softmax where a whole row is -inf, as ours does by itself."""
+    if isinstance(condition, bool | np.bool_):
+        return a if condition else b
+    scores = b.graph.known.get((softmax, b.value)) if isinstance(b, Tensor) else None
+    if scores is not None and known_number(a) == 0:
+        lowest = scores.graph.literal(-math.inf, F32, as_scalar=False)
+        if condition is np.all(
+            np.equal(scores.astype(np.float32), lowest), (scores.ndim - 1,), keepdims=True
+        ):
+            return b
+    return np.where(condition, a, b)
 
 
 def _unflattened(x: Tensor, kept: int) -> Tensor:
@@ -53,10 +81,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         rows = _unflattened(a, 1)
         quantized = _quantized(rows, b)
         return (rows @ b if quantized is None else quantized).reshape(shape)
-    left, right = _unflattened(a, 2), _unflattened(b, 2)
-    return (
-        (left @ right).reshape(shape) if a.ndim == b.ndim and left.shape[:-2] == right.shape[:-2] else a @ b
-    )
+    batches = [x.shape[:-2] for x in (_unflattened(a, 2), _unflattened(b, 2)) if x.ndim > 3]
+    if not batches or a.shape[:-2] != b.shape[:-2]:
+        return a @ b
+    left, right = (x.reshape(*min(batches, key=len), *x.shape[-2:]) for x in (a, b))
+    return (left @ right).reshape(shape)
 
 
 def before_flattening(function: Callable[..., Any], operands: Sequence[Any]) -> Any:

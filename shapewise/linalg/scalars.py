@@ -10,9 +10,9 @@ from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 
 from shapewise.dialects.elements import BOOL, F32, I64, INDEX, Element, element_of
-from shapewise.graph import Tensor
+from shapewise.graph import Size, Tensor
 from shapewise.graph.pointwise import elementwise
-from shapewise.linalg.idioms import divide, known_number
+from shapewise.linalg.idioms import divide, known_number, select
 
 
 def element_for(ir_type: Attribute) -> Element:
@@ -43,6 +43,17 @@ def _unless_nan(choose: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, b: np.where(np.isnan(a), b, np.where(np.isnan(b), a, choose(a, b)))
 
 
+def _log1p(x: Any) -> Any:
+    """The quotient undoes the rounding of 1 + x."""
+    near = 1 + x
+    return np.where(near == 1, x, np.log(near) * np.where(x < 1, x / (near - 1), 1))
+
+
+def _is_equal(a: Any, b: Any) -> Any:
+    """A reshape asks whether each size is -1, and must stay a matter of sizes."""
+    return False if isinstance(a, Size) and isinstance(b, int) and b < 0 else np.equal(a, b)
+
+
 def _each(names: str, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return dict.fromkeys(names.split(), function)
 
@@ -54,7 +65,7 @@ SCALAR_OPS: dict[str, Callable[..., Any]] = {
     **_each("arith.maximumf arith.maxsi linalg.max", np.maximum),
     **_each("arith.minimumf arith.minsi linalg.min", np.minimum),
     **_each("arith.negf linalg.negf", operator.neg),
-    **_each("arith.select linalg.select", np.where),
+    **_each("arith.select linalg.select", select),
     **_each("arith.extf arith.truncf arith.trunci arith.fptosi linalg.copy", lambda x: x),
     **_each("arith.extsi arith.sitofp arith.index_cast", _signed),
     **_each("arith.extui arith.uitofp arith.index_castui", _unsigned),
@@ -79,6 +90,8 @@ SCALAR_OPS: dict[str, Callable[..., Any]] = {
     "arith.xori": operator.xor,
     "math.exp2": lambda x: np.exp(x * math.log(2)),
     "math.log2": lambda x: np.log(x) / math.log(2),
+    "math.log1p": _log1p,
+    "math.expm1": lambda x: np.where(abs(x) < 1, 2 * (half := np.tanh(x / 2)) / (1 - half), np.exp(x) - 1),
     "math.roundeven": np.rint,
     "math.fma": lambda a, b, c: a * b + c,
     "linalg.div": lambda a, b: divide(a, b) if a.element.is_float else _truncated(a, b),
@@ -95,7 +108,7 @@ _ORDERED: tuple[Any, ...] = (
 )
 PREDICATES: dict[str, tuple[Any, ...]] = {
     "arith.cmpi": (
-        *(np.equal, np.not_equal, *_ORDERS),
+        *(_is_equal, np.not_equal, *_ORDERS),
         *(lambda a, b, order=order: order(_unsigned(a), _unsigned(b)) for order in _ORDERS),
     ),
     # ueq, ugt, uge, ult, ule, une, uno and true deny one, ole, olt, oge, ogt, oeq, ord and false.
@@ -107,6 +120,8 @@ REDUCTIONS: dict[str, tuple[Callable[..., Any], float]] = {
     **dict.fromkeys(("arith.addf", "arith.addi"), (np.sum, 0)),
     **dict.fromkeys(("arith.maximumf", "arith.maxsi"), (np.max, -math.inf)),
     **dict.fromkeys(("arith.minimumf", "arith.minsi"), (np.min, math.inf)),
+    "arith.andi": (np.all, 1),
+    "arith.ori": (np.any, 0),
     "arith.maxnumf": (
         lambda x, *rest, **more: np.max(np.where(np.isnan(x), -math.inf, x), *rest, **more),
         -math.inf,

@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
+from xdsl.dialects import arith
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 
@@ -58,11 +59,17 @@ def _run_body(
         reduced = [loop for loop in range(len(loops.shape)) if loop not in loops_of(affine)]
         if not reduced:
             return loops.written(loops.whole(evaluate(value, known, loops)), affine, start.shape)
+        if number and len(reduced) == 1 and (term := _maximised(block, first, reduced[0])):
+            best = np.argmax(loops.whole(evaluate(term, known, loops)), reduced[0], keepdims=True)
+            if known_number(start) == 0 and known_number(operands[first]) == -np.inf:
+                return loops.written(best.astype(start.dtype), affine, start.shape)
         combiner, term = _reduction(value, arguments[first + number], arguments[first:])
         if REDUCTIONS[combiner][0] is np.sum and (axes := _product_axes(term, arguments, maps, affine)):
             a, b = (x.astype(start.dtype) for x in operands[:2])
             return _plus(start, contraction(a, b, *axes))
         reduce, neutral = REDUCTIONS[combiner]
+        if reduce in (np.all, np.any) and start.dtype != np.bool_:
+            raise ShapewiseError("only booleans can be reduced by `and` and `or`")
         total = reduce(loops.whole(evaluate(term, known, loops)), tuple(reduced), keepdims=True)
         total = loops.written(total.astype(start.dtype), affine, start.shape)
         return total if known_number(start) == neutral else SCALAR_OPS[combiner](total, start)
@@ -87,7 +94,36 @@ def _reduction(value: SSAValue, total: SSAValue, totals: Sequence[SSAValue]) -> 
     is_known = isinstance(combiner, Operation) and combiner.name in REDUCTIONS and total in combiner.operands
     if is_known and not is_running(term := combiner.operands[combiner.operands[0] is total]):
         return combiner.name, term
-    raise ShapewiseError("a reduction must be a sum, a maximum or a minimum")
+    raise ShapewiseError("a reduction must be a sum, a maximum, a minimum, `and` or `or`")
+
+
+def _maximised(block: Block, first: int, loop: int) -> SSAValue | None:
+    """The value whose first maximum's position is the second result, in PyTorch's way of spelling it."""
+    match list(block.ops):
+        case [
+            index,
+            arith.IndexCastOp() as cast,
+            arith.MaximumfOp() as top,
+            arith.CmpfOp() as wins,
+            arith.SelectOp() as pick,
+            end,
+        ]:
+            term, best, position = block.args[0], *block.args[first:]
+            is_wired = (*top.operands, *wins.operands, *pick.operands, *end.operands, cast.input) == (
+                term,
+                best,
+                term,
+                best,
+                wins.result,
+                cast.result,
+                position,
+                top.result,
+                pick.result,
+                *index.results,
+            )
+            is_greater = wins.predicate.value.data == 2
+            return term if is_wired and is_greater and fields(index)["dim"].value.data == loop else None
+    return None
 
 
 def _product_axes(

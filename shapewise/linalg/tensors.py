@@ -8,6 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import DYNAMIC_INDEX
 from xdsl.ir import Operation
 
+from shapewise.dialects.constants import constant_array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Graph, Size, Tensor
 from shapewise.linalg.scalars import element_for
@@ -96,6 +97,10 @@ TENSOR_OPS: dict[str, Callable[..., Any]] = {
     "tensor.empty": _empty,
     "tensor.splat": _filled,
     "tensor.dim": lambda graph, op, x, axis: x.shape[axis],
+    "tensor.from_elements": lambda graph, op, *sizes: _mixed([DYNAMIC_INDEX] * len(sizes), iter(sizes)),
+    "tensor.reshape": lambda graph, op, x, shape: x.reshape(
+        shape if isinstance(shape, list) else constant_array(op.shape).tolist()
+    ),  # type: ignore[union-attr]
     "tensor.cast": _cast,
     "tensor.collapse_shape": _collapse,
     "tensor.expand_shape": lambda graph, op, x, *sizes: x.reshape(*_lists(op, sizes, "output_shape")),

@@ -15,6 +15,7 @@ from shapewise.dialects.constants import constant_array, is_constant
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.panels import panels_of
+from shapewise.dialects.sizes import UNKNOWN, shape_of
 from shapewise.machine.target import HOST_ATTRIBUTE, TARGET_ATTRIBUTE, target_of
 
 _ARGUMENT_ATTRIBUTES = (
@@ -30,6 +31,8 @@ _ARGUMENT_ATTRIBUTES = (
 def verify_ops(module: ModuleOp) -> None:
     """What `module.verify()` checks, for ops of any dialect."""
     for op in module.walk(region_first=True):
+        if op.dialect_name() == "tensor" and any(UNKNOWN in shape_of(t) for t in op.result_types):
+            continue  # xDSL multiplies each ? in as a size; converting the op checks it
         with _blaming(op):
             # `verify` prints the whole module on failure, so it is kept for what only it checks.
             op.verify_()

@@ -48,6 +48,12 @@ def test_they_survive_mlir_opt(name, flag):
     assert_answer(done.stdout, name, "reference")
 
 
+@pytest.mark.parametrize("name", ["causal_sdpa", "masked_fill", "packed_heads"])
+def test_attention_is_recovered_however_pytorch_spells_it(name):
+    passes = "sw-from-linalg,sw-plan{policy=fused},sw-fuse"
+    assert "sw.attention" in shapewise("opt", CASES / f"{name}.mlir", "-p", passes).out
+
+
 def test_commands_convert_unasked():
     file = CASES / "attention.mlir"
     assert shapewise("run", file, "--inputs", file.with_suffix(".npz"), "--check").status == 0

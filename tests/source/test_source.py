@@ -157,7 +157,7 @@ SOFTMAX = "sw.softmax {} : (tensor<2xf32>) -> tensor<2xf32>"
         (in_function("%a = " + SOFTMAX.format("%a")), "2:17", "before it is defined"),
         (in_function("%a = " + SOFTMAX.format("%xx")), "2:17", "did you mean '%x'"),
         (in_function("%a = sw.sofmax %x"), "2:6", "did you mean 'sw.softmax'"),
-        (in_function("%a = gpu.exp %x : tensor<2xf32>"), "2:6", "'math.exp' is not supported"),
+        (in_function("%a = gpu.exp %x : tensor<2xf32>"), "2:6", "'gpu.exp' is not supported"),
         (in_function("%a = arith.addf %x, %x : tensor<2xf32>"), "2:1", "'arith.addf' is not supported"),
         (in_function("func.return", "^next:"), "1:1", "single block"),
         (in_function("func.return"), "2:1", "func.return"),
