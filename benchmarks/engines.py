@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import Array, Attention, Grouped, HalfGemv, QMatmul, TinyMha, Workload
+from workloads import Array, Attention, CachedAttention, Grouped, HalfGemv, QMatmul, TinyMha, Workload
 
 Variants = Iterator[tuple[str, Callable[[], Any]]]
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -19,7 +19,11 @@ def shapewise(work: Workload, threads: int) -> Variants:
 
     sw.set_num_threads(threads)
     x, *rest = work.inputs()
-    if isinstance(work, Attention):
+    if isinstance(work, CachedAttention):
+        caches = [np.ascontiguousarray(a.transpose(2, 0, 1, 3)) for a in rest]
+        new = [a[:, :, -1:].copy() for a in rest]
+        yield "default", lambda: sw.cached_attention(x, *new, *caches, work.keys - 1)
+    elif isinstance(work, Attention):
         causal = "upper_left" if work.causal else None
         yield "default", lambda: sw.attention(x, *rest, causal=causal)
     elif isinstance(work, TinyMha):

@@ -49,6 +49,11 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class CachedAttention(Attention):
+    """One decoding step. Ours reads a [positions, B, Hkv, D] cache; each peer has its own best layout."""
+
+
+@dataclass(frozen=True)
 class TinyMha:
     """nn.MultiheadAttention(16, 8) on a [16, 16, 16] input, projections included."""
 
@@ -150,23 +155,26 @@ Workload = Attention | TinyMha | QMatmul | HalfGemv | Grouped
 
 # name: (workload, target for the fastest peer's time divided by ours)
 SUITE: dict[str, tuple[Workload, float]] = {
-    "mha-tiny": (TinyMha(), 3.0),
-    "attn-tiny-d2": (Attention(16, 8, 8, 16, 16, 2), 3.0),
-    "attn-bert-d64": (Attention(1, 12, 12, 512, 512, 64), 1.0),
-    "attn-odd-d17": (Attention(2, 8, 8, 197, 197, 17), 1.25),
-    "attn-siglip-d72": (Attention(1, 16, 16, 729, 729, 72), 1.05),
-    "attn-prefill-d128": (Attention(1, 16, 4, 1024, 1024, 128, causal=True), 1.35),
-    "attn-decode-d128": (Attention(1, 32, 8, 1, 4096, 128), 2.0),
-    "attn-decode-d100": (Attention(1, 32, 32, 1, 1024, 100), 1.1),
-    "w8-f16-m1": (QMatmul(1, 14336, 4096, 8, 64, "float16"), 1.4),
-    "w8-f16-m2": (QMatmul(2, 14336, 4096, 8, 64, "float16"), 1.4),
-    "w8-f16-m256": (QMatmul(256, 4096, 4096, 8, 64, "float16"), 1.0),
-    "w4-m1": (QMatmul(1, 14336, 4096, 4, 32), 1.3),
+    "mha-tiny": (TinyMha(), 4.5),
+    "attn-tiny-d2": (Attention(16, 8, 8, 16, 16, 2), 4.5),
+    "attn-bert-d64": (Attention(1, 12, 12, 512, 512, 64), 1.2),
+    "attn-odd-d17": (Attention(2, 8, 8, 197, 197, 17), 1.6),
+    "attn-siglip-d72": (Attention(1, 16, 16, 729, 729, 72), 1.2),
+    "attn-prefill-d128": (Attention(1, 16, 4, 1024, 1024, 128, causal=True), 1.7),
+    "attn-decode-d128": (Attention(1, 32, 8, 1, 4096, 128), 2.2),
+    "attn-decode-d100": (Attention(1, 32, 32, 1, 1024, 100), 1.8),
+    "cached-d128": (CachedAttention(1, 32, 8, 1, 4096, 128), 2.2),
+    "cached-d100": (CachedAttention(4, 16, 16, 1, 1024, 100), 1.4),
+    "w8-f16-m1": (QMatmul(1, 14336, 4096, 8, 64, "float16"), 1.7),
+    "w8-f16-m2": (QMatmul(2, 14336, 4096, 8, 64, "float16"), 2.1),
+    "w8-f16-m256": (QMatmul(256, 4096, 4096, 8, 64, "float16"), 1.15),
+    "w8a8-m512": (QMatmul(512, 1536, 576, 8, 32, activations="int8"), 1.3),
+    "w4-m1": (QMatmul(1, 14336, 4096, 4, 32), 2.1),
     "w4-m16": (QMatmul(16, 4096, 4096, 4, 32), 1.4),
-    "w4a8-m1": (QMatmul(1, 14336, 4096, 4, 32, activations="int8"), 1.6),
-    "w4a8-m256": (QMatmul(256, 4096, 4096, 4, 32, activations="int8"), 1.4),
-    "gemv-f16": (HalfGemv(8192, 8192), 1.4),
-    "moe-skewed": (Grouped((64, 1, 0, 3, 17, 0, 2, 9), 2048, 2048), 1.8),
+    "w4a8-m1": (QMatmul(1, 14336, 4096, 4, 32, activations="int8"), 2.0),
+    "w4a8-m256": (QMatmul(256, 4096, 4096, 4, 32, activations="int8"), 1.7),
+    "gemv-f16": (HalfGemv(8192, 8192), 1.8),
+    "moe-skewed": (Grouped((64, 1, 0, 3, 17, 0, 2, 9), 2048, 2048), 2.0),
 }
 
 # Other shapes of the same kinds, to show that the gains are not keyed to the ones above.
