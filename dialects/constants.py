@@ -1,6 +1,7 @@
 """Reading `arith.constant` as an array."""
 
 import numpy as np
+from xdsl.dialects.arith import ConstantOp
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, FloatAttr, IntegerAttr
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -10,8 +11,7 @@ from shapewise.dialects.sizes import shape_of
 
 
 def is_constant(op: Operation) -> bool:
-    # By name, so that a program without constants never imports xDSL's arith dialect.
-    return op.name == "arith.constant"
+    return isinstance(op, ConstantOp)
 
 
 def constant_array(value: SSAValue) -> Array | None:

@@ -4,13 +4,14 @@ Spelled-out attention becomes `sw.attention`, whose scores never reach memory, a
 becomes the bias of its product. Whether that pays is the planner's call: no plan, no change.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.transforms.dead_code_elimination import region_dce
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from shapewise.dialects.attention import AttentionOp
 from shapewise.dialects.elements import element_of
@@ -19,7 +20,7 @@ from shapewise.dialects.signature import tensor_functions
 from shapewise.dialects.sizes import Shape, shape_of
 from shapewise.passes.groups import AttentionGroup, BiasGroup
 from shapewise.passes.patterns import Group, find_groups, is_fused
-from shapewise.passes.rewriting import Rewrite, tensor
+from shapewise.passes.rewriting import Rewrite, apply_once, tensor
 
 
 def _reshaped(rewrite: Rewrite, value: SSAValue, shape: Shape) -> SSAValue:
@@ -66,11 +67,19 @@ def _biased_product(rewrite: Rewrite, group: BiasGroup) -> SSAValue:
     )
 
 
-def _fuse(group: Group) -> None:
-    rewrite = Rewrite(group.ops[-1], origin=group.ops[0])
-    rewrite.finish(
-        _biased_product(rewrite, group) if isinstance(group, BiasGroup) else _attention(rewrite, group)
-    )
+@dataclass
+class FuseGroup(RewritePattern):
+    groups: Mapping[Operation, Group]
+    """By their last ops."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if group := self.groups.get(op):
+            rewrite = Rewrite(group.ops[-1], rewriter, origin=group.ops[0])
+            rewrite.finish(
+                _biased_product(rewrite, group)
+                if isinstance(group, BiasGroup)
+                else _attention(rewrite, group)
+            )
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,4 @@ class FusePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in tensor_functions(op):
             groups, _ = find_groups(function)
-            # Backwards, so that no group's operands have been replaced before its turn.
-            for group in filter(is_fused, reversed(groups)):
-                _fuse(group)
-            region_dce(function.body)
+            apply_once(function, FuseGroup({group.ops[-1]: group for group in groups if is_fused(group)}))

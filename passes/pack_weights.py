@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import Rewriter
 
 from shapewise.dialects.elements import element_of
@@ -62,7 +63,7 @@ def _pack(function: FuncOp, packing: _Packing, first_user: WeightedOp, all_users
             annotate_argument(function, value.index, TRANSPOSED, True)
         function.replace_argument_type(value, packed_type, Rewriter())
         return function.args[value.index]
-    rewrite = Rewrite(first_user)
+    rewrite = Rewrite(first_user, PatternRewriter(first_user))
     if packing.transposed:
         value = rewrite.add(TransposeOp, tensor(shape, element), value, permutation=(1, 0))
     return rewrite.add(PackOp, packed_type, value)

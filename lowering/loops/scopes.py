@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from shapewise.dialects.simd.base import SimdOp
 from shapewise.lowering.loops.ranges import Ranges
 
 
@@ -74,7 +75,7 @@ class Scopes:
         depth = len(self.stack) - 1
         if hoist:
             depth = max([self.top_of_kernel, *(self.place(operand)[0] for operand in operands)])
-        if kind.name.startswith("arith."):
+        if not issubclass(kind, SimdOp):
             op = kind.create(operands=operands, result_types=[result], properties=named)
         else:
             op = kind.create(operands=operands, result_types=[result], attributes=named)

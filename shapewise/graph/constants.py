@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import builtin
+from xdsl.dialects.arith import ConstantOp
 from xdsl.ir import Operation
 
 from shapewise.dialects.elements import ELEMENTS, F32, I32, I64, Array, Element
@@ -49,8 +50,6 @@ def number_as(number: Any, element: Element) -> Array:
 
 def constant_op(array: Array, element: Element, as_scalar: bool) -> Operation:
     """A constant of rank 0. A scalar reads better, where the op takes one and arith has the type."""
-    from xdsl.dialects.arith import ConstantOp  # late: most one-op programs never need this dialect
-
     if as_scalar and element is F32 and np.isfinite(array):
         return ConstantOp(builtin.FloatAttr(float(array), builtin.f32))
     if as_scalar and element in (I32, I64):
