@@ -114,9 +114,9 @@ def test_minilm_matches_and_holds_its_weights_once():
     assert attention_kernels(prepared, feed) == 6
 
 
-def test_quantized_minilm_is_as_near_the_float_model_as_in_onnx_runtime():
-    """Activations that round the other way spread through the layers, so no two engines agree closely."""
+def test_quantized_minilm_is_far_nearer_to_onnx_runtime_than_to_the_float_model():
+    """One activation that rounds the other way spreads through the layers, so the bound is relative."""
     path, feed = minilm("model_quantized.onnx"), minilm_batch()
     (exact,), (theirs,) = (session(file).run(None, feed) for file in (minilm("model.onnx"), path))
     (ours,) = Backend.prepare(path).run(feed)
-    assert np.linalg.norm(ours - exact) < 1.15 * np.linalg.norm(theirs - exact)
+    assert np.linalg.norm(ours - theirs) < 0.25 * np.linalg.norm(theirs - exact)
