@@ -21,7 +21,7 @@ BLOCK_FORMATS: dict[str, Blocks] = {
     for name, kind in vars(gguf).items()
     if isinstance(kind, type) and kind.__module__ == gguf.__name__
 }
-FORMATS: dict[str, Format] = {e.name: Plain(e) for e in (*FLOATS, F8, *QUANTIZED)} | BLOCK_FORMATS
+FORMATS: dict[str, Format] = {**{e.name: Plain(e) for e in (*FLOATS, F8, *QUANTIZED)}, **BLOCK_FORMATS}
 
 
 def block_format(name: str) -> Blocks:

@@ -152,7 +152,7 @@ class PackedWeights:
 
         return code
 
-    def stream(self, column: Size, k: Size, count: int, ahead: Size = 0, level: int = 1) -> None:
+    def stream(self, column: Size, k: Size, count: int, ahead: int = 0, level: int = 1) -> None:
         """Prefetch the values of `count` inputs of a panel, `ahead` bytes after those of input k."""
         values = self.stored.values[column // self.width, 0]
         rate, size = self.format.bytes_per_weight * self.width, values.element.size

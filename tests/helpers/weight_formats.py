@@ -62,7 +62,7 @@ KERNELS = {
     "unfused": (2, planned("blocked", 2, 2, fused="false")),
     "integer": (1, planned("direct", 1, 1, "int8")),
     "integer pair": (2, planned("direct", 2, 2, "int8")),
-    "staged": (5, planned("direct", 3, 6, "int8")),
+    "staged": (5, planned("direct", 3, 48, "int8")),
 }
 
 

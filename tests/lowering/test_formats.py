@@ -1,6 +1,7 @@
 """Weight formats: every part of each, against the gguf package and plain arithmetic."""
 
 import inspect
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -204,3 +205,12 @@ def test_int8_rows_have_the_same_bits_in_any_batch(name):
     whole = sw.qmatmul(x, packed, activations="int8")
     for rows in (1, 3):
         assert np.array_equal(sw.qmatmul(x[:rows], packed, activations="int8"), whole[:rows])
+
+
+def test_only_the_reference_needs_gguf(monkeypatch):
+    (data, weights), x = file_blocks("Q4_0", (3, 64)), exact_in_int8(1, 64)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    packed = sw.pack_weights(data, format="Q4_0")
+    assert_product(sw.qmatmul(x, packed), x, weights)
+    with pytest.raises(sw.ShapewiseError, match="with the gguf package"):
+        sw.jit(lambda x: sw.qmatmul(x, packed), backend="reference")(x)

@@ -111,6 +111,11 @@ def integer_cases():
             expected = sums + (a.astype(np.int64) * b).reshape(6, -1, group).sum(2)
             case = row_by_row("%r = simd.dot %a, %b, %c : R", expected.astype(total.dtype), sums, a, b)
             yield f"dot-{total}-{left}-{size}", case
+    table = values((16,), "ui8")
+    body = f"%r = simd.look_up %a {{table = array<i64: {str(table.tolist())[1:-1]}>}} : R"
+    for size in (16, 32):
+        places = values((3, size), "ui8") % 16
+        yield f"look_up-{size}", row_by_row(body, table[places], places)
 
 
 def index_cases():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from shapewise.dialects.elements import F32, I8, I16, I32
-from shapewise.dialects.panels import round_up
+from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.format import QUAD, Factors, Format
 from shapewise.lowering.formats.weights import PackedWeights
@@ -31,6 +31,7 @@ _LARGEST_BYTE, _LARGEST_SHORT = I8.limits[1], I16.limits[1]
 _QUADS_PER_WORD = 8  # in the narrowest plane
 _UNROLL = 2  # LLVM overlaps more steps until the sums spill, and memory likes its streams finely interleaved
 _RUNS_PER_STAGE = 2
+_PREFETCHING_TILES = 8
 
 
 def _native_dot(weights: Format, target: Target) -> Dot | None:
@@ -241,9 +242,10 @@ class StagedInteger(Integer):
         )
 
     def _prefetch_next_panel(self, block: Block, tile: RowTile, i: Size) -> None:
-        """Each tile fetches another line of each block."""
+        """The first few tiles each fetch a share of each block."""
         number = block.next_start // self.size + i
-        self.weights.stream(block.next_column, number * self.size, 1, tile.number * CACHE_LINE, level=2)
+        share = ceil_div(self.size, _PREFETCHING_TILES)
+        self.weights.stream(block.next_column, number * self.size + tile.number * share, share, level=2)
         self.weights.stream_factors(block.next_column, number, level=2)
 
 

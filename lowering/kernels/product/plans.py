@@ -14,7 +14,7 @@ from shapewise.machine.target import Target
 
 FIXED_ROW_TILE = 128
 """What kernel libraries align each expert's rows to. It is a candidate so that its cost can be measured."""
-_FEW_STAGED_ROWS, _MANY_STAGED_ROWS = 32, 128
+_STAGED_ROWS = 128
 _NARROW_BLOCK, _WIDEST_BLOCK = 64, 4096
 
 
@@ -57,12 +57,10 @@ def _wide_plans(fused: bool, problem: Problem, target: Target, threads: int) -> 
         yield Plan(fused, 1, ProductKernel.BLOCKED, height, block_rows, block)
 
 
-def _staged_integer_plans(rows: int, columns: int, target: Target, threads: int) -> Iterator[Plan]:
-    height = target.registers // 4
-    # Few sizes of task, since each is a compile. Rows that a task lacks cost nothing.
-    for block_rows in (_FEW_STAGED_ROWS, _MANY_STAGED_ROWS)[: 1 + (rows > _FEW_STAGED_ROWS)]:
-        for block in {_even_block(columns, widest, threads) for widest in (_NARROW_BLOCK, 256)}:
-            yield Plan(True, 1, ProductKernel.DIRECT, height, block_rows, block)
+def _staged_integer_plans(columns: int, target: Target, threads: int) -> Iterator[Plan]:
+    """Their rows do not follow the problem's, since each new plan is a compile."""
+    for block in {_even_block(columns, widest, threads) for widest in (_NARROW_BLOCK, 256)}:
+        yield Plan(True, 1, ProductKernel.DIRECT, target.registers // 4, _STAGED_ROWS, block)
 
 
 def _expert_plans(problem: Problem, target: Target, blocks: list[int]) -> Iterator[Plan]:
@@ -91,8 +89,8 @@ def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Pl
     yield from wide
     if can_fuse:
         yield from tilings(False, rows, target, blocked[-1:], direct[-1:])
-    if _quantizes(problem) and rows > target.registers // 4:
-        yield from _staged_integer_plans(rows, columns, target, threads)
+    if _quantizes(problem):
+        yield from _staged_integer_plans(columns, target, threads) if rows > FEW_ROWS else ()
     elif problem.op == Kind.QMATMUL and rows > 2 * target.tile_height(2):
         yield from (replace(plan, kernel=ProductKernel.DIRECT) for plan in wide if plan.block_rows > FEW_ROWS)
 

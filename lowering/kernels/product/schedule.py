@@ -81,7 +81,7 @@ def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductS
     few: type[Multiplier[Any]] = Integer if operands.may_quantize else _DIRECT[operands.order]
     main = few if plan.kernel == ProductKernel.DIRECT else Blocked
     if operands.may_quantize and plan.kernel != ProductKernel.BLOCKED:
-        main = StagedInteger if block_rows > plan.tile_rows else Integer
+        main = StagedInteger if block_rows > FEW_ROWS else Integer
     elif main is Streamed and operands.block and block_rows > FEW_ROWS:
         main = Decoded
     methods = [method(main, block_rows, plan.tile_rows)]
