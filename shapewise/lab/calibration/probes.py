@@ -1,6 +1,7 @@
 """What this machine can do at best, measured by generated loops that do nothing else."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -65,6 +66,17 @@ def _fastest(calls: Mapping[int, Call]) -> dict[int, float]:
     return {threads: float(np.quantile(each, 0.25)) for threads, each in times.items()}
 
 
+def _warn_if_busy(call: Call, threads: int) -> None:
+    start, computing = time.perf_counter(), time.process_time()
+    while (elapsed := time.perf_counter() - start) < 2 * _SECONDS:
+        call()
+    if (share := (time.process_time() - computing) / elapsed / threads) < 0.8:
+        message = (
+            f"other work left only {share:.0%} of the cores' time; calibrate again when the machine is idle"
+        )
+        warnings.warn(message, stacklevel=1)
+
+
 def measure_rates(target: Target, report: Callable[[str], None]) -> Rates:
     lanes, counts = target.lanes, sorted({1, min(4, target.cores), max(1, target.cores // 2), target.cores})
     report("arithmetic")
@@ -72,6 +84,8 @@ def measure_rates(target: Target, report: Callable[[str], None]) -> Rates:
     loops = {n: _loop(lanes, n, _SUMS, fma) for n in counts}
     seconds = _fastest({n: partial(loops[n], zeros, np.array([1, _FMA_STEPS])) for n in counts})
     per_second = {"flops": [2 * n * _FMA_STEPS * _SUMS * lanes / seconds[n] for n in counts]}
+
+    _warn_if_busy(partial(loops[target.cores], zeros, np.array([10, _FMA_STEPS])), target.cores)
 
     report("the cost of a thread")
     steps = 1_000  # long enough that the other threads take their tasks
