@@ -79,7 +79,7 @@ def head_sizes():
     say("without", "it cannot fail: every load and store of a kernel carries its count of lanes")
     unpadded = sw.compile(lowered(module, without="sw-pad-heads"), "numpy")
     show_right("edge", "sw-pad-heads left out, every access checked", module, unpadded)
-    text, sizes = (HERE / "padded_head.mlir").read_text().replace("x256x", "x9x"), (1, 15, 16, 31, 33)
+    text, sizes = (HERE / "padded_head.mlir").read_text().replace("x64x", "x9x"), (1, 15, 16, 31, 33)
     edges = [read_module(text.replace("x17x", f"x{size}x")) for size in sizes]
     passed = all(compared(edge, sw.compile(edge, "numpy"), make_inputs(edge)).passed for edge in edges)
     say("edge", f"head sizes {sizes}, every access checked: {'ok' if passed else 'FAILED'}", passed)
