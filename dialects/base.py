@@ -72,7 +72,7 @@ class SwOp(IRDLOperation):
         given = {name: value for name, value in named.items() if value is not None and value is not False}
         attributes = {name: to_attribute(value) for name, value in given.items()}
         fixed, is_variadic = cls.arity()
-        listed: Sequence[Any] = [*operands[:fixed], operands[fixed:]] if is_variadic else [*operands]
+        listed: list[Any] = [*operands[:fixed], operands[fixed:]] if is_variadic else [*operands]
         listed += [()] * (fixed + len(cls.POSITIONAL) - len(listed))
         return cls.build(operands=[*listed, *clauses], result_types=[result_type], attributes=attributes)
 

@@ -65,7 +65,7 @@ def with_arrays(
         key.append(code := value.__code__)
         scope = value.__globals__
         names = inner({name: scope[name] for name in _global_names(code) if name in scope})
-        names["__builtins__"] = value.__builtins__
+        names["__builtins__"] = scope["__builtins__"]
         cells = tuple(CellType(*map(inner, _contents(cell))) for cell in value.__closure__ or ())
         copy = FunctionType(code, names, value.__name__, inner(value.__defaults__), cells)
         copy.__kwdefaults__ = inner(value.__kwdefaults__)

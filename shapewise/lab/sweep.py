@@ -115,7 +115,7 @@ class Sweep:
             self.journal.add(key, {names[choice]: seconds for choice, seconds in times.items()})
         saved = self.journal.get(key)
         timed: Any = {choice: saved[name] for choice, name in names.items() if name in saved}
-        return replace(untimed, seconds=timed)  # type: ignore[arg-type]
+        return replace(untimed, seconds=timed)
 
     def _key(self, trial: Trial, subject: str) -> str:
         """All that a time depends on. The policies are no part of it, so editing one loses nothing."""

@@ -41,6 +41,20 @@ def _empty(graph: Graph, op: Any, *sizes: Any) -> Any:
     return _filled(graph, op, 0, *sizes)
 
 
+def _dim(graph: Graph, op: Any, x: Tensor, axis: int) -> Any:
+    return x.shape[axis]
+
+
+def _sizes(graph: Graph, op: Any, *sizes: Any) -> list[Any]:
+    """It serves only as the shape of a reshape."""
+    return _mixed([DYNAMIC_INDEX] * len(sizes), iter(sizes))
+
+
+def _reshape(graph: Graph, op: Any, x: Tensor, shape: Any) -> Tensor:
+    known = constant_array(op.shape)
+    return x.reshape(_sizes(graph, op, *(shape if known is None else known.tolist())))
+
+
 def _collapse(graph: Graph, op: Any, x: Tensor) -> Tensor:
     return x.reshape([math.prod(x.shape[axis.value.data] for axis in group) for group in op.reassociation])
 
@@ -96,11 +110,9 @@ def pad(op: Operation, x: Tensor, value: Any, *dynamic: Any) -> Any:
 TENSOR_OPS: dict[str, Callable[..., Any]] = {
     "tensor.empty": _empty,
     "tensor.splat": _filled,
-    "tensor.dim": lambda graph, op, x, axis: x.shape[axis],
-    "tensor.from_elements": lambda graph, op, *sizes: _mixed([DYNAMIC_INDEX] * len(sizes), iter(sizes)),
-    "tensor.reshape": lambda graph, op, x, shape: x.reshape(
-        shape if isinstance(shape, list) else constant_array(op.shape).tolist()
-    ),  # type: ignore[union-attr]
+    "tensor.dim": _dim,
+    "tensor.from_elements": _sizes,
+    "tensor.reshape": _reshape,
     "tensor.cast": _cast,
     "tensor.collapse_shape": _collapse,
     "tensor.expand_shape": lambda graph, op, x, *sizes: x.reshape(*_lists(op, sizes, "output_shape")),

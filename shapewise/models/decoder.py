@@ -40,7 +40,8 @@ class Decoder:
         q = rotate(self.heads(h, w.q, w.q_gain), cos, sin)
         k = rotate(self.heads(h, w.k, w.k_gain), cos, sin)
         seen = (window - 1, 0) if window else None
-        mixed = sw.cached_attention(q, k, self.heads(h, w.v), *cache, offset, window=seen)
+        keys, values = cache
+        mixed = sw.cached_attention(q, k, self.heads(h, w.v), keys, values, offset, window=seen)
         x = x + self.linear(mixed.transpose(0, 2, 1, 3).reshape(x.shape[0], -1), w.out)
 
         h = sw.rms_norm(x, w.mlp_gain, self.config.eps)

@@ -95,7 +95,7 @@ class _Parser(AttributeParser):
             metadata = self.parse_attribute()
             self.parse_punctuation(">")
             parts = self.parse_comma_separated_list(self.Delimiter.SQUARE, self._parse_location)
-            return FusedLoc(tuple(parts), metadata)
+            return FusedLoc(ArrayAttr(parts), metadata)
         self._resume_from(start)
         location = super()._parse_location()
         if isinstance(location, FileLineColLoc) and self.parse_optional_keyword("to"):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from front_door import shapewise
 from xdsl.dialects.builtin import TensorType, f16
-from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 import shapewise as sw
@@ -100,28 +99,24 @@ THREE = """func.func @main(%unused: tensor<2xf32>, %a_1: tensor<2xf32> {sw.const
 }"""
 
 
+ERASE_FIRST = """
+from xdsl.passes import ModulePass
+
 class EraseFirst(ModulePass):
     name = "erase-first"
 
     def apply(self, ctx, op):
-        function = entry_function(op)
+        function = op.body.block.first_op
         function.body.block.erase_arg(function.args[0])
         function.update_function_type()
+"""
 
 
-def test_a_pass_that_erases_an_argument_leaves_the_others_their_names(tmp_path, monkeypatch):
-    from xdsl import xdsl_opt_main
-
-    monkeypatch.setattr(xdsl_opt_main.xDSLOptMain, "register_all_passes", _offer_erase_first)
+def test_a_pass_that_erases_an_argument_leaves_the_others_their_names(tmp_path):
     (path := tmp_path / "three.mlir").write_text(THREE)
-    assert (
-        "@main(%a_1: tensor<2xf32> {sw.constant}, %a_2: tensor<2xf32>)"
-        in shapewise("opt", path, "-p", "erase-first").out
-    )
-
-
-def _offer_erase_first(tool):
-    tool.register_pass(EraseFirst.name, lambda: EraseFirst)
+    (plugin := tmp_path / "erase.py").write_text(ERASE_FIRST)
+    printed = shapewise("opt", path, "--load", plugin, "-p", "erase-first").out
+    assert "@main(%a_1: tensor<2xf32> {sw.constant}, %a_2: tensor<2xf32>)" in printed
 
 
 def test_names_follow_arguments_that_are_added_or_retyped():
