@@ -1,10 +1,13 @@
 """Passing tensors to shapewise and back without copies, and refusing gradients."""
 
+import ctypes
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch.autograd import forward_ad
 
 from shapewise.dialects.elements import BF16, Array
@@ -28,6 +31,21 @@ def as_array(tensor: torch.Tensor) -> Array:
         return tensor.numpy()
     except (TypeError, RuntimeError) as error:
         raise ShapewiseError(f"shapewise takes dense float tensors on the CPU: {error}") from None
+
+
+def borrowed_array(tensor: torch.Tensor) -> Array:
+    """Valid only while the tensor lives. Unlike `numpy()`, it leaves the tensor resizable."""
+    return _array_at(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+@lru_cache(4096)
+def _array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Array:
+    """It owns nothing, so it serves whichever tensor lies there next."""
+    like = as_array(torch.empty(0, dtype=dtype, device="cpu"))
+    if 0 in shape:
+        return np.empty(shape, like.dtype)
+    memory = np.frombuffer((ctypes.c_char * like.itemsize).from_address(address), like.dtype)
+    return as_strided(memory, shape, [stride * like.itemsize for stride in strides], writeable=False)
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -17,6 +17,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.execution.settings import CHOICES
+from shapewise.torch.compiler.decomposition import decompose
 from shapewise.torch.compiler.nodes import is_view, label, op_of, tensors_of
 from shapewise.torch.compiler.partition import obstacles, with_segments
 from shapewise.torch.models import Report
@@ -43,20 +44,14 @@ def backend(
     if not isinstance(report := options.get("report", Report()), Report):
         raise ShapewiseError(f"the option 'report' takes a Report to fill, not a {type(report).__name__}")
     forward = partial(_forward, ModelPolicy(options.get("policy")), report)
-    return aot_autograd(
-        inference_compiler=partial(forward, packs=True),
-        # Weights that are being trained change at every step, so packing them would not pay.
-        fw_compiler=partial(forward, packs=False),
-        bw_compiler=partial(_backward, report),
-    )(module, inputs)
+    return aot_autograd(fw_compiler=forward, bw_compiler=partial(_backward, report))(module, inputs)
 
 
-def _forward(
-    policy: ModelPolicy, report: Report, module: fx.GraphModule, inputs: Sequence[Any], *, packs: bool
-) -> Callable[..., Any]:
+def _forward(policy: ModelPolicy, report: Report, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    decompose(module.graph)
     reasons = obstacles(module.graph)
     _note(report, reasons)
-    run = with_segments(module, reasons, packs).forward
+    run = with_segments(module, reasons).forward
     threads = one_thread if all(_is_light(node) for node in reasons if reasons[node]) else nullcontext
 
     def call(*arguments: Any) -> Any:

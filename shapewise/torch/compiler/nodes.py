@@ -41,6 +41,12 @@ def used_results(node: fx.Node) -> set[Any]:
     return {user.args[1] for user in node.users if is_item(user) and user.users}
 
 
+def size_nodes(graph: fx.Graph) -> dict[Any, fx.Node]:
+    """The inputs that are dynamic sizes, by their symbols."""
+    sizes = [node for node in graph.find_nodes(op="placeholder") if isinstance(fake(node), torch.SymInt)]
+    return {symbol: node for node in sizes if (symbol := fake(node).node.expr).is_Symbol}
+
+
 def axes_in_memory(tensor: torch.Tensor) -> list[int]:
     """From the outermost to the innermost. Comparing symbolic strides themselves would add guards."""
 

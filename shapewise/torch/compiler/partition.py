@@ -1,7 +1,7 @@
 """Which nodes of a graph run natively, and the graph that calls their segments."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,10 +9,10 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.torch.compiler.nodes import fake, is_item, is_view, op_of, tensors_of
+from shapewise.torch.compiler.nodes import fake, is_item, is_view, op_of, size_nodes, tensors_of
 from shapewise.torch.compiler.rules import RULES, fix_sizes
 from shapewise.torch.compiler.segment import Segment
-from shapewise.torch.compiler.translation import Translation, size_nodes
+from shapewise.torch.compiler.translation import Translation
 
 
 def obstacles(graph: fx.Graph) -> dict[fx.Node, str | None]:
@@ -23,11 +23,11 @@ def obstacles(graph: fx.Graph) -> dict[fx.Node, str | None]:
     reasons: dict[fx.Node, str | None] = {}
     sizes = size_nodes(graph)
     for node in nodes:
-        reasons[node] = reasons[node.all_input_nodes[0]] if is_item(node) else _obstacle(node, sizes)
+        reasons[node] = reasons[node.all_input_nodes[0]] if is_item(node) else obstacle(node, sizes)
     return reasons
 
 
-def _obstacle(node: fx.Node, sizes: Mapping[Any, fx.Node]) -> str | None:
+def obstacle(node: fx.Node, sizes: Mapping[Any, fx.Node]) -> str | None:
     if node.target not in RULES:
         return "shapewise has no such op"
     try:
@@ -38,7 +38,7 @@ def _obstacle(node: fx.Node, sizes: Mapping[Any, fx.Node]) -> str | None:
 
 
 def with_segments(
-    module: fx.GraphModule, reasons: Mapping[fx.Node, str | None], packs: bool
+    module: fx.GraphModule, reasons: Mapping[fx.Node, str | None]
 ) -> fx.GraphModule:
     """A segment grows until PyTorch needs one of its results. PyTorch's own ops keep their order.
 
@@ -53,6 +53,9 @@ def with_segments(
     def base(node: fx.Node) -> fx.Node:
         return base(node.all_input_nodes[0]) if node in views else node
 
+    def with_views(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+        return [x for node in nodes for x in (*with_views(filter(views.__contains__, node.all_input_nodes)), node)]
+
     def is_needed_outside(node: fx.Node) -> bool:
         return any(is_needed_outside(user) if user in views else user not in pending for user in node.users)
 
@@ -63,10 +66,8 @@ def with_segments(
 
     def end_segment() -> None:
         if outputs := list(filter(is_needed_outside, pending)):
-            read = [base(x) for node in pending for x in node.all_input_nodes if tensors_of(x)]
-            inputs = list(dict.fromkeys([*(x for x in read if x not in pending), *sizes.values()]))
-            segment = Segment(list(pending), inputs, outputs, sizes, packs)
-            call = graph.call_function(segment.run, tuple(map(copy_of, inputs)))
+            segment = Segment(list(dict.fromkeys(with_views(pending))), outputs, sizes)
+            call = graph.call_function(segment.run, tuple(map(copy_of, segment.inputs)))
             for index, node in enumerate(outputs):
                 copies[node] = graph.call_function(operator.getitem, (call, index))
         pending.clear()

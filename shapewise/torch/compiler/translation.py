@@ -9,19 +9,15 @@ import torch
 from torch import fx
 from torch.utils._sympy.functions import FloorDiv
 
-from shapewise.api.packing import PackedWeights
 from shapewise.dialects.elements import BF16, BOOL, F16, F32, I8, I32, I64, U8, Array, Element
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim, Shape
-from shapewise.graph import Graph, Tensor, Weights
+from shapewise.graph import Graph, Tensor
 from shapewise.torch.compiler.nodes import fake, is_item, place_of
-from shapewise.torch.compiler.weights import Matrix, matrix_of
-from shapewise.torch.tensors import as_array
+from shapewise.torch.tensors import borrowed_array
 
 Rule: TypeAlias = Callable[..., Any]
 """Takes the translation and then the op's arguments, as its schema names them."""
-Source: TypeAlias = tuple[fx.Node | Matrix, Callable[[Any], Array]]
-"""What an argument is made from at a call, and how."""
 
 _ELEMENTS = {
     **{torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16, torch.bool: BOOL},
@@ -38,13 +34,9 @@ def element_for(dtype: torch.dtype) -> Element:
 def _element(tensor: torch.Tensor) -> Element:
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise ShapewiseError(f"shapewise takes dense tensors on the CPU, not {tensor.layout} on {tensor.device}")
+    if tensor.is_neg():
+        raise ShapewiseError("shapewise reads no view that is negated lazily")
     return element_for(tensor.dtype)
-
-
-def size_nodes(graph: fx.Graph) -> dict[Any, fx.Node]:
-    """The inputs that are dynamic sizes, by their symbols."""
-    sizes = [node for node in graph.find_nodes(op="placeholder") if isinstance(fake(node), torch.SymInt)]
-    return {symbol: node for node in sizes if (symbol := fake(node).node.expr).is_Symbol}
 
 
 class Translation:
@@ -53,21 +45,16 @@ class Translation:
     node: fx.Node
     """The one whose rule is running."""
 
-    def __init__(
-        self, sizes: Mapping[Any, fx.Node], packed: Mapping[Matrix, PackedWeights] | None = None
-    ) -> None:
-        self.builder, self._size_nodes, self._packed = Graph(), sizes, packed or {}
+    def __init__(self, sizes: Mapping[Any, fx.Node]) -> None:
+        self.builder, self._size_nodes = Graph(), sizes
         self.values: dict[fx.Node, Any] = {}
-        self.sources: list[Source] = []
+        self.sources: dict[fx.Node, Callable[[Any], Array]] = {}
+        """For each argument, the node that it is made from at a call, and how."""
         self._sizes: dict[Any, Dim] = {}
-        self._weights: dict[Matrix, Weights] = {}
 
     def apply(self, rule: Rule, node: fx.Node) -> None:
         self.node, self.builder.location = node, place_of(node)
-        arguments = list(node.args)
-        if (matrix := matrix_of(node)) in self._packed:
-            arguments[-1] = self._weights_for(matrix)
-        results = rule(self, *fx.map_arg(arguments, self.value), **fx.map_arg(node.kwargs, self.value))
+        results = rule(self, *fx.map_arg(node.args, self.value), **fx.map_arg(node.kwargs, self.value))
         if isinstance(wanted := fake(node), torch.Tensor):
             self.values[node] = self._like(results, wanted)
         for item in filter(is_item, node.users):
@@ -114,7 +101,7 @@ class Translation:
         if formula not in self._size_nodes or not formula.is_nonnegative:
             raise ShapewiseError(f"it depends on the integer {formula}, which is no size of an input")
         # A program reads sizes from shapes, so this one comes as the length of an array.
-        self.sources.append((self._size_nodes[formula], lambda length: np.empty(length, U8.dtype)))
+        self.sources[self._size_nodes[formula]] = lambda length: np.empty(length, U8.dtype)
         (self._sizes[formula],) = self.builder.argument(str(formula), [str(formula)], U8).shape
         return self._sizes[formula]
 
@@ -122,7 +109,7 @@ class Translation:
         formulas = list(map(_formula, given.shape))
         sizes = [int(f) if isinstance(f, int) or f.is_Integer else str(f) for f in formulas]
         argument = self.builder.argument(node.name, sizes, _element(given))
-        self.sources.append((node, as_array))
+        self.sources[node] = borrowed_array
         for formula, size in zip(formulas, argument.shape):
             try:
                 if getattr(formula, "is_Symbol", False):
@@ -131,13 +118,6 @@ class Translation:
             except ShapewiseError:  # no polynomial in the inputs' sizes, so a size of its own
                 self._sizes[formula] = size
         return argument.reshape(self.shape_of(given))
-
-    def _weights_for(self, matrix: Any) -> Weights:
-        if matrix not in self._weights:
-            name = f"{matrix.node.name}.{'rows' if matrix.is_transposed else 'columns'}"
-            self._weights[matrix] = self.builder.weights(name, self._packed[matrix])
-            self.sources.append((matrix, lambda packed: packed._arrays[0]))
-        return self._weights[matrix]
 
     def tensor(self, x: Any, element: Element) -> Tensor:
         """A tensor, a size or a number, as a tensor of this type."""

@@ -9,7 +9,7 @@ from torch import fx
 
 from shapewise.dialects.elements import F32
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.graph import Tensor, Weights, layers, products
+from shapewise.graph import Tensor, layers, products
 from shapewise.graph.attention import attention
 from shapewise.torch.compiler.nodes import fake, used_results
 from shapewise.torch.compiler.translation import Rule, Translation
@@ -38,20 +38,16 @@ def _leading_axes(t: Translation, kept: int) -> Any:
     return t.shape[:-kept]
 
 
-def _product(t: Translation, a: Tensor, b: Tensor | Weights, bias: Tensor | None = None) -> Tensor:
-    a = a.reshape(*_leading_axes(t, 1), a.shape[-1])
-    return products.qmatmul(a, b, bias) if isinstance(b, Weights) else products.matmul(a, b, bias)
+def _product(t: Translation, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return products.matmul(a.reshape(*_leading_axes(t, 1), a.shape[-1]), b, bias)
 
 
-def _addmm(t: Translation, bias: Tensor, a: Tensor, b: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addmm(t: Translation, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if bias.shape == t.shape[-1:] and beta == alpha == 1:
         return _product(t, a, b, bias)
-    return _blended(bias, _product(t, a, b).reshape(t.shape), beta, alpha)
-
-
-def _blended(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """With a beta of 0, even a NaN in the bias is ignored."""
-    return product * alpha if beta == 0 else product * alpha + bias * beta
+    product = _product(t, a, b).reshape(t.shape) * alpha
+    # With a beta of 0, even a NaN in the bias is ignored.
+    return product if beta == 0 else product + bias * beta
 
 
 def _batched(t: Translation, a: Tensor, b: Tensor) -> Tensor:
@@ -88,11 +84,6 @@ def _softmax(t: Translation, x: Tensor, dim: int, *types: Any, **options: Any) -
     return np.moveaxis(layers.softmax(np.moveaxis(x.astype(t.element), dim, -1)), -1, dim)
 
 
-def _log_softmax(t: Translation, x: Tensor, dim: int, half_to_float: bool) -> Any:
-    shifted = x.astype(F32) - x.max(dim, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(dim, keepdims=True))
-
-
 def _reduction(function: Callable[..., Any]) -> Rule:
     def rule(t: Translation, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
         x = x if dtype is None else x.astype(t.element)
@@ -101,12 +92,11 @@ def _reduction(function: Callable[..., Any]) -> Rule:
     return rule
 
 
-def _vector_norm(
-    t: Translation, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Any:
-    if ord != 2:
-        raise ShapewiseError("of the vector norms, shapewise has only the Euclidean")
-    return np.sqrt(np.square(x.astype(F32)).sum(dim or None, keepdims=keepdim))
+def _variance(t: Translation, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    ddof = 1 if correction is None else correction
+    if ddof not in (0, 1):
+        raise ShapewiseError("shapewise corrects a variance only by 0 or 1")
+    return np.var(x, dim or None, np.float32, ddof=ddof, keepdims=keepdim)
 
 
 _REDUCTIONS: dict[Any, tuple[Any, ...]] = {
@@ -123,12 +113,11 @@ RULES: dict[Any, Rule] = {
     aten.mm.default: _product,
     aten.addmm.default: _addmm,
     aten.bmm.default: _batched,
-    aten.baddbmm.default: lambda t, bias, a, b, beta=1, alpha=1: _blended(bias, a @ b, beta, alpha),
     _ATTENTION: _attention,
     aten.native_layer_norm.default: _layer_norm,
     aten._softmax.default: _softmax,
     aten._safe_softmax.default: _softmax,
-    aten._log_softmax.default: _log_softmax,
-    aten.linalg_vector_norm.default: _vector_norm,
+    aten.var.correction: _variance,
+    aten.std.correction: lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)),
     **{op: _reduction(function) for function, ops in _REDUCTIONS.items() for op in ops},
 }

@@ -84,11 +84,6 @@ def _arange(t: Translation, *bounds: Any, **options: Any) -> Tensor:
     return counted + bounds[0] if len(bounds) > 1 else counted
 
 
-def _triangle(keeps: Any, t: Translation, x: Tensor, diagonal: Any = 0) -> Any:
-    rows, columns = (t.builder.iota(0, size) for size in x.shape[-2:])
-    return np.where(keeps(columns - rows[:, None], diagonal), x, t.tensor(0, x.element))
-
-
 _RESHAPES = (
     *(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default),
     *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
@@ -107,13 +102,11 @@ RULES: dict[Any, Rule] = {
     aten.split_with_sizes.default: _split,
     aten.unbind.int: lambda t, x, dim=0: [_along(x, dim, at) for at in range(len(fake(t.node)))],
     aten.cat.default: _concatenate,
-    aten.stack.default: lambda t, tensors, dim=0: np.stack([x.astype(t.element) for x in tensors], dim),
+    aten.flip.default: lambda t, x, dims: np.flip(x, dims),
     aten.embedding.default: lambda t, table, ids, *for_gradients: _select_by(t, table, 0, ids),
     aten.index_select.default: _select_by,
     aten.gather.default: _gather,
     aten.index.Tensor: _index,
-    aten.tril.default: partial(_triangle, np.less_equal),
-    aten.triu.default: partial(_triangle, np.greater_equal),
     **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),
     **{op.default: _full for op in _FULL},
     **{op.default: partial(_filled, 0) for op in (aten.zeros, aten.zeros_like, aten.new_zeros)},

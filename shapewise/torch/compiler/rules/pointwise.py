@@ -55,7 +55,7 @@ def _where(t: Translation, condition: Tensor, a: Any, b: Any) -> Any:
     return np.where(condition, t.tensor(a, t.element), t.tensor(b, t.element))
 
 
-def _convert(t: Translation, x: Tensor, **options: Any) -> Tensor:
+def _convert(t: Translation, x: Tensor, *dtype: Any, **options: Any) -> Tensor:
     return x
 
 
@@ -78,8 +78,6 @@ _ARITHMETIC: dict[tuple[Any, ...], Callable[..., Any]] = {
     (aten.rsqrt.default,): lambda x: 1 / np.sqrt(x),
     (aten.erf.default,): partial(elementwise, "erf"),
     (aten.relu.default,): lambda x: np.maximum(x, 0),
-    (aten.leaky_relu.default,): lambda x, negative_slope=0.01: np.where(x > 0, x, x * negative_slope),
-    (aten.hardtanh.default,): lambda x, min_val=-1, max_val=1: np.clip(x, min_val, max_val),
     (aten.sigmoid.default,): lambda x: 1 / (1 + np.exp(-x)),
     (aten.silu.default,): layers.silu,
     (aten.gelu.default,): lambda x, approximate="none": layers.gelu(x, approximate == "tanh"),
@@ -100,9 +98,9 @@ RULES: dict[Any, Rule] = {
     aten.logical_not.default: lambda t, x: ~x.astype(BOOL),
     aten.isnan.default: lambda t, x: np.isnan(x),
     aten.where.self: _where,
-    aten.masked_fill.Scalar: lambda t, x, mask, value: _where(t, mask, value, x),
-    aten.masked_fill.Tensor: lambda t, x, mask, value: _where(t, mask, value, x),
     aten._to_copy.default: _convert,
     aten.clone.default: _convert,
+    aten.lift_fresh_copy.default: _convert,
+    torch.ops.prims.convert_element_type.default: _convert,
     aten.copy.default: lambda t, x, source, non_blocking=False: np.broadcast_to(source, t.shape),
 }
