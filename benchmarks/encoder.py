@@ -146,10 +146,11 @@ def main() -> int:
     with workers(args.threads, {name: (OURS | PEERS)[name] for name in args.only}) as entrants:
         for work in BATCHES:
             met &= compare(work, dict.fromkeys(ours, np.inf) | race(work, entrants))
-    if "shapewise-onnx" in ours:
-        seconds = in_fresh_process(first_result, shapewise, args.threads)
+    print()
+    for route in ours:
+        seconds = in_fresh_process(first_result, OURS[route], args.threads)
         met &= seconds <= FIRST_RESULT_SECONDS
-        print(f"\nFirst ONNX result from an empty cache: {seconds:.1f} s (target {FIRST_RESULT_SECONDS})")
+        print(f"First result of {route} from an empty cache: {seconds:.1f} s (target {FIRST_RESULT_SECONDS})")
     return int(not met)
 
 

@@ -21,7 +21,10 @@ _FUSED_BY_PYTORCH = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 @dataclass(frozen=True)
 class Report:
     replaced: dict[str, str] = field(default_factory=dict)
-    """By module name, what runs through shapewise: "attention", "linear", "int8 linear" or "int4 linear"."""
+    """By module name, what runs through shapewise: "attention", "linear", "int8 linear" or "int4 linear".
+
+    From `torch.compile`, both tables are by node and source line, and name its op.
+    """
     skipped: dict[str, str] = field(default_factory=dict)
     """By module name, why it stays with PyTorch."""
 

@@ -1,7 +1,7 @@
 """Passing tensors to shapewise and back without copies, and refusing gradients."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -44,6 +44,8 @@ def _array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dt
     like = as_array(torch.empty(0, dtype=dtype, device="cpu"))
     if 0 in shape:
         return np.empty(shape, like.dtype)
+    if not address:
+        raise ShapewiseError(f"a tensor of shape {list(shape)} has no memory")
     memory = np.frombuffer((ctypes.c_char * like.itemsize).from_address(address), like.dtype)
     return as_strided(memory, shape, [stride * like.itemsize for stride in strides], writeable=False)
 
@@ -89,9 +91,7 @@ def _run(
         raise ShapewiseError(
             "a trace would record shapewise's results as constants; trace the original model"
         )
-    # Tangents flow even under `no_grad`.
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, sources)):
-        raise ShapewiseError("an accelerated model is for inference only; differentiate the original model")
+    refuse_tangents(sources)
     before = CHOICES.set((policy.loaded, thread_limit()))
     try:
         return _ForwardOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
@@ -99,5 +99,13 @@ def _run(
         CHOICES.reset(before)
 
 
-def _has_tangent(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+def refuse_tangents(sources: Sequence[Any]) -> None:
+    """Those of forward-mode AD flow even under `no_grad`."""
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, sources)):
+        raise ShapewiseError(
+            "shapewise's kernels are for inference only; for forward-mode AD, use the original model"
+        )
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None

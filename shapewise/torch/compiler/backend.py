@@ -18,10 +18,11 @@ from torch._dynamo.backends.common import aot_autograd
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.execution.settings import CHOICES
 from shapewise.torch.compiler.decomposition import decompose
-from shapewise.torch.compiler.nodes import is_view, label, op_of, tensors_of
+from shapewise.torch.compiler.nodes import is_item, is_view, label, op_of, tensors_of
 from shapewise.torch.compiler.partition import obstacles, with_segments
 from shapewise.torch.models import Report
 from shapewise.torch.policy import ModelPolicy
+from shapewise.torch.tensors import refuse_tangents
 from shapewise.torch.threads import one_thread, thread_limit
 
 _OPTIONS = ("policy", "report")
@@ -47,14 +48,18 @@ def backend(
     return aot_autograd(fw_compiler=forward, bw_compiler=partial(_backward, report))(module, inputs)
 
 
-def _forward(policy: ModelPolicy, report: Report, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _forward(
+    policy: ModelPolicy, report: Report, module: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
     decompose(module.graph)
     reasons = obstacles(module.graph)
     _note(report, reasons)
     run = with_segments(module, reasons).forward
-    threads = one_thread if all(_is_light(node) for node in reasons if reasons[node]) else nullcontext
+    heavy = [node for node in reasons if _is_work(node) and not _is_light(node)]
+    threads = one_thread if heavy and not any(map(reasons.get, heavy)) else nullcontext
 
     def call(*arguments: Any) -> Any:
+        refuse_tangents(arguments)
         before = CHOICES.set((policy.loaded, thread_limit()))
         try:
             with threads():
@@ -66,13 +71,13 @@ def _forward(policy: ModelPolicy, report: Report, module: fx.GraphModule, inputs
 
 
 def _backward(report: Report, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    _note(report, dict.fromkeys(filter(op_of, module.graph.nodes), "it computes gradients"))
+    _note(report, dict.fromkeys(module.graph.nodes, "it computes gradients"))
     return make_boxed_func(module.forward)
 
 
 def _note(report: Report, reasons: Mapping[fx.Node, str | None]) -> None:
     for node, reason in reasons.items():
-        if is_view(node) or not op_of(node) or not tensors_of(node):
+        if not _is_work(node):
             continue
         if reason:
             report.skipped[label(node)] = f"{node.target}: {reason}"
@@ -81,8 +86,15 @@ def _note(report: Report, reasons: Mapping[fx.Node, str | None]) -> None:
             report.replaced[label(node)] = str(node.target)
 
 
+def _is_work(node: fx.Node) -> bool:
+    return node.op == "call_function" and bool(tensors_of(node)) and not is_view(node) and not is_item(node)
+
+
 def _is_light(node: fx.Node) -> bool:
     """Whether PyTorch's threads would gain less on it than their spinning costs the next segment."""
-    if not (op := op_of(node)) or is_view(node) or torch.Tag.pointwise in op.tags:
-        return True
-    return not any(x.is_floating_point() or x.is_complex() for x in tensors_of(node))
+    if (op := op_of(node)) is None or op.namespace not in ("aten", "prims"):
+        return False
+    results = tensors_of(node)
+    return torch.Tag.pointwise in op.tags or not any(
+        x.ndim and (x.is_floating_point() or x.is_complex()) for x in results
+    )

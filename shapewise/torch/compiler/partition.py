@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.torch.compiler.nodes import fake, is_item, is_view, op_of, size_nodes, tensors_of
+from shapewise.torch.compiler.nodes import fake, is_item, is_view, op_of, size_nodes
 from shapewise.torch.compiler.rules import RULES, fix_sizes
 from shapewise.torch.compiler.segment import Segment
 from shapewise.torch.compiler.translation import Translation
@@ -37,9 +37,7 @@ def obstacle(node: fx.Node, sizes: Mapping[Any, fx.Node]) -> str | None:
     return None
 
 
-def with_segments(
-    module: fx.GraphModule, reasons: Mapping[fx.Node, str | None]
-) -> fx.GraphModule:
+def with_segments(module: fx.GraphModule, reasons: Mapping[fx.Node, str | None]) -> fx.GraphModule:
     """A segment grows until PyTorch needs one of its results. PyTorch's own ops keep their order.
 
     A view belongs to no one segment. Each side takes its own of the same base, so that those
@@ -54,7 +52,9 @@ def with_segments(
         return base(node.all_input_nodes[0]) if node in views else node
 
     def with_views(nodes: Iterable[fx.Node]) -> list[fx.Node]:
-        return [x for node in nodes for x in (*with_views(filter(views.__contains__, node.all_input_nodes)), node)]
+        return [
+            x for node in nodes for x in (*with_views(filter(views.__contains__, node.all_input_nodes)), node)
+        ]
 
     def is_needed_outside(node: fx.Node) -> bool:
         return any(is_needed_outside(user) if user in views else user not in pending for user in node.users)
@@ -94,4 +94,6 @@ def _is_arithmetic(node: fx.Node) -> bool:
 def _sources(node: fx.Node) -> list[fx.Node]:
     """What it reads, also through the sizes and views that are copied only on demand."""
     direct = node.all_input_nodes
-    return direct + [x for source in direct if _is_arithmetic(source) or is_view(source) for x in _sources(source)]
+    return direct + [
+        x for source in direct if _is_arithmetic(source) or is_view(source) for x in _sources(source)
+    ]

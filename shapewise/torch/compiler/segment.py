@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from shapewise.api.program import dispatcher_of
+from shapewise.dialects.elements import Array
 from shapewise.torch.compiler.nodes import axes_in_memory, fake, is_item, tensors_of
 from shapewise.torch.compiler.rules import RULES
 from shapewise.torch.compiler.translation import Translation
@@ -34,5 +35,11 @@ class Segment:
 
     def run(self, *inputs: Any) -> list[torch.Tensor]:
         arrays = tuple([convert(x) for convert, x in zip(self._converters, inputs)])
-        results = map(as_tensor, self._dispatcher(arrays))
+        results = map(_result, self._dispatcher(arrays))
         return [x if order is None else x.permute(order) for x, order in zip(results, self._inverses)]
+
+
+def _result(array: Array) -> torch.Tensor:
+    """NumPy gives an empty array strides of 0, which some of PyTorch's views refuse."""
+    tensor = as_tensor(array)
+    return tensor if array.size else tensor.new_empty(array.shape)

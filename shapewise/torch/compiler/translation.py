@@ -33,7 +33,9 @@ def element_for(dtype: torch.dtype) -> Element:
 
 def _element(tensor: torch.Tensor) -> Element:
     if not tensor.is_cpu or tensor.layout is not torch.strided:
-        raise ShapewiseError(f"shapewise takes dense tensors on the CPU, not {tensor.layout} on {tensor.device}")
+        raise ShapewiseError(
+            f"shapewise takes dense tensors on the CPU, not {tensor.layout} on {tensor.device}"
+        )
     if tensor.is_neg():
         raise ShapewiseError("shapewise reads no view that is negated lazily")
     return element_for(tensor.dtype)
@@ -124,7 +126,9 @@ class Translation:
         if isinstance(x, complex):
             raise ShapewiseError("shapewise has no complex numbers")
         is_number = isinstance(x, int | float)
-        return self.builder.literal(x, element, False) if is_number else self.builder.constant(x).astype(element)
+        return (
+            self.builder.literal(x, element, False) if is_number else self.builder.constant(x).astype(element)
+        )
 
 
 def _formula(size: Any) -> Any:

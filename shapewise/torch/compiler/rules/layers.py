@@ -92,7 +92,9 @@ def _reduction(function: Callable[..., Any]) -> Rule:
     return rule
 
 
-def _variance(t: Translation, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(
+    t: Translation, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> Any:
     ddof = 1 if correction is None else correction
     if ddof not in (0, 1):
         raise ShapewiseError("shapewise corrects a variance only by 0 or 1")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shapewise.dialects.elements import I32, I64
 from shapewise.dialects.errors import ShapewiseError
@@ -26,13 +27,18 @@ def _along(x: Tensor, axis: int, item: Any) -> Tensor:
 
 
 def _slice(t: Translation, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
-    """PyTorch has clamped the bounds, to find the length."""
-    size, length = x.shape[dim], t.shape[dim]
-    if length == size:
+    if (length := t.shape[dim]) == x.shape[dim]:
         return x
-    if isinstance(start := start or 0, int) and start < 0:
-        start = max(size + start, 0) if isinstance(size, int) else size + start
-    return _along(x, dim, slice(start, start + (length - 1) * step + 1 if length != 0 else start, step))
+    first = 0 if length == 0 or start in (None, 0) else t.size(_position(t, dim))
+    return _along(x, dim, slice(first, first + (length - 1) * step + 1 if length != 0 else 0, step))
+
+
+def _position(t: Translation, dim: int) -> Any:
+    """The op's third argument, from the start of the axis. Dynamo guards each comparison of dynamic sizes."""
+    x, _, at = map(fake, t.node.args[:3])
+    if free_unbacked_symbols([x.shape[dim], at]):
+        raise ShapewiseError("its position depends on the contents of a tensor")
+    return at if at >= 0 else at + x.shape[dim] if at + x.shape[dim] >= 0 else 0
 
 
 def _split(t: Translation, x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
@@ -97,7 +103,7 @@ RULES: dict[Any, Rule] = {
     aten.permute.default: lambda t, x, dims: x.transpose(dims),
     aten.expand.default: lambda t, x, size, implicit=False: np.broadcast_to(x, t.shape),
     aten.slice.Tensor: _slice,
-    aten.select.int: lambda t, x, dim, index: _along(x, dim, index),
+    aten.select.int: lambda t, x, dim, index: _along(x, dim, t.size(_position(t, dim))),
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,
     aten.unbind.int: lambda t, x, dim=0: [_along(x, dim, at) for at in range(len(fake(t.node)))],
