@@ -46,7 +46,7 @@ def _array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dt
         return np.empty(shape, like.dtype)
     if not address:
         raise ShapewiseError(f"a tensor of shape {list(shape)} has no memory")
-    memory = np.frombuffer((ctypes.c_char * like.itemsize).from_address(address), like.dtype)
+    memory = np.frombuffer(memoryview((ctypes.c_char * like.itemsize).from_address(address)), like.dtype)
     return as_strided(memory, shape, [stride * like.itemsize for stride in strides], writeable=False)
 
 

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.execution.settings import CHOICES

@@ -81,7 +81,7 @@ def _layer_norm(t: Translation, x: Tensor, shape: list[Any], gain: Any, bias: An
 
 
 def _softmax(t: Translation, x: Tensor, dim: int, *types: Any, **options: Any) -> Any:
-    return np.moveaxis(layers.softmax(np.moveaxis(x.astype(t.element), dim, -1)), -1, dim)
+    return layers.softmax(x.astype(t.element).swapaxes(dim, -1)).swapaxes(dim, -1)
 
 
 def _reduction(function: Callable[..., Any]) -> Rule:
