@@ -10,10 +10,10 @@ from shapewise.torch import Report
 
 
 class Compiled:
-    def __init__(self, model, dynamic=None, **options):
+    def __init__(self, model, dynamic=None):
         torch.compiler.reset()
         self.model, self.report, self.graphs = model, Report(), 0
-        options["report"] = self.report
+        options = {"report": self.report}
         self._run = torch.compile(model, backend="shapewise", dynamic=dynamic, options=options)
 
     def __call__(self, *arguments, **keywords):

@@ -197,16 +197,17 @@ def test_wrong_options_are_refused(keywords, message):
 def test_policies_reach_the_program_and_it_is_recorded(tmp_path, monkeypatch):
     def recorded_under(policy, compiled):
         with sw.record(folder := tmp_path / policy):
-            compiled.check(torch.randn(5, 13))
+            assert_close(compiled(x := torch.randn(5, 13)), model(x))
         (file,) = folder.glob("*.mlir")
         return f'policy "{policy}"' in file.read_text() and "sw.matmul" in file.read_text()
 
-    compiled = Compiled(nn.Linear(13, 7))
+    compiled = Compiled(model := nn.Linear(13, 7))
     monkeypatch.setenv("SHAPEWISE_POLICY", "unfused")
     assert recorded_under("unfused", compiled)
     sw.set_policy("fused")
     try:
         assert recorded_under("fused", compiled)
-        assert recorded_under("invariant", Compiled(nn.Linear(13, 7), policy="invariant"))
+        own = torch.compile(model, backend="shapewise", options={"policy": "invariant"})
+        assert recorded_under("invariant", own)
     finally:
         sw.set_policy(None)
