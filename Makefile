@@ -11,9 +11,9 @@ demo: $(VENV)/has-core
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2
 
-# One at a time, because some need 6 GB.
+# Those that need 6 GB are one group, so they run one at a time.
 test-slow: $(VENV)/has-all
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m slow -n 2 --dist loadgroup
 
 # mypy reads the types of the extras too.
 lint: $(VENV)/has-all

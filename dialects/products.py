@@ -98,7 +98,9 @@ class MatmulOp(WeightedOp):
         a, b = shape_of(self.a.type), shape_of(self.b.type)
         rows, columns = a[-2] if len(a) > 1 else 1, b[-2 if self.transpose_b else -1] if len(b) > 1 else 1
         is_few = isinstance(columns, int) and columns <= _FEW_VECTORS
-        return is_few and not panels_of(self.b.type) and not (isinstance(rows, int) and rows <= columns)
+        return (
+            is_few and not panels_of(self.b.type) and not (isinstance(rows, int) and rows <= (columns or 1))
+        )
 
     def check_types(self) -> None:
         for name in ("a", "b", "bias", "result"):

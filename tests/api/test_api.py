@@ -54,7 +54,14 @@ def test_decoding_with_beams_matches_a_cache_that_is_reordered():
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 5, 4), (4,)), ((2, 1, 5, 4), (3, 4, 2)), ((5, 0), (0, 2))],
+    [
+        ((4,), (4,)),
+        ((4,), (2, 4, 3)),
+        ((2, 5, 4), (4,)),
+        ((2, 1, 5, 4), (3, 4, 2)),
+        ((5, 0), (0, 2)),
+        ((4,), (4, 0)),
+    ],
 )
 def test_matmul_is_numpys(a, b):
     a, b = (values(shape, "i4").astype(np.float32) for shape in (a, b))

@@ -90,7 +90,8 @@ class Case:
         if choice < 0.35:
             self.text = for_target(self.text, random.choice(list(TARGETS)))
         elif choice < 0.5:
-            self.options["target"] = random.choice(runnable_targets())
+            # One draw, however many targets there are, so that every CPU gets the same programs.
+            self.options["target"] = runnable_targets()[int(random.random() * len(runnable_targets()))]
         self.options |= {"threads": random.choice((1, 2, 2, 3, 5)), "policy": AnyCandidate(random.random())}
         if random.random() < 0.5:
             self.layouts = {name: random.choice(list(LAYOUTS)) for name in self.operands}

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -37,6 +38,17 @@ def test_decoding_picks_what_a_prefill_would(model):
     new = list(model.generate(PROMPT, 4))
     assert model.logits(PROMPT + new)[len(PROMPT) - 1 : -1].argmax(1).tolist() == new
     assert list(model.generate(PROMPT, 0)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["int4", None])
+def test_invariant_logits_have_the_same_bits_at_any_chunk_size_and_thread_count(folder, weights):
+    long = load(folder, weights, context=200, policy="invariant").logits(ids := random_ids(60))
+    model = load(folder, weights, context=200, policy="invariant", threads=1)
+    assert np.array_equal(model.logits(ids[:5]), long[:5])
+    with model._caches() as caches:
+        steps = [model._step(np.array([token]), caches, np.int64(at)) for at, token in enumerate(ids)]
+    assert np.array_equal(np.concatenate(steps), long)
 
 
 def test_runs_that_overlap_do_not_share_a_cache(model):
@@ -102,7 +114,8 @@ def test_import_writes_a_layer_that_runs(folder, tmp_path):
 def test_ctrl_c_stops_the_command(folder):
     arguments = command_line("generate", folder, "a", "--weights", "none", "--max-tokens", 10**6)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*arguments, "--context", "1000000"], **pipes) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
+    with subprocess.Popen([*arguments, "--context", "1000000"], preexec_fn=listen, **pipes) as process:
         assert process.stdout.read(20)
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60)[1].endswith(b"interrupted\n")

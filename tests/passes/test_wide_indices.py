@@ -79,6 +79,7 @@ def test_a_cache_with_far_positions(backend, kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize("rows", ["?", "50000"])
 def test_a_result_of_more_than_2_to_the_31_elements(rows):
     program = sw.compile(one_op("matmul", f"{rows}x45000xf16", a=f"{rows}x1xf16", b="1x45000xf16"))
@@ -91,6 +92,7 @@ def test_a_result_of_more_than_2_to_the_31_elements(rows):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize("kernel", ["queries", "head"])
 def test_a_dense_mask_of_more_than_2_to_the_31_elements(kernel):
     length, heads = 47000, "1x1x47000x1xf32"
@@ -109,6 +111,7 @@ def test_a_dense_mask_of_more_than_2_to_the_31_elements(kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("gigabytes")
 def test_a_dense_cache_of_more_than_2_to_the_31_elements():
     shape = (2**21 + 40, 1, 8, 128)
     keys, cached = (untouched_memory(2 * np.prod(shape)).view(np.float16).reshape(shape) for _ in range(2))

@@ -67,6 +67,7 @@ def test_loops_are_checked_against_the_other_backend(tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("gigabytes")
 @pytest.mark.parametrize("policy", POLICIES)
 def test_huge_gemv_is_right_in_every_row_within_6_gb(tmp_path, policy):
     line = command_line(
