@@ -12,7 +12,7 @@ import floor
 import limits
 from fresh import first_call, in_fresh_process
 from race import race, workers
-from workloads import NEIGHBOURS, SUITE, Workload
+from workloads import MEAN_TARGET, NEIGHBOURS, SUITE, Workload
 
 from shapewise.machine.host import available_cores
 
@@ -89,6 +89,8 @@ def main() -> int:
                 {name: row[1] for name, row in suite.items()},
             )
             all_hold &= all(ratios[name] >= targets[name] for name in suite)
+            if suite == SUITE:
+                all_hold &= geometric_mean(ratios.values()) >= MEAN_TARGET
             if args.chart and section == "suite":
                 import chart
 

@@ -176,6 +176,7 @@ SUITE: dict[str, tuple[Workload, float]] = {
     "gemv-f16": (HalfGemv(8192, 8192), 1.8),
     "moe-skewed": (Grouped((64, 1, 0, 3, 17, 0, 2, 9), 2048, 2048), 2.0),
 }
+MEAN_TARGET = 2.1  # geometric, over the whole suite
 
 # Other shapes of the same kinds, to show that the gains are not keyed to the ones above.
 NEIGHBOURS: dict[str, tuple[Workload, float]] = {

@@ -273,8 +273,8 @@ def compile_and_drop_many_programs():
         x = f"{number + 2}x9xf32"
         sw.compile(one_op("matmul", x, a=x, b="9x9xf32"))(values((number + 2, 9)), values((9, 9)))
 
-    # LLVM keeps under 2 kB of each compile, but nothing of code that is only loaded.
-    megabytes = growth(step, 20, 60)
+    # A compile leaves a few kB, once the heap has room for two JIT engines. Loading code leaves nothing.
+    megabytes = growth(step, 50, 60)
     assert megabytes < 4, megabytes
     megabytes = growth(lambda _: step(0), 50, 600)
     assert megabytes < 2, megabytes

@@ -1,6 +1,5 @@
 """`accelerate` on pretrained models, which are downloaded from the Hugging Face Hub."""
 
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -63,12 +62,12 @@ def test_smollm_generates_the_same_tokens(stock, accelerated, tokenizer, prompts
 
 @pytest.mark.parametrize(("weights", "allowed"), [("int8", 0.02), ("int4", 0.5)])
 def test_quantized_smollm_keeps_its_perplexity(stock, tokenizer, weights, allowed):
-    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "models.py"))
-    tokens, model = tokenizer(benchmark["TEXT"], return_tensors="pt").input_ids, load_smollm()
+    text = (ROOT / "benchmarks" / "models.txt").read_text()
+    tokens, model = tokenizer(text, return_tensors="pt").input_ids, load_smollm()
     assert not accelerate(model, weights).skipped
-    assert benchmark["perplexity"](model, tokens) == pytest.approx(
-        benchmark["perplexity"](stock, tokens), rel=allowed
-    )
+    with torch.no_grad():
+        ours, theirs = (each(tokens, labels=tokens).loss.exp().item() for each in (model, stock))
+    assert ours == pytest.approx(theirs, rel=allowed)
 
 
 def test_minilm_gives_the_same_embeddings():
