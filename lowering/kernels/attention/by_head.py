@@ -5,7 +5,8 @@ head. A task's row tiles run on from one head into the next, so that it can walk
 heads lie side by side, once from end to end.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
@@ -18,9 +19,12 @@ from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.contract import contract, dot_products, tile_of
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.lanes import across_lanes
-from shapewise.lowering.loops.staging import Rows, stage_row, vectors
+from shapewise.lowering.loops.staging import stage_row, vectors
 from shapewise.lowering.loops.vectors import Variable, Vec
-from shapewise.lowering.loops.views import View
+from shapewise.lowering.loops.views import CACHE_LINE, View
+
+_Ahead: TypeAlias = Callable[[Size], tuple[Head, Size]]
+"""The head and the key to prefetch while a tile reads each key of its own block."""
 
 
 class _State:
@@ -66,6 +70,15 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
             with b.loop(0, count) as i:
                 yield tile_at(i)
 
+        def share_of_next_block(i: Size, start: Size) -> _Ahead:
+            """The tiles fetch it between them in the order of memory: every head of a key, then the next."""
+
+            def ahead(row: Size) -> tuple[Head, Size]:
+                row += i * schedule.block
+                return tile_at(row % schedule.tiles).head, start + row // schedule.tiles
+
+            return ahead
+
         first, end = _keys_of(b, tile_at(0), tile_at(count - 1))
         if partial:
             share = ceil_div(b.max(end - first, 0), splits)
@@ -74,11 +87,10 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
             tile.begin()
         for block, start, stop in key_blocks(b, first, end, schedule.block):
             with b.loop(0, count) as i:
-                tile, is_last = tile_at(i), b.equal(i + 1, count)
+                tile = tile_at(i)
                 span = survey.span(tile.head, tile.row, block, start, stop)
                 with b.when(span.count > 0):
-                    following = tile_at(b.select(is_last, 0, i + 1)).head
-                    tile.attend(span, following.keys_from(b.select(is_last, stop, start)))
+                    tile.attend(span, share_of_next_block(i, stop))
         for tile in tiles():
             with b.loop(0, b.min(height, rows - tile.row)) as i:
                 if partial:
@@ -138,26 +150,30 @@ class _Tile:
                 state.sums.store(at, b.splat(0))
             state.maximum.store(0, b.splat(LOWEST))
 
-    def attend(self, span: Span, next_keys: Rows) -> None:
-        """While it reads its keys it prefetches its values, and while it reads those the next tile's keys."""
+    def attend(self, span: Span, ahead: _Ahead) -> None:
+        """Prefetches stop at L2, which can wait for many more lines at once than L1 can."""
         b = self.b
         scores = scratch(b, "scores", self.height, self.schedule.block)
         factors = scratch(b, "factors", self.height, b.lanes)
-        self._score(span, scores)
+        self._score(span, scores, ahead)
         with b.loop(0, self.height) as i:
             factors[i].store(0, self._update_softmax(i, span, scores[i]))
         for start, stop, channels in self.schedule.channels:
             with b.loop(start, stop, channels) as first:
-                self._mix(span, scores, factors, next_keys, first, channels)
+                self._mix(span, scores, factors, ahead, first, channels)
 
-    def _score(self, span: Span, scores: View) -> None:
+    def _score(self, span: Span, scores: View, ahead: _Ahead) -> None:
         b, head, width = self.b, self.head, self.schedule.tile_keys
+        line = CACHE_LINE // self.sizes.element.size
+        size = round_up(self.sizes.head_size, line)
         queries = [self.queries[i] for i in range(self.height)]
         with b.loop(0, span.count, width) as first:
             keys = [span.start + b.min(first + i, span.count - 1) for i in range(width)]
 
             def prefetch(i: int, at: Size) -> None:
-                head.value(span.start + first + i).prefetch(at)
+                read = at * width + i * line
+                later, key = ahead(first + read // size)
+                later.key(key).prefetch(read % size, level=2)
 
             dots = dot_products(b, queries, list(map(head.key, keys)), self.sizes.head_size, prefetch)
             for i, vector in enumerate(dots):
@@ -188,15 +204,16 @@ class _Tile:
         return factor
 
     def _mix(
-        self, span: Span, weights: View, factors: View, next_keys: Rows, first: Size, channels: int
+        self, span: Span, weights: View, factors: View, ahead: _Ahead, first: Size, channels: int
     ) -> None:
         b, size = self.b, self.sizes.value_size
 
         def value(vector: int, key: Size) -> Vec:
-            # Tall tiles walk down the values in several passes, but the next keys are fetched row by row.
+            # Tall tiles walk down the values in several passes, but the next are fetched row by row.
             source, at = self.head.value(span.start + key), vector * b.lanes
             if source.starts_line(read := first * self.schedule.block + key * channels + at, b.lanes):
-                next_keys(read // size).prefetch(read % size * self.sizes.head_size // size)
+                later, later_key = ahead(read // size)
+                later.value(later_key).prefetch(read % size, level=2)
             return source.load(first + at, channels - at)
 
         initial = tile_of(self.height, ceil_div(channels, b.lanes), b.splat(0))

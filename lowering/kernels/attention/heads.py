@@ -9,7 +9,6 @@ from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.ports import Sink
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical, static
-from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.views import View
 
 
@@ -89,9 +88,6 @@ class Head:
 
     def key(self, key: Size) -> View:
         return self.attention.k[self._slot(key), self.kv_head, key]
-
-    def keys_from(self, first: Size) -> Rows:
-        return lambda key: self.key(first + key)
 
     def value(self, key: Size) -> View:
         return self.attention.v[self._slot(key), self.kv_head, key]

@@ -7,6 +7,7 @@ from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weig
 from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile, Staging, accumulate
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
+    MOST_STREAMS,
     ROWS_IN_PLACE,
     RUNS_PER_STREAM,
     Cover,
@@ -123,7 +124,7 @@ class Dotted(Multiplier[DenseWeights]):
     @staticmethod
     def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
         height = min(plan.tile_rows, MAX_DIRECT_ROWS)
-        width = dot_columns(target, height)
+        width = min(MOST_STREAMS, dot_columns(target, height))
         return Tiling(plan.block_rows, height, width, operands.runs(RUNS_PER_STREAM, target), pieces=width)
 
     @staticmethod
@@ -137,5 +138,9 @@ class Dotted(Multiplier[DenseWeights]):
         rows = [
             self.weights.row(block.column + i * block.panels).after(block.start) for i in range(self.width)
         ]
-        for sums, part in zip(tile.sums, dot_products(self.b, tile.x, rows, block.depth)):
+
+        def prefetch(i: int, at: Size) -> None:
+            rows[i].prefetch(at + self.bytes_ahead // rows[i].element.size)
+
+        for sums, part in zip(tile.sums, dot_products(self.b, tile.x, rows, block.depth, prefetch)):
             accumulate(sums.spaced(block.panels), 0, part)

@@ -12,6 +12,7 @@ from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
 FEW_ROWS = 32  # beyond this, kernels that re-read their operands for each row tile never win
 MAX_DIRECT_ROWS = 8
+MOST_STREAMS = 4  # memory is fastest with three or four
 ROWS_IN_PLACE = 8
 """As many streams as hardware prefetchers follow well."""
 RUNS_PER_STREAM = 32
@@ -62,8 +63,8 @@ class Operands:
         run = self.run(target)
         return int(min(count * run, round_up(max(1, self.depth), run)))
 
-    def streams(self, height: int, block_columns: int, target: Target, most: int = 4) -> int:
-        """How many panels a tile of a few rows reads at once. Memory is fastest with three or four."""
+    def streams(self, height: int, block_columns: int, target: Target, most: int = MOST_STREAMS) -> int:
+        """How many panels a tile of a few rows reads at once."""
         panels = ceil_div(min(block_columns, max(1, self.columns)), self.width)
         most = min(most, panels, SUMS_IN_FLIGHT * target.lanes // (height * self.width))
         counts = [count for count in (3, 4, 2) if count <= most]
