@@ -11,8 +11,8 @@ from shapewise.cli.measuring import check_writable
 from shapewise.lab import report
 from shapewise.lab.calibration import calibrate, regret
 from shapewise.lab.units import duration
-from shapewise.machine.profile import Profile, own_profile_path, shipped_profile
-from shapewise.machine.target import find_target
+from shapewise.machine.profile import Profile, own_profile_path
+from shapewise.machine.target import TARGETS, find_target
 from shapewise.storage.files import write_atomically
 
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     _print_rates(profile)
     if races:
         print(f"Regret on {len(races)} fitted shapes, with {sum(len(r.seconds) for r in races)} plans timed:")
-        for name, prices in (("shipped", shipped_profile()), ("new", profile)):
+        for name, prices in (("shipped", TARGETS[target.name].profile), ("new", profile)):
             mean, worst = regret(races, target.with_profile(prices))
             print(f"  {name:8}{mean:.2f} in geometric mean, {worst:.2f} at worst")
     print(f"Saved the profile as {path}")

@@ -16,8 +16,8 @@ from shapewise.dialects.sizes import Shape
 from shapewise.execution.reading import read_program
 from shapewise.lab.explanation import Explanation, explain, widening_text
 from shapewise.lab.samples import solve_inputs
-from shapewise.machine.profile import Profile, shipped_profile
-from shapewise.machine.target import find_target, target_of
+from shapewise.machine.profile import Profile
+from shapewise.machine.target import TARGETS, find_target, target_of
 from shapewise.source import new_context
 from shapewise.source.parser import parse_module
 from shapewise.source.text import load_text, path_or_stdin
@@ -68,7 +68,7 @@ def _block(explanation: Explanation, everything: bool) -> str:
 
 
 def _profile_text(profile: Profile) -> str:
-    is_shipped = profile is shipped_profile()
+    is_shipped = profile is TARGETS[profile.target].profile
     return f"the shipped profile, measured on {profile.cpu}" if is_shipped else f"the profile {profile.name}"
 
 

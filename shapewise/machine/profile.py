@@ -76,8 +76,8 @@ class Profile:
 
 
 @cache
-def shipped_profile() -> Profile:
-    fields = json.loads((Path(__file__).parent / "profiles" / "default.json").read_bytes())
+def shipped_profile(name: str) -> Profile:
+    fields = json.loads((Path(__file__).parent / "profiles" / f"{name}.json").read_bytes())
     return Profile("shipped", **fields | {"rates": Rates(**fields["rates"])})
 
 
@@ -87,18 +87,17 @@ def own_profile_path() -> Path:
     )
 
 
-def own_profile(target_name: str) -> Profile:
+def own_profile(target_name: str, shipped: Profile) -> Profile:
     """The one that `shapewise calibrate` saved, if it suits this machine, or else the shipped one."""
     try:
         status = (path := own_profile_path()).stat()
     except OSError:
-        return shipped_profile()
-    return _read(path, target_name, status.st_mtime_ns, status.st_size)
+        return shipped
+    return _read(path, target_name, shipped, status.st_mtime_ns, status.st_size)
 
 
 @lru_cache(4)
-def _read(path: Path, target_name: str, modified: int, size: int) -> Profile:
-    shipped = shipped_profile()
+def _read(path: Path, target_name: str, shipped: Profile, modified: int, size: int) -> Profile:
     try:
         if size > _MAX_BYTES or not path.is_file():
             raise ValueError("it is no profile")

@@ -33,7 +33,7 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
-    profile: Profile = field(default_factory=shipped_profile, repr=False, compare=False)
+    profile: Profile = field(default=shipped_profile("avx2"), repr=False, compare=False)
     is_host: bool = field(default=False, repr=False, compare=False)
     """Whether the cores, the caches and the profile are this machine's, and not nominal."""
 
@@ -67,13 +67,14 @@ class Target:
 
 _AVX2 = ("sse2", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_WIDE = shipped_profile("avx512")
 
 # Best first within an architecture.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", 16, 32, "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
-        Target("avx512-novnni", 16, 32, "x86_64", "x86-64-v4", _AVX512),
+        Target("avx512", 16, 32, "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni"), profile=_WIDE),
+        Target("avx512-novnni", 16, 32, "x86_64", "x86-64-v4", _AVX512, profile=_WIDE),
         Target("avx-vnni", 8, 16, "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
         Target("avx2", 8, 16, "x86_64", "x86-64-v3", _AVX2),
         Target("x86-64", 4, 16, "x86_64", "x86-64", ("sse2",)),
@@ -102,7 +103,8 @@ def find_target(name: str = "host", cores: int | None = None) -> Target:
     if name != "host":
         return replace(TARGETS[_ALIASES.get(name, name)], cores=cores or NOMINAL_CORES)
     target = replace(TARGETS[runnable_targets()[0]], **host.cache_sizes())  # type: ignore[arg-type]
-    return replace(target, cores=host.usable_threads(cores), profile=own_profile(target.name), is_host=True)
+    profile = own_profile(target.name, target.profile)
+    return replace(target, cores=host.usable_threads(cores), profile=profile, is_host=True)
 
 
 def target_of(module: ModuleOp, cores: int | None = None) -> Target:

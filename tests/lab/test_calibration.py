@@ -13,10 +13,10 @@ from shapewise.lab.calibration.races import fitting_cases
 from shapewise.lowering.kernels.families import family_for
 from shapewise.machine import host
 from shapewise.machine.profile import UNITS, shipped_profile
-from shapewise.machine.target import find_target
+from shapewise.machine.target import TARGETS, find_target
 from shapewise.passes.plan import plan_module
 
-SHIPPED = shipped_profile()
+SHIPPED = shipped_profile("avx2")
 TINY = example("tiny_mha")
 
 
@@ -40,8 +40,11 @@ def explained(*options):
     return json.loads(out), err
 
 
-def test_the_shipped_profile_prices_every_unit():
-    assert SHIPPED.nanoseconds.keys() == UNITS.keys()
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_each_target_has_a_shipped_profile_that_prices_every_unit(target):
+    assert target.profile.nanoseconds.keys() == UNITS.keys()
+    assert target.profile.prefetch.keys() == SHIPPED.prefetch.keys()
+    assert (TARGETS[target.profile.target].lanes == 16) == (target.lanes == 16)
 
 
 def test_a_fit_finds_the_prices_of_another_machine():
