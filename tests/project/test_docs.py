@@ -4,7 +4,6 @@
 line before a block changes that:
 
     <!-- test: skip -->     it is not run
-    <!-- test: slow -->     it is run only with the slow tests
     <!-- test: fails -->    it must end with status 1, or raise ShapewiseError
     <!-- file: NAME -->     it is saved under that name, for the blocks after it
 """
@@ -54,22 +53,16 @@ def blocks_of(page):
     return [Block(*parts) for parts in FENCE.findall(page.read_text())]
 
 
-def cases():
-    for page in PAGES:
-        yield pytest.param(page, {"skip", "slow"}, id=page.name)
-        if any(block.mark == "slow" for block in blocks_of(page)):
-            yield pytest.param(page, {"skip"}, id=f"{page.name}-whole", marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("page", "left_out"), list(cases()))
-def test_blocks_run(tmp_path, page, left_out):
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_blocks_run(tmp_path, page):
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     place = {"cwd": tmp_path, "env": os.environ | {"PATH": path_with_our_commands()}, "text": True}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", PYTHON_SESSION], **pipes, **place) as python:
         for mark, file, language, code in blocks_of(page):
-            assert mark in ("", "skip", "slow", "fails")
-            if mark in left_out:
+            assert mark in ("", "skip", "fails")
+            if mark == "skip":
                 continue
             if file:
                 (tmp_path / file).write_text(code)
