@@ -138,7 +138,8 @@ def _judge(figures: dict[str, Figures]) -> Iterator[str]:
         for name in Figures._fields[:2]:
             ratio = getattr(ours, name) / max(getattr(peer, name) for peer in peers)
             print(f"{width} {name}: {ratio:.2f} times the fastest peer; target {getattr(target, name)}")
-            yield from [f"{width} {name}"] * (ratio < getattr(target, name))
+            if ratio < getattr(target, name):
+                yield f"{width} {name}"
         yield from (f"{width} {n}" for n in Figures._fields[2:] if getattr(ours, n) > getattr(target, n))
 
 
@@ -170,8 +171,10 @@ def large(args: argparse.Namespace) -> Iterator[str]:
             rounds = [(ours(_steps, LARGE_STEPS), theirs(_steps, LARGE_STEPS)) for _ in range(args.rounds)]
             (our, their), ratio = map(median, zip(*rounds)), median(a / b for a, b in rounds)
             print(f"| {depth:,} | {our:.1f} | {their:.1f} | {ratio:.2f} | {spare:.0f} |", flush=True)
-            yield from [f"decoding after {depth}"] * (ratio < LARGE_RATIO)
-            yield from [f"memory after {depth}"] * (spare > LARGE_SPARE_MEGABYTES)
+            if ratio < LARGE_RATIO:
+                yield f"decoding after {depth}"
+            if spare > LARGE_SPARE_MEGABYTES:
+                yield f"memory after {depth}"
 
 
 def start(args: argparse.Namespace) -> Iterator[str]:
@@ -197,7 +200,8 @@ def start(args: argparse.Namespace) -> Iterator[str]:
                 seconds = time.perf_counter() - began
                 process.stdout.read()
             print(f"First token, {state}: {seconds:.1f} s; target {most}")
-            yield from [f"first token, {state}"] * (seconds > most)
+            if seconds > most:
+                yield f"first token, {state}"
 
 
 def main() -> int:
