@@ -152,23 +152,26 @@ class PackedWeights:
 
         return code
 
-    def stream(self, column: Size, k: Size, count: int, ahead: int = 0, level: int = 1) -> None:
-        """Prefetch the values of `count` inputs of a panel, `ahead` bytes after those of input k."""
+    def stream(self, column: Size, k: Size, count: int, ahead: int = 0) -> None:
+        """Prefetch the values of `count` inputs of a panel, `ahead` bytes after those of input k.
+
+        They stop at L2, which can wait for many more lines at once than L1 can.
+        """
         values = self.stored.values[column // self.width, 0]
         rate, size = self.format.bytes_per_weight * self.width, values.element.size
         for at in range(0, ceil(rate * count), CACHE_LINE):
-            values.prefetch(_times(k, rate / size) + (ahead + at) // size, level)
+            values.prefetch(_times(k, rate / size) + (ahead + at) // size, level=2)
 
-    def stream_factors(self, column: Size, block: Size, ahead: int = 0, level: int = 1) -> None:
+    def stream_factors(self, column: Size, block: Size, ahead: int = 0) -> None:
         """Prefetch those that are not among the values: of the block whose values are `ahead` bytes on."""
         for factors in filter(None, (self.stored.scales, self.stored.zero_points)):
             later = ceil(ahead / (self.format.bytes_per_weight * self.width * self.layout.block))
-            factors[column // self.width, block + later].prefetch(0, level)
+            factors[column // self.width, block + later].prefetch(0, level=2)
 
     def prefetch(self, column: Size, k: Size, step: Size, offset: int) -> None:
         """As that of `DenseWeights`."""
         if offset % max(1, CACHE_LINE // (self.format.bytes_per_weight * self.width)) == 0:
-            self.stream(column, k + offset, 1, level=2)
+            self.stream(column, k + offset, 1)
 
     def stage(self, b: Builder, column: Size, start: Size, depth: Size, panel: View) -> None:
         """Write the dequantized f32 panel [depth, width] that starts at (column, start)."""

@@ -36,9 +36,7 @@ def prefetch_next_factors(b: Builder, weights: Weights, block: Block) -> None:
     """Scales lie apart from their weights, and decoding would begin by waiting for them."""
     if isinstance(weights, PackedWeights) and weights.layout.group:
         with b.loop(0, block.depth, weights.layout.block) as first:
-            weights.stream_factors(
-                block.next_column, (block.next_start + first) // weights.layout.block, level=2
-            )
+            weights.stream_factors(block.next_column, (block.next_start + first) // weights.layout.block)
 
 
 class Blocked(Staging[Weights]):
@@ -125,7 +123,9 @@ class Dotted(Multiplier[DenseWeights]):
     def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
         height = min(plan.tile_rows, MAX_DIRECT_ROWS)
         width = min(MOST_STREAMS, dot_columns(target, height))
-        return Tiling(plan.block_rows, height, width, operands.runs(RUNS_PER_STREAM, target), pieces=width)
+        # Each lane sums only its share, so rounding allows longer streams here.
+        depth_step = operands.runs(RUNS_PER_STREAM * target.lanes // 4, target)
+        return Tiling(plan.block_rows, height, width, depth_step, pieces=width)
 
     @staticmethod
     def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
@@ -140,7 +140,8 @@ class Dotted(Multiplier[DenseWeights]):
         ]
 
         def prefetch(i: int, at: Size) -> None:
-            rows[i].prefetch(at + self.bytes_ahead // rows[i].element.size)
+            # Only into L2: rows that lie a power of two apart would evict each other from L1.
+            rows[i].prefetch(at + self.bytes_ahead // rows[i].element.size, level=2)
 
         for sums, part in zip(tile.sums, dot_products(self.b, tile.x, rows, block.depth, prefetch)):
             accumulate(sums.spaced(block.panels), 0, part)

@@ -245,8 +245,8 @@ class StagedInteger(Integer):
         """The first few tiles each fetch a share of each block."""
         number = block.next_start // self.size + i
         share = ceil_div(self.size, _PREFETCHING_TILES)
-        self.weights.stream(block.next_column, number * self.size + tile.number * share, share, level=2)
-        self.weights.stream_factors(block.next_column, number, level=2)
+        self.weights.stream(block.next_column, number * self.size + tile.number * share, share)
+        self.weights.stream_factors(block.next_column, number)
 
 
 def _as_shorts(quad: Vec, zero: int) -> list[Vec]:
