@@ -42,8 +42,9 @@ def columns_of(b: Builder, rows: Sequence[View], length: Size) -> Iterator[tuple
 
 
 def store_columns(b: Builder, rows: Sequence[View], length: int, column: Callable[[Size], Vec]) -> None:
-    """The inverse of `columns_of`."""
+    """The inverse of `columns_of`. Where rows repeat, the first one's lane is kept."""
     for start, count in b.tiles(length, b.lanes):
         columns = [column(start + i) for i in range(b.range(count).high)]
-        for row, vector in zip(rows, transpose(columns + columns[-1:] * (b.lanes - len(columns)))):
+        lines = transpose(columns + columns[-1:] * (b.lanes - len(columns)))
+        for row, vector in reversed(list(zip(rows, lines))):
             row.store(start, vector, count)

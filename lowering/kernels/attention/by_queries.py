@@ -205,13 +205,22 @@ class _Task:
 
     def finish(self, tile: Size, row: Size) -> None:
         b, head, size = self.b, self.head, self.heads.value_size
-        results, rows = scratch(b, "results", self.width, padded := round_up(size, b.lanes)), head.rows - row
-        with b.loop(0, b.min(self.width, rows), b.lanes) as lane:
-            scale = reciprocal(self.totals[tile].load(lane))
-            lines = [results[lane + i] for i in range(b.lanes)]
-            store_columns(
-                b, lines, padded, lambda at: self.outputs[tile, b.min(at, size - 1)].load(lane) * scale
-            )
-        with b.loop(0, b.min(self.width, rows)) as i:
+        out, rows = head.attention.out, b.min(self.width, head.rows - row)
+
+        def transpose_into(lines: Rows, length: int) -> None:
+            with b.loop(0, rows, b.lanes) as lane:
+                scale = reciprocal(self.totals[tile].load(lane))
+                some = [lines(lane + i) for i in range(b.lanes)]
+                store_columns(
+                    b, some, length, lambda at: self.outputs[tile, b.min(at, size - 1)].load(lane) * scale
+                )
+
+        if view := out.view:
+            transpose_into(lambda i: view[head.point(row + i)], size)
+            return
+        # Through scratch, so that the epilogue is emitted once and not for each lane.
+        results = scratch(b, "results", self.width, padded := round_up(size, b.lanes))
+        transpose_into(results.__getitem__, padded)
+        with b.loop(0, rows) as i:
             for at, count in vectors(b, size):
-                head.attention.out.store((*head.point(row + i), at), 3, count, results[i].load(at))
+                out.store((*head.point(row + i), at), 3, count, results[i].load(at))
