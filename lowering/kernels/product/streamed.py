@@ -64,8 +64,9 @@ class Streamed(Staging[PackedWeights]):
     def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
         weights = cover.vectors * operands.depth
         if operands.element.bits <= 8:
-            passes = max(0, cover.passes - cover.rows / _ROWS_TO_HIDE_DECODING)
-            work.add(decode=passes * weights * operands.format.decode_cost)
+            # An 8-bit float takes too many bit operations to hide.
+            hidden = 0 if operands.element.is_float else cover.rows / _ROWS_TO_HIDE_DECODING
+            work.add(decode=max(0, cover.passes - hidden) * weights * operands.format.decode_cost)
         else:
             work.add(load=cover.passes * weights)
         work.add(
