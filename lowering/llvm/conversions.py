@@ -55,10 +55,13 @@ def _from_half(w: Writer, half: Value) -> Value:
 
 
 def _from_fp8(w: Writer, byte: Value) -> Value:
-    """E4M3 is an f16 with a shorter exponent. Its NaN, all ones, carries into the missing exponent bit."""
-    half = w.binary("and", w.binary("shl", w.cast_lanes("sext", byte, "i16"), 7), 0xBF80)
-    carry = w.binary("and", w.binary("add", half, 0x80), 0x4000)
-    return w.binary("fmul", _from_half(w, w.binary("or", half, carry)), 256.0)
+    """E4M3 is an f16 with a shorter exponent. Its NaN, all ones, carries into the missing exponent bit.
+
+    That bit starts as a copy of the sign, which the xor clears.
+    """
+    half = w.binary("shl", w.cast_lanes("sext", byte, "i16"), 7)
+    carried = w.binary("and", w.binary("add", half, 0x80), 0x4000)
+    return w.binary("fmul", _from_half(w, w.binary("xor", half, carried)), 256.0)
 
 
 def _round_off(w: Writer, bits: Value, dropped: int) -> Value:
