@@ -1,6 +1,6 @@
 """LLVM for each op that may stand inside a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from xdsl.dialects import arith, scf
@@ -97,6 +97,7 @@ class Emitter(Writer):
 
     def loop(self, body: Block, start: Value, stop: Value, step: Value, *initial: Value) -> list[Value]:
         with self.either(self.compare("icmp slt", start, stop), is_likely=True) as branches:
+            self.make_room_for(initial)
             before, header = self.block, self.fresh("loop")
             self.do(f"br label %{header}")
             self.start(header)
@@ -115,6 +116,15 @@ class Emitter(Writer):
             branches.give(*carried)
             branches.give(*initial)
         return branches.results
+
+    def make_room_for(self, sums: Sequence[Value]) -> None:
+        """Empty x86's 16 vector registers before a fresh tile of sums that needs nearly all of them.
+
+        LLVM may otherwise keep another loop's constants there, and spill the sums at every step.
+        """
+        if self.target.registers == 16 and len(sums) >= 12 and len(set(sums)) == 1:
+            clobbered = ",".join(f"~{{xmm{number}}}" for number in range(self.target.registers))
+            self.do(f'call void asm sideeffect "", "{clobbered}"()')
 
     def address(self, op: simd.AccessOp) -> tuple[str, Value]:
         """The type of the buffer's elements, and the pointer to the first one accessed."""
