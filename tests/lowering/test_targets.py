@@ -7,14 +7,14 @@ from random import Random
 
 import numpy as np
 import pytest
-from front_door import one_op
+from front_door import one_op, shapewise
 from random_cases import KINDS
 from support import FP8, plan, run_checked, values
 from weight_formats import check_kernel
 
 import shapewise as sw
-from shapewise.cli.main import main
 from shapewise.dialects.elements import ELEMENTS
+from shapewise.lab import grids
 from shapewise.lowering.llvm.manifest import ALIGNMENT, ARENA_BYTES, SCRATCH, THREAD_LIMIT
 from shapewise.lowering.llvm.module import emit_module
 from shapewise.machine.target import TARGETS, runnable_targets
@@ -208,25 +208,21 @@ def test_fp8_experts(target):
     check(target, "grouped_matmul", "9x20xf32", attributes, given, **types, group_ids="9xi32")
 
 
-def fp8_experts(experts, rows, n, k):
-    types = {"x": f"{rows}x{k}xf32", "w": f"{experts}x{n}x{k}xf8E4M3FN", "group_ids": f"{rows}xi32"}
-    attributes = f"block_shape = array<i64: {min(n, 128)}, {min(k, 128)}>"
-    scales = f"{experts}x{-(-n // 128)}x{-(-k // 128)}xf32"
-    return one_op("grouped_matmul", f"{rows}x{n}xf32", attributes, **types, scales=scales)
-
-
 @pytest.mark.parametrize("target", runnable_targets())
 def test_every_fp8_value(target):
     w = np.arange(256, dtype=np.uint8).view(FP8).reshape(1, 256, 1)
     ones = {"x": np.ones((1, 1), np.float32), "scales": np.ones((1, 2, 1), np.float32)}
-    result = sw.compile(fp8_experts(1, 1, 256, 1), target=target)(w=w, group_ids=np.int32([0]), **ones)
+    sample = grids.experts(experts=1, rows=1, n=256, k=1, weights="f8E4M3FN")
+    result = sw.compile(sample.text, target=target)(w=w, **sample.inputs, **ones)
     np.testing.assert_array_equal(result.ravel(), w.astype(np.float32).ravel())
 
 
-def test_constants_for_decoding_do_not_push_a_tile_out_of_the_registers(tmp_path, capsys):
-    (path := tmp_path / "experts.mlir").write_text(fp8_experts(4, 1000, 512, 256))
-    assert main(["opt", str(path), "-p", "sw-pipeline", "-t", "asm", "--target", "avx2"]) == 0
-    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", capsys.readouterr().out, re.MULTILINE)
+def test_constants_for_decoding_do_not_push_a_tile_out_of_the_registers(tmp_path):
+    sample = grids.experts(experts=4, rows=1000, n=512, k=256, weights="f8E4M3FN")
+    (path := tmp_path / "experts.mlir").write_text(sample.text)
+    done = shapewise("opt", path, "-p", "sw-pipeline", "-t", "asm", "--target", "avx2")
+    assert done.status == 0
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", done.out, re.MULTILINE)
     tile = max((body for _, body in loops), key=lambda body: body.count("vfmadd"))
     assert tile.count("vfmadd") >= 48 and tile.count("(%rsp)") < 12
 
