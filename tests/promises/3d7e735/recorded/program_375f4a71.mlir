@@ -1,0 +1,25 @@
+// Recorded under the policy "policy.py".
+builtin.module {
+  func.func @main(%x: tensor<?x64xf32> {sw.example = array<i64: 33, 64>}, %w.gain: tensor<64xf32>, %w.gate: tensor<96x64xf32>, %w.up: tensor<96x64xf32>, %w.down: tensor<96x64xf32>) -> tensor<?x64xf32> {
+    %0 = sw.elementwise %x, %x {kind = "mul"} : (tensor<?x64xf32>, tensor<?x64xf32>) -> tensor<?x64xf32> loc("program.py":24:22)
+    %1 = sw.reduce %0 {kind = "sum"} : (tensor<?x64xf32>) -> tensor<?x1xf32> loc("program.py":24:21)
+    %2 = arith.constant 6.400000e+01 : f32 loc("program.py":24:21)
+    %3 = sw.elementwise %1, %2 {kind = "div"} : (tensor<?x1xf32>, f32) -> tensor<?x1xf32> loc("program.py":24:21)
+    %4 = arith.constant 1.000000e-05 : f32 loc("program.py":24:21)
+    %5 = sw.elementwise %3, %4 {kind = "add"} : (tensor<?x1xf32>, f32) -> tensor<?x1xf32> loc("program.py":24:21)
+    %6 = sw.elementwise %5 {kind = "sqrt"} : (tensor<?x1xf32>) -> tensor<?x1xf32> loc("program.py":24:13)
+    %7 = sw.elementwise %x, %6 {kind = "div"} : (tensor<?x64xf32>, tensor<?x1xf32>) -> tensor<?x64xf32> loc("program.py":24:9)
+    %8 = sw.elementwise %7, %w.gain {kind = "mul"} : (tensor<?x64xf32>, tensor<64xf32>) -> tensor<?x64xf32> loc("program.py":24:9)
+    %9 = sw.matmul %8, %w.gate {transpose_b} : (tensor<?x64xf32>, tensor<96x64xf32>) -> tensor<?x96xf32> loc("program.py":25:12)
+    %10 = sw.elementwise %9 {kind = "neg"} : (tensor<?x96xf32>) -> tensor<?x96xf32> loc("program.py":26:36)
+    %11 = sw.elementwise %10 {kind = "exp"} : (tensor<?x96xf32>) -> tensor<?x96xf32> loc("program.py":26:29)
+    %12 = arith.constant 1.000000e+00 : f32 loc("program.py":26:25)
+    %13 = sw.elementwise %12, %11 {kind = "add"} : (f32, tensor<?x96xf32>) -> tensor<?x96xf32> loc("program.py":26:25)
+    %14 = sw.elementwise %9, %13 {kind = "div"} : (tensor<?x96xf32>, tensor<?x96xf32>) -> tensor<?x96xf32> loc("program.py":26:17)
+    %15 = sw.matmul %8, %w.up {transpose_b} : (tensor<?x64xf32>, tensor<96x64xf32>) -> tensor<?x96xf32> loc("program.py":26:47)
+    %16 = sw.elementwise %14, %15 {kind = "mul"} : (tensor<?x96xf32>, tensor<?x96xf32>) -> tensor<?x96xf32> loc("program.py":26:17)
+    %17 = sw.matmul %16, %w.down : (tensor<?x96xf32>, tensor<96x64xf32>) -> tensor<?x64xf32> loc("program.py":26:16)
+    %18 = sw.elementwise %x, %17 {kind = "add"} : (tensor<?x64xf32>, tensor<?x64xf32>) -> tensor<?x64xf32> loc("program.py":26:12)
+    func.return %18 : tensor<?x64xf32> loc("program.py":23:1)
+  } loc("program.py":23:1)
+}
