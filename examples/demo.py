@@ -10,9 +10,9 @@ import numpy as np
 import shapewise as sw
 from shapewise.lab.checking import check, named_outputs
 from shapewise.lab.samples import make_inputs, with_own_caches
+from shapewise.mlir import new_context, read_module
 from shapewise.passes.pipeline import PipelinePass
 from shapewise.passes.plan import plan_module
-from shapewise.source import new_context, read_module
 
 HERE = Path(__file__).parent
 verdicts = []

@@ -4,7 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shapewise.api.functions import (
+    from shapewise.dialects.errors import ShapewiseError
+    from shapewise.lowering.kernels.problem import Problem
+    from shapewise.machine.target import Target
+    from shapewise.mlir.compile import compile
+    from shapewise.passes.planning.candidates import Candidate
+    from shapewise.passes.planning.policies import set_policy
+    from shapewise.runtime.calls.program import Program
+    from shapewise.runtime.calls.recording import record
+    from shapewise.runtime.calls.settings import set_num_threads
+    from shapewise.tracing.functions import (
         attention,
         cached_attention,
         gelu,
@@ -16,16 +25,8 @@ if TYPE_CHECKING:
         silu,
         softmax,
     )
-    from shapewise.api.jit import jit
-    from shapewise.api.packing import PackedWeights, pack_weights
-    from shapewise.api.program import Program, compile
-    from shapewise.dialects.errors import ShapewiseError
-    from shapewise.execution.recording import record
-    from shapewise.execution.settings import set_num_threads
-    from shapewise.lowering.kernels.problem import Problem
-    from shapewise.machine.target import Target
-    from shapewise.passes.planning.candidates import Candidate
-    from shapewise.passes.planning.policies import set_policy
+    from shapewise.tracing.jit import jit
+    from shapewise.tracing.packing import PackedWeights, pack_weights
 
 __all__ = [
     "Candidate",
@@ -56,12 +57,13 @@ _HOMES = (
     "machine.target",
     "passes.planning.candidates",
     "passes.planning.policies",
-    "execution.settings",
-    "api.program",
-    "api.functions",
-    "api.packing",
-    "api.jit",
-    "execution.recording",
+    "runtime.calls.settings",
+    "runtime.calls.program",
+    "tracing.functions",
+    "tracing.packing",
+    "tracing.jit",
+    "runtime.calls.recording",
+    "mlir.compile",
 )
 
 

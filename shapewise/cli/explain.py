@@ -13,14 +13,14 @@ from xdsl.dialects.builtin import ModuleOp
 from shapewise.cli import options, passes
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Shape
-from shapewise.execution.reading import read_program
 from shapewise.lab.explanation import Explanation, explain, widening_text
 from shapewise.lab.samples import solve_inputs
 from shapewise.machine.profile import Profile
 from shapewise.machine.target import TARGETS, find_target, target_of
-from shapewise.source import new_context
-from shapewise.source.parser import parse_module
-from shapewise.source.text import load_text, path_or_stdin
+from shapewise.mlir import new_context
+from shapewise.mlir.compile import read_program
+from shapewise.mlir.parser import parse_module
+from shapewise.mlir.text import load_text, path_or_stdin
 
 _INDENT = 14
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from shapewise.cli import options
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import arguments_of, entry_function
-from shapewise.execution.export import export
-from shapewise.execution.reading import read_program
 from shapewise.lab.samples.inputs import solve_inputs
-from shapewise.source.text import path_or_stdin
+from shapewise.mlir.compile import read_program
+from shapewise.mlir.text import path_or_stdin
+from shapewise.runtime.export import export
 from shapewise.storage.arrays import converted, load_arrays
 from shapewise.storage.files import write_atomically
 

@@ -18,12 +18,13 @@ from shapewise.cli.main import describe
 from shapewise.cli.passes import add_arguments as add_passes
 from shapewise.cli.passes import apply_pass, chosen_passes, failing_as
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
+from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import LOOPS, tensor_functions
 from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, record_target, target_of
-from shapewise.source import new_context, print_module, verify_program
-from shapewise.source.parser import parse_module
-from shapewise.source.text import load_text, path_or_stdin
-from shapewise.source.verifier import verify_ops
+from shapewise.mlir import new_context, verify_program
+from shapewise.mlir.parser import parse_module
+from shapewise.mlir.text import load_text, path_or_stdin
+from shapewise.mlir.verifier import verify_ops
 from shapewise.storage.files import write_atomically
 from shapewise.universe import FROM_LINALG, PASSES
 

@@ -16,9 +16,9 @@ from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError, ShrinkException
 
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
-from shapewise.source import new_context, verify_program
-from shapewise.source.arguments import following_arguments
-from shapewise.source.verifier import verify_ops
+from shapewise.mlir import new_context, verify_program
+from shapewise.mlir.arguments import following_arguments
+from shapewise.mlir.verifier import verify_ops
 from shapewise.universe import PASSES, UNIVERSE
 
 Passes = Mapping[str, Callable[[], type[ModulePass]]]

@@ -15,12 +15,12 @@ from shapewise.cli import options, passes
 from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import LOOPS, Argument, arguments_of, entry_function
-from shapewise.execution.reading import read_program
 from shapewise.lab import checking
 from shapewise.lab.samples import make_inputs, with_own_caches
+from shapewise.mlir import new_context
+from shapewise.mlir.compile import read_program
+from shapewise.mlir.text import path_or_stdin
 from shapewise.runtime.reference.blocks import tiles
-from shapewise.source import new_context
-from shapewise.source.text import path_or_stdin
 from shapewise.storage import arrays as array_files
 from shapewise.storage.files import write_atomically
 

@@ -12,8 +12,9 @@ from front_door import command_line, example, one_op, path_with_our_commands, sh
 
 from shapewise.cli import run
 from shapewise.cli.main import COMMANDS
+from shapewise.dialects.printer import print_module
 from shapewise.lab import checking
-from shapewise.source import print_module, read_module
+from shapewise.mlir import read_module
 
 TINY, DECODE, SCALES = map(example, ("tiny_mha", "masked_mha_decode", "grouped_scales"))
 PRODUCT = one_op("matmul", "?x2xf32", a="?x3xf32", b="3x2xf32")

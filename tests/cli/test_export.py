@@ -10,7 +10,7 @@ from front_door import EXAMPLES, example, one_op, shapewise
 from support import assert_right, values
 
 import shapewise as sw
-from shapewise.source import read_module
+from shapewise.mlir import read_module
 
 FLAGS = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-I."]
 THREADED = {"policy": "fused", "threads": 3}

@@ -9,9 +9,9 @@ import shapewise as sw
 from shapewise.dialects import simd
 from shapewise.lowering.kernels.families import family_for
 from shapewise.machine.target import find_target
+from shapewise.mlir import read_module
 from shapewise.passes.plan import plan_module
 from shapewise.runtime import checked
-from shapewise.source import read_module
 
 
 def multiply_adds(text, target="avx2", op=simd.FmaOp, **inputs):

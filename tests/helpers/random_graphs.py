@@ -5,9 +5,9 @@ import random
 import numpy as np
 from support import BF16, values
 
+from shapewise.dialects.printer import print_module
 from shapewise.dialects.products import QMatmulOp
 from shapewise.graph import Graph, Size, attention, layers
-from shapewise.source import print_module
 
 SIZES = (1, 2, 3, 5, 8, 17, 33)
 DYNAMIC_SIZES = (0, 1, 2, 7, 19)

@@ -137,7 +137,7 @@ def against_guard(array, end, writable=False):
 
 def python_command(code):
     """A new interpreter that can import the tests and their helpers, and shows where it crashed."""
-    folders = [str(path.parent) for path in Path(__file__).parents[1].glob("*/*.py")]
+    folders = [str(path.parent) for path in Path(__file__).parents[1].glob("*/**/*.py")]
     preamble = f"import sys; sys.path[:0] = {sorted(set(folders))!r}\n"
     return [sys.executable, "-X", "faulthandler", "-c", preamble + textwrap.dedent(code)]
 

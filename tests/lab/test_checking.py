@@ -10,7 +10,7 @@ import shapewise as sw
 from shapewise.dialects.elements import ELEMENTS
 from shapewise.lab.checking import Reference, check_against
 from shapewise.lab.samples import make_inputs
-from shapewise.source import read_module
+from shapewise.mlir import read_module
 
 INT8 = 'group_size = 64, activations = "int8", ' + plan("direct", tile_rows=4, block_rows=4, block_columns=64)
 

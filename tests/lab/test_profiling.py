@@ -10,7 +10,7 @@ from front_door import example, one_op, shapewise
 import shapewise as sw
 from shapewise.lab.profiling import profile
 from shapewise.lab.samples import make_inputs
-from shapewise.source import read_module
+from shapewise.mlir import read_module
 
 SQUARE = "tensor<8x8xf32>"
 

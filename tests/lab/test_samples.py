@@ -8,8 +8,8 @@ import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import entry_function
 from shapewise.lab.samples import make_inputs
+from shapewise.mlir import read_module
 from shapewise.runtime.reference import evaluate
-from shapewise.source import read_module
 
 DYNAMIC_DECODE = one_op(
     "cached_attention",

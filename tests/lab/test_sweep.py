@@ -16,13 +16,14 @@ from front_door import example, one_op, shapewise
 
 import shapewise as sw
 from shapewise.cli.main import main
+from shapewise.dialects.printer import print_module
 from shapewise.lab import grids, sweep, trial
 from shapewise.lab.calibration.races import fitting_cases
 from shapewise.lab.cases import file_cases, grid_cases
 from shapewise.lab.timing import race, rounds
+from shapewise.mlir import read_module
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.policies import load_policy
-from shapewise.source import print_module, read_module
 
 ROOT = Path(__file__).parents[2]
 GRID = ["--grid", "attention", "heads=1", "head_size=2", "length=2,3"]

@@ -12,8 +12,8 @@ from front_door import one_op
 from support import EXECUTORS, plan, run_checked, values
 
 import shapewise as sw
+from shapewise.mlir import read_module
 from shapewise.passes.plan import plan_module
-from shapewise.source import read_module
 
 ATTENTION_PLANS = {
     "queries": plan("queries", threads=2, tile_rows=8, block_rows=16, block_columns=32),

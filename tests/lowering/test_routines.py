@@ -9,13 +9,13 @@ from built_loops import built, every_way, run_built
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 
 import shapewise as sw
+from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import entry_function
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.views import View
 from shapewise.machine.target import find_target
 from shapewise.passes.widen_indices import widen
 from shapewise.runtime.codegen import llvm_text, native_code
-from shapewise.source import print_module
 
 
 def at_line(b, line):

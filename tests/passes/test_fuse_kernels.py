@@ -9,9 +9,9 @@ from support import EXECUTORS, values
 import shapewise as sw
 from shapewise.dialects import simd
 from shapewise.dialects.fusion import FusionOp
+from shapewise.mlir import new_context, read_module
 from shapewise.passes.fuse_kernels import fuse_module
 from shapewise.passes.pipeline import PipelinePass
-from shapewise.source import new_context, read_module
 
 
 def mlp(x, gain, gate, up, down):

@@ -9,14 +9,15 @@ import pytest
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.plan import Plan, PlanAttr
+from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import entry_function, infer_shapes
+from shapewise.mlir import new_context, read_module
 from shapewise.passes.decompose import DecomposePass
 from shapewise.passes.fuse import FusePass
 from shapewise.passes.groups import AttentionGroup
 from shapewise.passes.pad_heads import PadHeadsPass
 from shapewise.passes.patterns import find_groups
 from shapewise.runtime.reference import evaluate
-from shapewise.source import new_context, print_module, read_module
 
 
 def tensor(shape):

@@ -12,9 +12,9 @@ import shapewise as sw
 from shapewise.cli.main import main
 from shapewise.lab import grids
 from shapewise.machine.target import find_target
+from shapewise.mlir import read_module
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.table import Table
-from shapewise.source import read_module
 
 POLICIES = Path(__file__).parents[2] / "examples" / "policies"
 FORMAT_1 = (Path(__file__).parent / "data" / "table_format_1.json").read_text()

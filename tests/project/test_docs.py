@@ -18,7 +18,7 @@ from typing import NamedTuple
 import pytest
 from front_door import EXAMPLES, ROOT, path_with_our_commands
 
-from shapewise.source import read_module
+from shapewise.mlir import read_module
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(

@@ -10,8 +10,8 @@ from front_door import EXAMPLES, SMALL_EXAMPLES, command_line, example, shapewis
 
 from shapewise.lab.checking import check
 from shapewise.lab.samples import make_inputs
+from shapewise.mlir import read_module
 from shapewise.passes.pipeline import PipelinePass
-from shapewise.source import read_module
 from shapewise.storage.arrays import load_arrays, save_arrays
 
 POLICIES = ["default", "fused", "unfused"]

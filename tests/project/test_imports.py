@@ -8,10 +8,11 @@ import tomllib
 
 from front_door import ROOT, example
 
-TOP_LEVEL = ("dialects", "passes", "lowering", "runtime")
+TOP_LEVEL = ("frontends", "graph", "dialects", "passes", "lowering", "runtime", "lab")
+FRONT_ENDS = [path.name for path in (ROOT / "frontends").iterdir()]
 LAYERS = [
-    *("dialects", "machine", "storage", "lowering", "passes", "runtime", "source", "graph", "linalg"),
-    *("execution", "api", "onnx", "torch", "models", "lab", "universe", "cli"),
+    *("dialects", "machine", "storage", "lowering", "passes", "runtime", "graph", "frontends"),
+    *("lab", "universe", "cli"),
 ]
 """Each may import only those before it."""
 EXTRAS = {"torch", "transformers", "onnx", "onnxruntime", "matplotlib"}
@@ -33,7 +34,12 @@ def imports_of(path):
 
 def module_name(path):
     parts = path.relative_to(ROOT).with_suffix("").parts
-    return ".".join(("shapewise", *parts[parts[0] == "shapewise" :])).removesuffix(".__init__")
+    return ".".join(("shapewise", *parts[parts[0] in ("shapewise", "frontends") :])).removesuffix(".__init__")
+
+
+def layer_of(name):
+    package = name.split(".")[1]
+    return LAYERS.index("frontends" if package in FRONT_ENDS else package)
 
 
 MODULES = {module_name(path): path for top in (*TOP_LEVEL, "shapewise") for path in sources(top)}
@@ -50,9 +56,8 @@ def modules_used_by(name):
 
 def test_no_layer_imports_one_above_it():
     for name in MODULES.keys() - {"shapewise", "shapewise.__main__"}:
-        own = LAYERS.index(name.split(".")[1])
         for used in modules_used_by(name):
-            assert LAYERS.index(used.split(".")[1]) <= own, f"{name} imports {used}"
+            assert layer_of(used) <= layer_of(name), f"{name} imports {used}"
 
 
 def test_there_is_no_import_circle():
@@ -74,10 +79,7 @@ def test_the_reference_shares_no_code_with_the_compiler():
 
 def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {
-        path.parent.relative_to(ROOT).parts for top in (*TOP_LEVEL, "shapewise") for path in sources(top)
-    }
-    assert set(listed) == {".".join(("shapewise", *parts[parts[0] == "shapewise" :])) for parts in folders}
+    assert set(listed) == {module_name(path.with_name("__init__.py")) for path in MODULES.values()}
 
 
 def test_running_a_program_imports_no_extra():
@@ -87,5 +89,5 @@ def test_running_a_program_imports_no_extra():
         "print(*sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "shapewise.source" in done.stdout.split()
+    assert "shapewise.mlir" in done.stdout.split()
     assert not EXTRAS & set(done.stdout.split())

@@ -232,9 +232,9 @@ def test_temporaries_and_copies_that_cannot_fit_are_refused():
 def test_a_thousand_decode_steps_compile_four_times_at_most(tmp_path, monkeypatch, cached):
     sw.matmul(A, B)  # the thread pool has an entry too
     monkeypatch.setenv("SHAPEWISE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("shapewise.api.functions._launches", {})
-    monkeypatch.setattr("shapewise.api.plain._programs", {})
-    monkeypatch.setattr("shapewise.api.plain._seen", {})
+    monkeypatch.setattr("shapewise.tracing.functions._launches", {})
+    monkeypatch.setattr("shapewise.tracing.plain._programs", {})
+    monkeypatch.setattr("shapewise.tracing.plain._seen", {})
     q, (keys, new) = values((1, 2, 1, 64)), values((2, 1000, 1, 2, 64))
     for step in range(1000):
         if cached:

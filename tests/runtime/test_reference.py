@@ -12,8 +12,8 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import entry_function
 from shapewise.lab.checking import check
 from shapewise.lab.samples import make_inputs
+from shapewise.mlir import read_module
 from shapewise.runtime.reference import blocks, evaluate
-from shapewise.source import read_module
 
 
 @pytest.fixture(params=[7, blocks.BLOCK], ids=["tiny blocks", "whole"])

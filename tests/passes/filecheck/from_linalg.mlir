@@ -1,6 +1,6 @@
-// RUN: shapewise-opt %S/../../linalg/cases/attention.mlir -p 'sw-from-linalg,sw-plan{policy=fused},sw-fuse' | filecheck %s --check-prefix=ATTENTION
-// RUN: shapewise-opt %S/../../linalg/cases/dequantized.mlir -p sw-from-linalg | filecheck %s --check-prefix=QUANTIZED
-// RUN: shapewise-opt %S/../../linalg/cases/encoder_mlp.mlir -p 'sw-from-linalg,sw-fuse-kernels{policy=fused}' | filecheck %s --check-prefix=MLP
+// RUN: shapewise-opt %S/../../frontends/linalg/cases/attention.mlir -p 'sw-from-linalg,sw-plan{policy=fused},sw-fuse' | filecheck %s --check-prefix=ATTENTION
+// RUN: shapewise-opt %S/../../frontends/linalg/cases/dequantized.mlir -p sw-from-linalg | filecheck %s --check-prefix=QUANTIZED
+// RUN: shapewise-opt %S/../../frontends/linalg/cases/encoder_mlp.mlir -p 'sw-from-linalg,sw-fuse-kernels{policy=fused}' | filecheck %s --check-prefix=MLP
 
 // ATTENTION:      func.func @main
 // ATTENTION-NEXT: sw.attention %arg0, %arg1, %arg2 mask(%arg3

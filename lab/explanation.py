@@ -1,0 +1,155 @@
+"""What the compiler decided for each op of a program, and why, as data and as text."""
+
+import linecache
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from shapewise.dialects.errors import location_of
+from shapewise.dialects.glue import LayoutOp
+from shapewise.dialects.sizes import Shape
+from shapewise.lab.units import duration
+from shapewise.machine.target import Target
+from shapewise.mlir import new_context
+from shapewise.passes.fuse_kernels import FusionDecision, fuse_module, op_name
+from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.pipeline import tensor_passes
+from shapewise.passes.plan import Decision, plan_module
+from shapewise.passes.planning.candidates import Candidate
+from shapewise.passes.planning.policies import PolicySpec, load_policy
+from shapewise.passes.widen_indices import Widening, widen
+
+_RUNNERS_UP = 4
+_WIDENINGS = 3
+
+
+@dataclass
+class Explanation:
+    decision: Decision
+    location: str
+    source: str
+    """The line that the op is on."""
+    widened: list[Widening] = field(default_factory=list)
+    fusions: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Those that end at this op, by the order in which they were decided."""
+
+    @property
+    def runners_up(self) -> list[Candidate]:
+        """Cheapest estimate first."""
+        return [c for c in self.decision.candidates if c.plan != self.decision.chosen.plan]
+
+    def as_json(self) -> dict[str, Any]:
+        problem, chosen = self.decision.problem, self.decision.chosen
+        return {
+            "op": f"sw.{problem.op}",
+            "location": self.location,
+            "source": self.source,
+            "problem": {**asdict(problem), "flops": problem.flops, "bytes": problem.bytes},
+            **_candidate_json(chosen),
+            "reason": chosen.reason,
+            "notes": list(self.decision.notes),
+            "runners_up": [_candidate_json(candidate) for candidate in self.runners_up],
+            "fusions": list(self.fusions.values()),
+            "widened": [widening._asdict() for widening in self.widened],
+        }
+
+    def lines(self, everything: bool) -> Iterator[tuple[str, str]]:
+        """Each line of the text, with its label."""
+        problem, chosen = self.decision.problem, self.decision.chosen
+        yield "source", self.source
+        yield "problem", ", ".join(f"{name} {size}" for name, size in problem.sizes.items())
+        types = "/".join(dict.fromkeys(problem.types.values()))
+        yield "", f"{types}, {problem.flops:,} FLOPs, {problem.bytes:,} bytes"
+        yield "plan", f"{chosen.plan} (estimate {duration(chosen.estimate)})"
+        yield "reason", chosen.reason
+        yield from (("note", note) for note in self.decision.notes)
+        yield "padding", f"{chosen.waste:.1%} of the arithmetic" if chosen.waste else "none"
+
+        shown = self.runners_up if everything else _unlike(self.runners_up, chosen)
+        rows = [
+            f"{duration(c.estimate):>8}  {c.plan}" + f" ({c.waste:.0%} padding)" * (c.waste >= 0.005)
+            for c in shown
+        ]
+        yield from _labelled("runners-up", rows or ["none"], len(self.runners_up) - len(shown))
+        rows = list(dict.fromkeys(map(widening_text, self.widened)))
+        count = len(rows) if everything else _WIDENINGS
+        yield from _labelled("indices", rows[:count] or ["all fit in i32"], len(rows) - count)
+
+
+def _candidate_json(candidate: Candidate) -> dict[str, Any]:
+    return {**candidate.plan.as_dict(), "estimate": candidate.estimate, "waste": candidate.waste}
+
+
+def widening_text(widening: Widening) -> str:
+    return f"widened to i64: {widening.what}, whose range is {widening.low}..{widening.high}"
+
+
+def _labelled(label: str, rows: Sequence[str], left_out: int) -> Iterator[tuple[str, str]]:
+    for number, row in enumerate([*rows, *[f"and {left_out} more (--all lists them)"] * (left_out > 0)]):
+        yield "" if number else label, row
+
+
+def _unlike(candidates: Sequence[Candidate], chosen: Candidate) -> list[Candidate]:
+    """The best of each other way to fuse, thread and align, since near twins of the plan tell little."""
+    best = {(c.fused, c.threads == 1, c.align_rows): c for c in reversed(candidates)}
+    best.pop((chosen.fused, chosen.threads == 1, chosen.align_rows), None)
+    shown = list(dict.fromkeys([*candidates[:1], *best.values(), *candidates[:_RUNNERS_UP]]))
+    return sorted(shown[: max(_RUNNERS_UP, len(best) + 1)], key=candidates.index)
+
+
+def _line(location: str) -> int:
+    return int(location.rsplit(":", 2)[1]) if location else 0
+
+
+def fusion_json(decision: FusionDecision) -> dict[str, Any]:
+    ops = [op for op in decision.ops if not isinstance(op, LayoutOp)] or decision.ops
+    return {
+        "kind": decision.kind,
+        "ops": [op_name(op) for op in ops],
+        "locations": list(dict.fromkeys(map(location_of, ops))),
+        "status": "fused" if decision.fused else "declined" if decision.fusion else "illegal",
+        "reason": decision.reason,
+        **(asdict(decision.fusion) if decision.fusion else {}),
+    }
+
+
+def _source(location: str, text: str, name: str) -> str:
+    """A traced op has the place of its Python line."""
+    file = location.rsplit(":", 2)[0]
+    if file != name:
+        return linecache.getline(file, _line(location)).strip() if file.endswith(".py") else ""
+    return "".join(["", *text.split("\n")][_line(location) :][:1]).strip()
+
+
+def explain(
+    module: ModuleOp,
+    source: tuple[str, str],
+    policy: PolicySpec,
+    threads: int | None,
+    target: Target,
+    shapes: Sequence[Shape] | None,
+) -> tuple[list[Explanation], list[Widening]]:
+    """Compiles the module in place, given its text and name. Also returns the widenings of no decision."""
+    policy = load_policy(policy, threads)
+    decisions = plan_module(module, policy, threads, target, shapes)
+    places = [location_of(decision.op) for decision in decisions]
+    explanations = [Explanation(d, at, _source(at, *source)) for d, at in zip(decisions, places)]
+
+    def owner(location: str) -> Explanation:
+        # The later ops of a group, and copies for layout ops, count with the decision before them.
+        earlier = (e for e in explanations if _line(e.location) <= _line(location))
+        return max(earlier, key=lambda e: _line(e.location), default=explanations[0])
+
+    for stage in tensor_passes():
+        stage.apply(new_context(), module)
+    by_op = {explanation.decision.op: explanation for explanation in explanations}
+    for order, fusion in enumerate(fuse_module(module, policy, threads, shapes) if explanations else ()):
+        last = fusion.ops[-1]
+        (by_op.get(last) or owner(location_of(last))).fusions[order] = fusion_json(fusion)
+    LowerToLoopsPass().apply(new_context(), module)
+    widenings = widen(module)
+    for widening in widenings if explanations else ():
+        owner(widening.location).widened.append(widening)
+    return explanations, [] if explanations else widenings

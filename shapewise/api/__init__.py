@@ -1,1 +1,0 @@
-"""What `shapewise` exports: compiled programs, traced functions and the ops."""

@@ -1,8 +1,0 @@
-"""The one graph builder, through which every front end makes IR."""
-
-# These four tell `Tensor` how to do NumPy's functions.
-from shapewise.graph import indexing, pointwise, products, reductions  # noqa: F401
-from shapewise.graph.builder import Graph, Traced
-from shapewise.graph.tensor import Size, Tensor, Weights
-
-__all__ = ["Graph", "Size", "Tensor", "Traced", "Weights"]
