@@ -22,7 +22,7 @@ from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
 Shapes = Mapping[str, Shape]
 
-BUILT_IN_POLICIES = ("default", "fused", "unfused", "invariant")
+BUILT_IN_POLICIES = ("default", "never", "fused", "unfused", "invariant")
 MAX_SIZE = 2**48
 MAX_RANK = 16
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -34,6 +36,31 @@ def location_of(op: Operation) -> str:
 
 def error_at(op: Operation, message: str) -> ShapewiseError:
     return ShapewiseError(f"{op.name}: {message}", location_of(op))
+
+
+@contextmanager
+def blaming(what: str, code: object = None, location: str = "", about: str = "") -> Iterator[None]:
+    """Code that is not ours fails with any exception. This makes it one line, which names `what`.
+
+    `code` is a user's file or function. The error stands at its last line that ran, or else at `location`.
+    """
+    try:
+        yield
+    except ShapewiseError:
+        raise
+    except (Exception, SystemExit) as error:
+        file = (
+            code if isinstance(code, str) else getattr(getattr(code, "__code__", None), "co_filename", None)
+        )
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [(frame.lineno, (frame.colno or 0) + 1) for frame in frames if frame.filename == file]
+        reason = str(error).strip().partition("\n")[0]
+        if isinstance(error, SyntaxError) and error.filename == file:
+            places, reason = [(error.lineno, error.offset or 1)], error.msg
+        raise ShapewiseError(
+            f"{what} raised {type(error).__name__}{about and f' for {about}'}: {reason}".removesuffix(": "),
+            "{}:{}:{}".format(file, *places[-1]) if places else location,
+        ) from error
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

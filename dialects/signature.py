@@ -27,7 +27,7 @@ STRIDES = "sw.strides"
 SIZES = "sw.sizes"
 """A name for each of its `?` sizes, as in "batch, length". Sizes of one name must be equal."""
 EXAMPLE = "sw.example"
-"""The shape that it had when the program was recorded. Made-up inputs take it."""
+"""Its shape at the call that the program is compiled for, or was recorded at. Made-up inputs take it."""
 TRANSPOSED = "sw.transposed"
 """The argument is packed as [N, K], and its array arrives as [K, N]."""
 DECLARED = "sw.type"
@@ -99,6 +99,17 @@ def annotate_argument(function: FuncOp, index: int, name: str, value: object) ->
     everything = list(function.arg_attrs or [DictionaryAttr({})] * len(function.args))
     everything[index] = DictionaryAttr({**everything[index].data, name: to_attribute(value)})
     function.arg_attrs = ArrayAttr(everything)
+
+
+def set_examples(function: FuncOp, shapes: Sequence[Shape] | None) -> None:
+    """Say at which shapes of its arguments a function is to be planned, or with None at no shapes."""
+    everything = []
+    for value in function.args:
+        attributes = {k: v for k, v in argument_attributes(function, value.index).items() if k != EXAMPLE}
+        if shapes is not None and UNKNOWN in shape_of(value.type):
+            attributes[EXAMPLE] = to_attribute(shapes[value.index])
+        everything.append(DictionaryAttr(attributes))
+    function.arg_attrs = ArrayAttr(everything) if any(entry.data for entry in everything) else None
 
 
 def argument_for(value: SSAValue) -> Argument | None:

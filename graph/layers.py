@@ -8,6 +8,7 @@ import numpy as np
 from shapewise.dialects.elements import F32, FLOATS
 from shapewise.dialects.pointwise import SoftmaxOp
 from shapewise.graph.pointwise import astype, elementwise, tensor_in
+from shapewise.graph.reductions import reduced
 from shapewise.graph.tensor import Tensor, graph_of
 
 
@@ -22,6 +23,13 @@ def _floats(**operands: Any) -> list[Tensor]:
 
 def softmax(x: Any) -> Tensor:
     return x.graph.add(SoftmaxOp, x)
+
+
+def plain_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """As ONNX, PyTorch and linalg mean it: a row of -inf gives NaN. `sw-raise` makes one op of it."""
+    wide = astype(x, F32)
+    weights = np.exp(wide - reduced("max", wide, axis, True, F32))
+    return astype(weights / weights.sum(axis, keepdims=True), x.element)
 
 
 def silu(x: Any) -> Tensor:

@@ -16,7 +16,7 @@ def _axes(x: Tensor, axis: Any) -> tuple[int, ...]:
     return tuple(range(x.ndim)) if axis is None else axes_of(x, axis)
 
 
-def _reduced(kind: str, x: Tensor, axis: Any, keepdims: bool, element: Element) -> Tensor:
+def reduced(kind: str, x: Tensor, axis: Any, keepdims: bool, element: Element) -> Tensor:
     """`sw.reduce` takes the last axis, so each in turn is moved there."""
     axes = _axes(x, axis)
     for one in sorted(axes, reverse=True):
@@ -30,7 +30,7 @@ def total(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
         a = astype(a, dtype)
     elif not a.element.is_float:
         a = astype(a, U64 if a.element.kind == "unsigned" else I64)
-    return astype(_reduced("sum", a, axis, keepdims, F32 if a.element.is_float else a.element), a.element)
+    return astype(reduced("sum", a, axis, keepdims, F32 if a.element.is_float else a.element), a.element)
 
 
 def _float_result(a: Tensor, dtype: Any) -> Any:
@@ -43,7 +43,7 @@ def _count(a: Tensor, axis: Any) -> Any:
 
 @implements(np.mean)
 def mean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    sums = _reduced("sum", a if a.element.is_float else astype(a, F32), axis, keepdims, F32)
+    sums = reduced("sum", a if a.element.is_float else astype(a, F32), axis, keepdims, F32)
     return astype(sums / _count(a, axis), _float_result(a, dtype))
 
 
@@ -71,7 +71,7 @@ def greatest(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return (
         any_of(a, axis, keepdims=keepdims)
         if a.element is BOOL
-        else _reduced("max", a, axis, keepdims, a.element)
+        else reduced("max", a, axis, keepdims, a.element)
     )
 
 
@@ -83,7 +83,7 @@ def least(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 @implements(np.any)
 def any_of(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return astype(_reduced("max", astype(astype(a, BOOL), U8), axis, keepdims, U8), BOOL)
+    return astype(reduced("max", astype(astype(a, BOOL), U8), axis, keepdims, U8), BOOL)
 
 
 @implements(np.all)

@@ -9,17 +9,17 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.glue import LayoutOp
+from shapewise.dialects.signature import entry_function, set_examples
 from shapewise.dialects.sizes import Shape
 from shapewise.lab.units import duration
 from shapewise.machine.target import Target
-from shapewise.mlir import new_context
-from shapewise.passes.fuse_kernels import FusionDecision, fuse_module, op_name
-from shapewise.passes.lower_to_loops import LowerToLoopsPass
-from shapewise.passes.pipeline import tensor_passes
-from shapewise.passes.plan import Decision, plan_module
+from shapewise.passes.decisions import Note
+from shapewise.passes.fuse_kernels import FusionDecision, op_name
+from shapewise.passes.pipeline import run_pipeline
+from shapewise.passes.plan import Decision
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.policies import PolicySpec, load_policy
-from shapewise.passes.widen_indices import Widening, widen
+from shapewise.passes.planning.policies import PolicySpec
+from shapewise.passes.widen_indices import Widening
 
 _RUNNERS_UP = 4
 _WIDENINGS = 3
@@ -31,6 +31,7 @@ class Explanation:
     location: str
     source: str
     """The line that the op is on."""
+    notes: list[str] = field(default_factory=list)
     widened: list[Widening] = field(default_factory=list)
     fusions: dict[int, dict[str, Any]] = field(default_factory=dict)
     """Those that end at this op, by the order in which they were decided."""
@@ -49,7 +50,7 @@ class Explanation:
             "problem": {**asdict(problem), "flops": problem.flops, "bytes": problem.bytes},
             **_candidate_json(chosen),
             "reason": chosen.reason,
-            "notes": list(self.decision.notes),
+            "notes": list(self.notes),
             "runners_up": [_candidate_json(candidate) for candidate in self.runners_up],
             "fusions": list(self.fusions.values()),
             "widened": [widening._asdict() for widening in self.widened],
@@ -64,7 +65,7 @@ class Explanation:
         yield "", f"{types}, {problem.flops:,} FLOPs, {problem.bytes:,} bytes"
         yield "plan", f"{chosen.plan} (estimate {duration(chosen.estimate)})"
         yield "reason", chosen.reason
-        yield from (("note", note) for note in self.decision.notes)
+        yield from (("note", note) for note in self.notes)
         yield "padding", f"{chosen.waste:.1%} of the arithmetic" if chosen.waste else "none"
 
         shown = self.runners_up if everything else _unlike(self.runners_up, chosen)
@@ -132,8 +133,9 @@ def explain(
     shapes: Sequence[Shape] | None,
 ) -> tuple[list[Explanation], list[Widening]]:
     """Compiles the module in place, given its text and name. Also returns the widenings of no decision."""
-    policy = load_policy(policy, threads)
-    decisions = plan_module(module, policy, threads, target, shapes)
+    set_examples(entry_function(module), shapes)
+    heard = run_pipeline(module, policy, threads, target)
+    decisions, widenings = heard.of(Decision), heard.of(Widening)
     places = [location_of(decision.op) for decision in decisions]
     explanations = [Explanation(d, at, _source(at, *source)) for d, at in zip(decisions, places)]
 
@@ -142,14 +144,12 @@ def explain(
         earlier = (e for e in explanations if _line(e.location) <= _line(location))
         return max(earlier, key=lambda e: _line(e.location), default=explanations[0])
 
-    for stage in tensor_passes():
-        stage.apply(new_context(), module)
+    for note in heard.of(Note) if explanations else ():
+        owner(note.location).notes.append(note.text)
     by_op = {explanation.decision.op: explanation for explanation in explanations}
-    for order, fusion in enumerate(fuse_module(module, policy, threads, shapes) if explanations else ()):
+    for order, fusion in enumerate(heard.of(FusionDecision) if explanations else ()):
         last = fusion.ops[-1]
         (by_op.get(last) or owner(location_of(last))).fusions[order] = fusion_json(fusion)
-    LowerToLoopsPass().apply(new_context(), module)
-    widenings = widen(module)
     for widening in widenings if explanations else ():
         owner(widening.location).widened.append(widening)
     return explanations, [] if explanations else widenings

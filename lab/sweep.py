@@ -19,9 +19,9 @@ from shapewise.lab.trial import Trial, digest
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.host import host_cpu_name
 from shapewise.machine.target import Target, find_target
-from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.built_in import DEFAULT, as_asked
 from shapewise.passes.planning.candidates import Candidate
+from shapewise.passes.planning.policies import load_policy
 from shapewise.passes.planning.policy import Policy
 
 _WEIGHT_BYTES_AT_ONCE = 512 << 20
@@ -79,7 +79,7 @@ class Sweep:
                 asked[problem.key] = PlanResult(case.name, case.axes, picks, {}, problem, listed)
             return default.choose(problem, target, candidates)
 
-        plan_module(case.module.clone(), listen, trial.threads, shapes=trial.shapes)
+        trial.decisions(load_policy(listen))
         return list(asked.values())
 
     def _fusions(self, trial: Trial) -> list[FusionResult]:

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
 
 import shapewise as sw
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
-from shapewise.dialects.signature import arguments_of, entry_function
+from shapewise.dialects.signature import arguments_of, entry_function, set_examples
 from shapewise.lab.cases import Case
 from shapewise.lab.checking import Reference, named_outputs
 from shapewise.lab.fusing import Fusing, listened, with_default_plans
@@ -20,10 +19,9 @@ from shapewise.lab.samples import with_own_caches
 from shapewise.lab.timing import Call
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
-from shapewise.mlir import new_context
-from shapewise.passes.fuse_kernels import fuse_module
-from shapewise.passes.pipeline import tensor_passes
-from shapewise.passes.plan import plan_module
+from shapewise.passes.decisions import Decisions
+from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.pipeline import run_pipeline
 from shapewise.passes.planning.built_in import DEFAULT
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.policy import Fuse, Policy
@@ -81,16 +79,11 @@ class Trial:
         return self._ready(with_default_plans(fusing.rule()), f"the choice '{fusing}'")
 
     def fusing(self, rule: Fuse) -> Fusing:
-        return listened(
-            rule, lambda policy: fuse_module(self._planned.clone(), policy, self.threads, self.shapes)
-        )
+        return listened(rule, self.decisions)
 
-    @cached_property
-    def _planned(self) -> ModuleOp:
-        plan_module(module := self.case.module.clone(), DEFAULT, self.threads, shapes=self.shapes)
-        for stage in tensor_passes():
-            stage.apply(new_context(), module)
-        return module
+    def decisions(self, policy: Policy) -> Decisions:
+        set_examples(entry_function(module := self.case.module.clone()), self.shapes)
+        return run_pipeline(module, policy, self.threads, stop=LowerToLoopsPass)
 
     def _ready(self, policy: Policy, what: str) -> Call:
         program = sw.compile(self.case.module, policy=policy, threads=self.threads, constants=self.constants)

@@ -21,11 +21,11 @@ from shapewise.dialects.errors import ShapewiseError, location_of
 from shapewise.dialects.fusion import FusionOp, YieldOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.dialects.signature import symbolic_shapes, tensor_functions
-from shapewise.dialects.sizes import Shape
 from shapewise.lowering.kernels.anatomy import BODY_OPS, VIEWS, Illegal, anatomy_of, require
 from shapewise.lowering.kernels.families import FAMILY_OF, RULES
 from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.machine.target import Target, target_of
+from shapewise.passes.decisions import report
 from shapewise.passes.plan import usable_plan
 from shapewise.passes.planning.describe import planning_shapes, real_shapes
 from shapewise.passes.planning.fusion import Fusion, FusionKind
@@ -217,13 +217,11 @@ def fuse_module(
     module: ModuleOp,
     policy: PolicySpec = None,
     threads: int | None = None,
-    shapes: Sequence[Shape] | None = None,
 ) -> list[FusionDecision]:
-    """`shapes` are those of the entry's arguments at a call; without them, each `?` is assumed."""
     policy, target, real = (
         load_policy(policy, threads),
         target_of(module, threads),
-        real_shapes(module, shapes),
+        real_shapes(module),
     )
     decisions = []
     for function in tensor_functions(module):
@@ -245,4 +243,4 @@ class FuseKernelsPass(ModulePass):
     threads: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        fuse_module(op, self.policy, self.threads)
+        report(*fuse_module(op, self.policy, self.threads))

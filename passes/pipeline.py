@@ -1,4 +1,4 @@
-"""sw-pipeline: all the passes, in order."""
+"""sw-pipeline: the one list of passes, which `opt`, calls, the lab and `export` all run."""
 
 from dataclasses import dataclass
 
@@ -6,25 +6,50 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from shapewise.machine.target import Target
+from shapewise.passes.decisions import Decisions, listening
 from shapewise.passes.decompose import DecomposePass
-from shapewise.passes.fuse import FusePass
 from shapewise.passes.fuse_kernels import FuseKernelsPass
+from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.own_passes import OwnPassesPass
 from shapewise.passes.pack_weights import PackWeightsPass
 from shapewise.passes.pad_heads import PadHeadsPass
 from shapewise.passes.plan import PlanPass
+from shapewise.passes.planning.policies import PolicySpec, load_policy
+from shapewise.passes.raising.attention import RaisePass
+from shapewise.passes.widen_indices import WidenIndicesPass
 
 
-def tensor_passes() -> list[ModulePass]:
-    """What applies a plan while the program is still tensors."""
-    return [FusePass(), DecomposePass(), PadHeadsPass(), PackWeightsPass()]
+def stages(policy: PolicySpec, threads: int | None, target: Target | str | None) -> list[ModulePass]:
+    return [
+        OwnPassesPass(policy),
+        RaisePass(),
+        PlanPass(policy, threads, target),  # type: ignore[arg-type]
+        DecomposePass(),
+        PadHeadsPass(),
+        PackWeightsPass(),
+        FuseKernelsPass(policy, threads),
+        LowerToLoopsPass(),
+        WidenIndicesPass(),
+    ]
 
 
-def loop_passes() -> list[ModulePass]:
-    # Imported late: a run that finds its code in the cache never needs the loop level.
-    from shapewise.passes.lower_to_loops import LowerToLoopsPass
-    from shapewise.passes.widen_indices import WidenIndicesPass
-
-    return [LowerToLoopsPass(), WidenIndicesPass()]
+def run_pipeline(
+    module: ModuleOp,
+    policy: PolicySpec = None,
+    threads: int | None = None,
+    target: Target | str | None = None,
+    *,
+    start: type[ModulePass] | None = None,
+    stop: type[ModulePass] | None = None,
+) -> Decisions:
+    """Compile the module in place, from the pass `start` on and up to, but not including, `stop`."""
+    passes = stages(load_policy(policy, threads), threads, target)
+    kinds = [type(stage) for stage in passes]
+    with listening() as decisions:
+        for stage in passes[kinds.index(start) if start else 0 : kinds.index(stop) if stop else None]:
+            stage.apply(Context(), module)
+    return decisions
 
 
 @dataclass(frozen=True)
@@ -32,13 +57,7 @@ class PipelinePass(PlanPass):
     name = "sw-pipeline"
 
     def stages(self) -> list[ModulePass]:
-        return [
-            PlanPass(self.policy, self.threads, self.target),
-            *tensor_passes(),
-            FuseKernelsPass(self.policy, self.threads),
-            *loop_passes(),
-        ]
+        return stages(self.policy, self.threads, self.target)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for stage in self.stages():
-            stage.apply(ctx, op)
+        run_pipeline(op, self.policy, self.threads, self.target)

@@ -19,6 +19,7 @@ from shapewise.dialects.errors import location_of
 from shapewise.dialects.loops import constant_value
 from shapewise.dialects.signature import LOOPS, argument_for, functions
 from shapewise.lowering.loops.ranges import Range, Ranges
+from shapewise.passes.decisions import report
 
 
 class Widening(NamedTuple):
@@ -110,4 +111,4 @@ class WidenIndicesPass(ModulePass):
     name = "sw-widen-indices"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        widen(op)
+        report(*widen(op))

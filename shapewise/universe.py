@@ -9,8 +9,10 @@ DIALECTS = {"sw": "shapewise.dialects.sw:SW", "simd": "shapewise.dialects.simd:S
 FROM_LINALG = "sw-from-linalg"
 PASSES = {
     FROM_LINALG: "shapewise.linalg.convert:FromLinalgPass",
+    "sw-own-passes": "shapewise.passes.own_passes:OwnPassesPass",
+    "sw-raise": "shapewise.passes.raising.attention:RaisePass",
     "sw-plan": "shapewise.passes.plan:PlanPass",
-    "sw-fuse": "shapewise.passes.fuse:FusePass",
+    "sw-fuse": "shapewise.passes.raising.attention:FusePass",
     "sw-decompose": "shapewise.passes.decompose:DecomposePass",
     "sw-pad-heads": "shapewise.passes.pad_heads:PadHeadsPass",
     "sw-pack-weights": "shapewise.passes.pack_weights:PackWeightsPass",

@@ -26,7 +26,7 @@ from shapewise.linalg.scalars import PREDICATES, SCALAR_OPS, element_for
 from shapewise.linalg.structured import NAMED_OPS, WITH_BODIES
 from shapewise.linalg.tensors import TENSOR_OPS, pad
 from shapewise.mlir.linalg_syntax import IndexOp
-from shapewise.mlir.verifier import is_linalg
+from shapewise.passes.verifier import is_linalg
 
 # An assertion is dropped: sizes and ids are checked by the ops that use them.
 _FRAME = (arith.ConstantOp, IndexOp, stock.YieldOp, ReturnOp, cf.AssertOp, tensor.PadOp, tensor.YieldOp)

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text
-from shapewise.mlir.verifier import verify_program
+from shapewise.passes.verifier import verify_program
 
 __all__ = ["new_context", "read_module", "verify_program"]
 

@@ -14,8 +14,8 @@ from shapewise.machine.memory import require_memory
 from shapewise.mlir import new_context, verify_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text
-from shapewise.mlir.verifier import is_linalg, verify_ops
 from shapewise.passes.planning.policies import PolicySpec
+from shapewise.passes.verifier import is_linalg, verify_ops
 from shapewise.runtime.arguments import admit
 from shapewise.runtime.calls.dispatch import Dispatcher
 from shapewise.runtime.calls.program import Program

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from shapewise.dialects.panels import ceil_div
 from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
-_ELEMENTS_PER_TASK = 8192
-
 
 @dataclass
 class Work:
@@ -45,8 +43,3 @@ def softmax_work(rows: int, columns: int, target: Target) -> Work:
     return Work(rows, 32 * columns, 8 * rows * columns).add(
         score=vectors, move=2 * vectors, row_block=4 * rows
     )
-
-
-def elementwise_work(rows: int, columns: int, target: Target) -> Work:
-    work = Work(ceil_div(rows * columns, _ELEMENTS_PER_TASK), 8 * _ELEMENTS_PER_TASK, 8 * rows * columns)
-    return work.add(move=2 * rows * ceil_div(columns, target.lanes))

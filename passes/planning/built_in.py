@@ -68,6 +68,7 @@ def built_in_policy(name: str, threads: int | None) -> Policy:
     # Fusing keeps the rounding between ops and the order of sums, so it changes no bit.
     named = (
         DEFAULT,
+        Policy("never", _cheapest, lambda fusion, target: False),
         Policy("invariant", _invariant, _if_it_gains),
         Policy("fused", partial(_forced, True, threads), lambda fusion, target: True),
         Policy("unfused", partial(_forced, False, threads), lambda fusion, target: False),

@@ -1,32 +1,42 @@
 """Reading a `Problem` off the IR."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.elements import element_of
-from shapewise.dialects.signature import LOOPS, entry_function, infer_shapes
+from shapewise.dialects.signature import (
+    LOOPS,
+    arguments_of,
+    entry_function,
+    functions,
+    infer_shapes,
+    tensor_functions,
+)
 from shapewise.dialects.sizes import UNKNOWN, Shape, shape_of
-from shapewise.lowering.kernels.attention.describe import attention_problem
 from shapewise.lowering.kernels.families import RULES
-from shapewise.lowering.kernels.problem import Kind, Problem, bucket
-from shapewise.passes.groups import AttentionGroup, BiasGroup
+from shapewise.lowering.kernels.problem import Problem, bucket
 
 ASSUMED_SIZE = 64
 """What a `?` is planned for when there is no call to take it from."""
 Shapes = Mapping[SSAValue, Shape]
 
 
-def real_shapes(module: ModuleOp, given: Sequence[Shape] | None) -> Shapes:
-    """The shapes of a call with arguments of these shapes, in every function that it reaches."""
-    if given is None or LOOPS in (entry := entry_function(module)).attributes:
+def real_shapes(module: ModuleOp) -> Shapes:
+    """The shapes of the call that the arguments' `sw.example` describes, in each function it reaches."""
+    if not tensor_functions(module) or (len(functions(module)) > 1 and not _has_main(module)):
         return {}
-    declared = (shape_of(value.type) for value in entry.args)
-    return infer_shapes(entry, [shape if UNKNOWN in own else own for own, shape in zip(declared, given)])
+    entry = entry_function(module)
+    shapes = [argument.example or argument.shape for argument in arguments_of(entry)]
+    if LOOPS in entry.attributes or any(UNKNOWN in shape for shape in shapes):
+        return {}
+    return infer_shapes(entry, shapes)
+
+
+def _has_main(module: ModuleOp) -> bool:
+    return any(function.sym_name.data == "main" for function in functions(module))
 
 
 def planning_shapes(function: FuncOp, real: Shapes | None) -> Shapes:
@@ -43,13 +53,5 @@ def planning_shapes(function: FuncOp, real: Shapes | None) -> Shapes:
     }
 
 
-def describe(unit: SwOp | AttentionGroup | BiasGroup, shapes: Shapes) -> Problem:
-    match unit:
-        case AttentionGroup():
-            values = {"q": unit.q, "k": unit.k, "v": unit.v, "mask": unit.mask, "result": unit.ops[-1].output}
-            types = {name: element_of(value).name for name, value in values.items() if value}
-            return attention_problem(Kind.ATTENTION, *unit.sizes(shapes), types, {"spelled_out": True})
-        case BiasGroup():
-            product = describe(unit.product, shapes)
-            return replace(product, options={**product.options, "separate_bias": True})
-    return RULES[type(unit)].describe(unit, shapes)
+def describe(op: SwOp, shapes: Shapes) -> Problem:
+    return RULES[type(op)].describe(op, shapes)

@@ -7,13 +7,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
+from xdsl.passes import ModulePass
+
 from shapewise.dialects.base import BUILT_IN_POLICIES
-from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.errors import ShapewiseError, blaming, unknown_name
 from shapewise.passes.planning.built_in import DEFAULT, built_in_policy
-from shapewise.passes.planning.policy import Policy, failure
+from shapewise.passes.planning.policy import Policy
 
 PolicySpec: TypeAlias = Any
 """A name, a path, a `choose` function, an object with `choose` or `fuse`, or None for the ambient one."""
+
+_PARTS = ("choose", "fuse", "passes")
 
 
 class Ambient:
@@ -47,22 +51,24 @@ def _from_file(name: str) -> ModuleType:
         raise ShapewiseError(f"cannot read policy {name}: {error.strerror}") from None
     module = sys.modules["shapewise_policy"] = ModuleType("shapewise_policy")
     module.__file__ = name
-    try:
+    with blaming(f"policy {name}", name):
         exec(compile(source, name, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        raise failure(name, error, "", name) from error
     return module
 
 
 def _from_object(name: str, holder: object) -> Policy:
-    """The function that is left out is the default's."""
-    choose, fuse = (getattr(holder, function, None) for function in ("choose", "fuse"))
-    given = [function for function in (choose, fuse) if function is not None]
-    if not given or not all(map(callable, given)):
+    """A function that is left out is the default's."""
+    choose, fuse, passes = parts = [getattr(holder, part, None) for part in _PARTS]
+    if all(part is None for part in parts) or not all(f is None or callable(f) for f in (choose, fuse)):
         raise ShapewiseError(
-            f"policy {name} must define choose(problem, target, candidates), fuse(fusion, target) or both"
+            f"policy {name} must define choose(problem, target, candidates), fuse(fusion, target) or passes"
         )
-    return Policy(name, choose or DEFAULT.function, fuse or DEFAULT.fuse_function)
+    passes = () if passes is None else passes
+    if not isinstance(passes, list | tuple) or not all(isinstance(stage, ModulePass) for stage in passes):
+        raise ShapewiseError(
+            f"passes of policy {name} must list instances of xDSL's ModulePass, not {passes!r}"
+        )
+    return Policy(name, choose or DEFAULT.function, fuse or DEFAULT.fuse_function, tuple(passes))
 
 
 def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
@@ -72,7 +78,7 @@ def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
         return built_in_policy(spec.name, threads) if threads and spec is _built_in(spec.name) else spec
     if not isinstance(spec, str | os.PathLike):
         name = getattr(spec, "__name__", type(spec).__name__)
-        if hasattr(spec, "choose") or hasattr(spec, "fuse"):
+        if any(hasattr(spec, part) for part in _PARTS):
             return _from_object(name, spec)
         if not callable(spec):
             raise ShapewiseError(f"policy must be a name, a path or a function, not {spec!r}")

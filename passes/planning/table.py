@@ -7,7 +7,7 @@ import json
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, NotRequired, get_args
 
 from pydantic import with_config
@@ -109,17 +109,30 @@ class Table:
         return ", ".join(parts) + "}\n"
 
 
+def _of_whole_op(problem: Problem, plan: Plan) -> tuple[Problem, Plan]:
+    """Tables may hold plans for a product with its bias, or for spelled-out attention. They serve the op."""
+    options = {k: v for k, v in problem.options.items() if k not in ("separate_bias", "spelled_out")}
+    if "separate_bias" in problem.options and problem.op == Kind.MATMUL:
+        plan = replace(plan, fused=False)
+    return replace(problem, options=options), plan
+
+
 def read_table(file: str) -> Table:
     saved = read_document(file, "tuning table", _File, formats=(1, 2))
     table = Table(saved["cpu"], saved["target"], saved["cores"])
+    migrated = []
     for number, entry in enumerate(saved["entries"], 1):
         try:
             PlanAttr.check(entry["plan"])
             plan, problem = Plan(**entry.pop("plan")), Problem(**entry)
+            if (whole := _of_whole_op(problem, plan)) != (problem, plan):
+                migrated.append(whole)
             if table.plans.setdefault(problem.key, (problem, plan))[1] != plan:
                 raise ShapewiseError("an earlier entry gives the same problem another plan")
         except ShapewiseError as error:
             raise ShapewiseError(f"entry {number}: {error.message}", file) from None
+    for problem, plan in migrated:
+        table.plans.setdefault(problem.key, (problem, plan))
     for number, entry in enumerate(saved.get("fusions", ()), 1):
         fuse, fusion = entry.pop("fuse"), Fusion(**entry, extra_flops=0, gain=0)
         if table.answers.setdefault(fusion.key, (fusion, fuse))[1] != fuse:

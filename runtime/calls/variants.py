@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
 from xdsl.dialects.func import CallOp, FuncOp
 
@@ -18,9 +17,8 @@ from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lowering.kernels.problem import bucket
 from shapewise.machine.target import find_target
-from shapewise.passes.fuse_kernels import fuse_module
-from shapewise.passes.pipeline import loop_passes, tensor_passes
-from shapewise.passes.plan import plan_module
+from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.pipeline import run_pipeline
 from shapewise.passes.planning.policies import Policy
 from shapewise.runtime.arguments import Layout
 
@@ -89,12 +87,12 @@ class Variants:
         if self._is_lowered:
             return module
         annotate(function, self.arguments, layouts, constants)
-        plan_module(module, policy, threads, self._target, [layout.shape for layout in layouts])
-        for stage in tensor_passes():
-            stage.apply(Context(), module)
-        fuse_module(module, policy, threads, [layout.shape for layout in layouts])
+        signature.set_examples(function, [layout.shape for layout in layouts])
+        run_pipeline(module, policy, threads, self._target, stop=LowerToLoopsPass)
+        # The sizes and the estimates would make equal code look different.
+        signature.set_examples(signature.entry_function(module), None)
         for op in module.walk():
-            op.attributes.pop("reason", None)  # its estimates would make equal code look different
+            op.attributes.pop("reason", None)
         return module
 
     def _build(self, module: ModuleOp, text: str) -> Variant:
@@ -110,8 +108,8 @@ class Variants:
 
 def lowered(module: ModuleOp) -> FuncOp:
     """The entry function of a specialized module, which is taken to the loop level in place."""
-    for stage in loop_passes() if signature.tensor_functions(module) else ():
-        stage.apply(Context(), module)
+    if signature.tensor_functions(module):
+        run_pipeline(module, "default", start=LowerToLoopsPass)
     return signature.entry_function(module)
 
 

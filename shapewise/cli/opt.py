@@ -16,15 +16,16 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 
 from shapewise.cli.main import describe
 from shapewise.cli.passes import add_arguments as add_passes
-from shapewise.cli.passes import apply_pass, chosen_passes, failing_as
-from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
+from shapewise.cli.passes import chosen_passes
+from shapewise.dialects.errors import ShapewiseError, blaming, error_at, location_of, unknown_name
 from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import LOOPS, tensor_functions
 from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, record_target, target_of
 from shapewise.mlir import new_context, verify_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text, path_or_stdin
-from shapewise.mlir.verifier import verify_ops
+from shapewise.passes.own_passes import apply_pass
+from shapewise.passes.verifier import verify_ops
 from shapewise.storage.files import write_atomically
 from shapewise.universe import FROM_LINALG, PASSES
 
@@ -73,8 +74,10 @@ def run(args: argparse.Namespace) -> int:
         for chunk in text.split(_SEPARATOR) if args.split_input_file else [text]:
             outputs.append(_process(tool, "\n" * line + chunk, name, passes))
             line += chunk.count("\n")
-    except ShrinkException:
-        return int(not args.shrink)
+    except ShapewiseError as error:
+        if isinstance(error.__cause__, ShrinkException):
+            return int(not args.shrink)
+        raise
     output = f"{_SEPARATOR}\n".join(outputs)
     if args.output_file in (None, "-"):
         sys.stdout.write(output)
@@ -117,7 +120,7 @@ def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -
                 context, text, name, implicit_module=not args.no_implicit_module, record_names=names
             )
         else:
-            with failing_as(f"frontend {args.frontend}", name):
+            with blaming(f"frontend {args.frontend}", location=name):
                 module = tool.parse_chunk(BytesIO(text.encode()), args.frontend) or ModuleOp([])
         expected = args.verify_diagnostics
         _verify(args, module, is_program)
@@ -178,5 +181,5 @@ def _render(tool: _StockTool, module: ModuleOp) -> str:
         return (codegen.llvm_text if args.target == "llvm" else codegen.assembly_text)(
             module, target_of(module)
         )
-    with failing_as(f"target {args.target}", location_of(module)):
+    with blaming(f"target {args.target}", location=location_of(module)):
         return tool.output_resulting_program(module)

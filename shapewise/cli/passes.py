@@ -5,20 +5,17 @@ import dataclasses
 import inspect
 import re
 import runpy
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
-from xdsl.utils.exceptions import ArgSpecParseError, ShrinkException
+from xdsl.utils.exceptions import ArgSpecParseError
 
-from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.dialects.errors import ShapewiseError, blaming, unknown_name
 from shapewise.mlir import new_context, verify_program
-from shapewise.mlir.arguments import following_arguments
-from shapewise.mlir.verifier import verify_ops
+from shapewise.passes.own_passes import apply_pass
+from shapewise.passes.verifier import verify_ops
 from shapewise.universe import PASSES, UNIVERSE
 
 Passes = Mapping[str, Callable[[], type[ModulePass]]]
@@ -54,16 +51,6 @@ def chosen_passes(args: argparse.Namespace) -> list[ModulePass]:
     return [stage for p in passes for stage in (p.stages() if hasattr(p, "stages") else [p])]
 
 
-def apply_pass(stage: ModulePass, context: Context, module: ModuleOp) -> None:
-    if stage.name in PASSES:
-        return stage.apply(context, module)
-    own_file = (
-        inspect.unwrap(type(stage).apply).__code__.co_filename if type(stage).__module__ == _LOADED else ""
-    )
-    with failing_as(f"pass {stage.name}", location_of(module), own_file), following_arguments(module):
-        stage.apply(context, module)
-
-
 def transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:
     """A copy after the passes. Those of ours that leave one of the `options` open take it from here."""
     if not passes:
@@ -81,28 +68,10 @@ def transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: objec
     return module
 
 
-@contextmanager
-def failing_as(what: str, location: str, own_file: str = "") -> Iterator[None]:
-    """Code that is not ours fails with any kind of exception. It is placed in `own_file`, if that ran."""
-    try:
-        yield
-    except (ShapewiseError, ShrinkException):
-        raise
-    except (Exception, SystemExit) as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == own_file]
-        if frames:
-            location = f"{own_file}:{frames[-1].lineno}:{(frames[-1].colno or 0) + 1}"
-            reason = f"{type(error).__name__}: {reason}".removesuffix(f": {type(error).__name__}")
-        elif isinstance(error, SyntaxError) and error.filename == own_file:
-            location, reason = f"{own_file}:{error.lineno}:{error.offset or 1}", error.msg
-        raise ShapewiseError(f"{what} failed: {reason}", location) from None
-
-
 def _load(files: Sequence[str]) -> Passes:
     found: dict[str, type[ModulePass]] = {}
     for file in dict.fromkeys(files):
-        with failing_as(f"loading {file}", "", file):
+        with blaming(f"loading {file}", file):
             names = runpy.run_path(file, run_name=_LOADED)
         classes = [v for v in names.values() if isinstance(v, type) and issubclass(v, ModulePass)]
         own = [c for c in dict.fromkeys(classes) if c.__module__ == _LOADED and not inspect.isabstract(c)]

@@ -60,7 +60,7 @@ def test_version_and_help():
         ("run product.mlir --input a=a.npy --input a=a.npy", 2, "given twice"),
         ("run product.mlir --profile --backend numpy", 2, "times native kernels"),
         ("opt product.mlir -p sw-fuze -p sw-plan", 1, "did you mean 'sw-fuse'"),
-        ("opt product.mlir -t riscv-asm", 1, "product.mlir:1:1: error: target riscv-asm failed"),
+        ("opt product.mlir -t riscv-asm", 1, "product.mlir:1:1: error: target riscv-asm raised"),
         ("run product.mlir -o out.npy", 2, "writes a .npz"),
         ("run product.mlir stock.mlir", 2, "unexpected argument 'stock.mlir'"),
         ("opt product.mlir -t assm", 2, "did you mean 'asm'"),

@@ -87,22 +87,25 @@ def test_every_command_takes_them():
     assert 'kind = "div"' in loaded("opt add.mlir -p become{kind=div}").out
     assert json.loads(loaded("explain add.mlir -p swap --json").out)[0]["location"] == "add.mlir:2:3"
     for command in ("explain", "sweep", "bench"):
-        assert "pass crash failed" in loaded(f"{command} add.mlir -p crash").err
+        assert "pass crash raised" in loaded(f"{command} add.mlir -p crash").err
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run add.mlir -p crash", "mine.py:44:9: error: pass crash failed: KeyError: 'key'"),
+        ("run add.mlir -p crash", "mine.py:44:9: error: pass crash raised KeyError: 'key'"),
         ("run add.mlir -p swop", "did you mean 'swap'"),
         (
             "run add.mlir -p become{kind=exp}",
             "add.mlir:2:3: error: after pass become: sw.elementwise: exp takes",
         ),
         ("run add.mlir -p mute --check", "turned the outputs ['result0'] into []"),
-        ("opt add.mlir --load torn.py", "torn.py:2:5: error: loading torn.py failed: invalid syntax"),
+        (
+            "opt add.mlir --load torn.py",
+            "torn.py:2:5: error: loading torn.py raised SyntaxError",
+        ),
         ("opt add.mlir --load none.py", "none.py defines no subclass"),
-        ("opt add.mlir --load absent.py", "loading absent.py failed: [Errno 2]"),
+        ("opt add.mlir --load absent.py", "loading absent.py raised FileNotFoundError: [Errno 2]"),
         ("opt add.mlir --load taken.py", "another pass is already called 'sw-fuse'"),
     ],
 )

@@ -8,7 +8,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sw import SW
 from shapewise.mlir import new_context, read_module
 from shapewise.mlir.parser import parse_module
-from shapewise.mlir.verifier import verify_ops
+from shapewise.passes.verifier import verify_ops
 
 HEADS = {"q": "2x4x3x8xf32", "k": "2x2x5x8xf32", "v": "2x2x5x6xf32", "result": "2x4x3x6xf32"}
 PANELS = '#sw.panels<holds = "weights", width = 16, columns = 4, depth = 8>'

@@ -13,10 +13,10 @@ from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import entry_function, infer_shapes
 from shapewise.mlir import new_context, read_module
 from shapewise.passes.decompose import DecomposePass
-from shapewise.passes.fuse import FusePass
 from shapewise.passes.groups import AttentionGroup
 from shapewise.passes.pad_heads import PadHeadsPass
-from shapewise.passes.patterns import find_groups
+from shapewise.passes.raising.attention import FusePass
+from shapewise.passes.raising.patterns import find_groups
 from shapewise.runtime.reference import evaluate
 
 

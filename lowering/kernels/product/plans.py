@@ -83,7 +83,7 @@ def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Pl
     longest = _WIDEST_BLOCK if problem.options["weights"] == Order.ALONG_N else 512
     share = min(longest, _even_block(columns, max(1, columns), target.cores))
     direct, even = sorted({*blocked, share}), _even_block(columns, max(longest, 1024), threads)
-    can_fuse = problem.op == Kind.QMATMUL or problem.options.get("separate_bias", False)
+    can_fuse = problem.op == Kind.QMATMUL
     yield from tilings(can_fuse, rows, target, blocked, [*direct, even])
     wide = list(_wide_plans(can_fuse, problem, target, threads))
     yield from wide
@@ -110,7 +110,7 @@ def is_as_asked(problem: Problem, plan: Plan) -> bool:
 
 def is_invariant(problem: Problem, target: Target, plan: Plan) -> bool:
     """Tiles and tasks never change the order of a sum. Kernels differ in when they scale, and along K."""
-    if not plan.fused and (problem.op == Kind.QMATMUL or problem.options.get("separate_bias")):
+    if not plan.fused and problem.op == Kind.QMATMUL:
         return False
     if _quantizes(problem):
         return is_as_asked(problem, plan)

@@ -12,7 +12,7 @@ from shapewise.lowering.kernels.product.describe import problem_operands
 from shapewise.lowering.kernels.product.floats import Blocked
 from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, ProductSchedule, product_schedule
 from shapewise.lowering.kernels.product.tiling import Cover, Operands, Order
-from shapewise.lowering.kernels.work import Work, elementwise_work
+from shapewise.lowering.kernels.work import Work
 from shapewise.machine.target import Target
 
 _STREAM_COLUMNS = 256  # weights that lie along N lose half their bandwidth in runs this short
@@ -40,9 +40,7 @@ def product_work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
     if problem.op == Kind.GROUPED_MATMUL:
         work.task_size = operands.depth * schedule.block_columns * schedule.block_rows
     kernels.append(work)
-    if problem.options.get("separate_bias") and not plan.fused:
-        kernels.append(elementwise_work(batch * rows, columns, target))
-    elif problem.options.get("separate_bias") or "bias" in problem.types:
+    if "bias" in problem.types:
         work.add(move=batch * rows * ceil_div(columns, target.lanes), row=batch * rows)
     return kernels
 

@@ -8,9 +8,9 @@
 // FUSED-NOT: {{simd.parallel|5x7xf32|arith.muli .* : i64}}
 // FUSED: func.return
 
-// UNFUSED: %dots = memref.alloc() : memref<5x7xf32>
+// UNFUSED: %scores = memref.alloc() : memref<1x1x5x7xf32>
 // UNFUSED: simd.parallel {{.*}}threads = 1
-// UNFUSED: %weights = memref.alloc() : memref<5x7xf32>
+// UNFUSED: %weights = memref.alloc() : memref<1x1x5x7xf32>
 // UNFUSED: simd.parallel {{.*}}kernel = "softmax", threads = 1
 // UNFUSED: simd.parallel {{.*}}threads = 1
 // UNFUSED: func.return

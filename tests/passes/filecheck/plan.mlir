@@ -8,24 +8,12 @@
 // MISSPELT: unknown policy 'fussed'; did you mean 'fused'?
 
 !x = tensor<1x2x16x8xf32>
-!scores = tensor<1x2x16x16xf32>
 
 // CHECK-LABEL: @one_op(
 // FUSED-NEXT: sw.attention {{.*}}plan = #sw.plan<fused = true, threads = 2, {{.*}}reason = "{{.+}}"
 // UNFUSED-NEXT: sw.attention {{.*}}plan = #sw.plan<fused = false, threads = 1, {{.*}}reason = "{{.+}}"
 func.func @one_op(%q: !x) -> !x {
   %out = sw.attention %q, %q, %q : (!x, !x, !x) -> !x
-  func.return %out : !x
-}
-
-// CHECK-LABEL: @a_group_shares_one_plan(
-// CHECK-NEXT: sw.matmul {{.*}}plan = #sw.plan<[[PLAN:[^>]*]]>
-// CHECK-NEXT: sw.softmax {{.*}}plan = #sw.plan<[[PLAN]]>
-// CHECK-NEXT: sw.matmul {{.*}}plan = #sw.plan<[[PLAN]]>
-func.func @a_group_shares_one_plan(%q: !x) -> !x {
-  %dots = sw.matmul %q, %q {transpose_b} : (!x, !x) -> !scores
-  %weights = sw.softmax %dots : (!scores) -> !scores
-  %out = sw.matmul %weights, %q : (!scores, !x) -> !x
   func.return %out : !x
 }
 

@@ -12,24 +12,16 @@ from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.plan import ATTENTION_KERNELS, PRODUCT_KERNELS
 from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
-from shapewise.dialects.products import MatmulOp, QMatmulOp
+from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.signature import infer_shapes
 from shapewise.dialects.sizes import shape_of
-from shapewise.passes.groups import AttentionGroup, BiasGroup, NotFusable, ValueShapes, require
+from shapewise.passes.raising.groups import AttentionGroup, NotFusable, ValueShapes, require
 
-Group = AttentionGroup | BiasGroup
+Group = AttentionGroup
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _MAX_STEPS = 6  # between the first product and the softmax
-
-
-def is_fused(group: Group) -> bool:
-    """Whether the group's plan, which its last op carries, says to fuse it."""
-    kernels = ATTENTION_KERNELS if isinstance(group, AttentionGroup) else PRODUCT_KERNELS
-    plan = group.ops[-1].plan
-    return plan is not None and plan.fused and plan.kernel in kernels
 
 
 def find_groups(
@@ -46,18 +38,15 @@ def find_groups(
     misses: dict[Operation, str] = {}
     # Attention goes first: its mask would pass for the bias of its first product.
     attempts = [(path, _attention) for op in ops if isinstance(op, SoftmaxOp) for path in _paths_to(op)]
-    attempts += [(path, _biased_product) for op in ops for path in _additions(op)]
     for path, match in attempts:
         if any(op in group_of for op in path):
             continue
         try:
             group = match(path)
             require(not any(op in group_of for op in group.ops), "an op already belongs to another group")
-            group.check(shapes, trusted=is_fused(group))
+            group.check(shapes, trusted=False)
         except NotFusable as why:
-            misses.setdefault(
-                path[0], f"not fused {'as attention' if match is _attention else 'with its bias'}: {why}"
-            )
+            misses.setdefault(path[0], f"not fused as attention: {why}")
         else:
             group_of |= dict.fromkeys(group.ops, group)
     return [group_of[op] for op in ops if op in group_of and group_of[op].ops[-1] is op], misses
@@ -72,28 +61,12 @@ def _paths_to(op: SwOp, steps: int = _MAX_STEPS) -> Iterator[tuple[SwOp, ...]]:
             yield from ((*path, op) for path in _paths_to(value.owner, steps - 1))
 
 
-def _additions(op: Operation) -> Iterator[tuple[SwOp, ...]]:
-    """Each product without a bias to which `op` adds a tensor."""
-    if isinstance(op, ElementwiseOp) and op.kind == "add":
-        for value, other in ((op.a, op.b), (op.b, op.a)):
-            product = value.owner
-            if isinstance(product, MatmulOp | QMatmulOp) and not product.bias and _is_tensor(other):
-                yield product, op
-
-
 def _is_tensor(value: SSAValue) -> bool:
     return isinstance(value.type, ShapedType)
 
 
 def _other_operand(op: SwOp, producer: SwOp) -> SSAValue:
     return op.operands[op.operands[0] is producer.output]
-
-
-def _biased_product(path: tuple[SwOp, ...]) -> Group:
-    product, addition = path
-    assert isinstance(product, MatmulOp | QMatmulOp)
-    require(product.output.has_one_use(), "the product has a second user")
-    return BiasGroup(path, product, _other_operand(addition, product))
 
 
 def _attention(path: tuple[SwOp, ...]) -> Group:

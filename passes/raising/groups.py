@@ -10,7 +10,6 @@ from shapewise.dialects.attention import MAX_HEAD_SIZE
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.panels import panels_of
-from shapewise.dialects.products import MatmulOp, QMatmulOp
 from shapewise.dialects.sizes import UNKNOWN, Shape, is_one, shape_of
 
 ValueShapes: TypeAlias = Mapping[SSAValue, Shape]
@@ -31,21 +30,6 @@ def _may_enlarge(addend: Shape, full: Shape, trusted: bool) -> bool:
         not is_one(size) and (whole is UNKNOWN or whole == 1) and not (trusted and UNKNOWN in (size, whole))
         for size, whole in zip(reversed(addend), reversed(full))
     )
-
-
-@dataclass(frozen=True)
-class BiasGroup:
-    """A product, and the addition that could be its epilogue."""
-
-    ops: tuple[SwOp, ...]
-    product: MatmulOp | QMatmulOp
-    bias: SSAValue
-
-    def check(self, shapes: ValueShapes, trusted: bool) -> None:
-        same_type = element_of(self.product.output) is element_of(self.ops[-1].output)
-        require(same_type, "the addition changes the product's type")
-        enlarges = _may_enlarge(shapes[self.bias], shapes[self.product.output], trusted)
-        require(not enlarges, "the addition may broadcast the product to a larger shape")
 
 
 @dataclass(frozen=True)

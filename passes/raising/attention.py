@@ -15,11 +15,14 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from shapewise.dialects.attention import AttentionOp
 from shapewise.dialects.elements import element_of
+from shapewise.dialects.errors import location_of
 from shapewise.dialects.glue import ReshapeOp, TransposeOp
 from shapewise.dialects.signature import tensor_functions
 from shapewise.dialects.sizes import Shape, shape_of
-from shapewise.passes.groups import AttentionGroup, BiasGroup
-from shapewise.passes.patterns import Group, find_groups, is_fused
+from shapewise.passes.decisions import Note, report
+from shapewise.passes.planning.describe import real_shapes
+from shapewise.passes.raising.groups import AttentionGroup
+from shapewise.passes.raising.patterns import Group, find_groups
 from shapewise.passes.rewriting import Rewrite, apply_once, tensor
 
 
@@ -53,18 +56,8 @@ def _attention(rewrite: Rewrite, group: AttentionGroup) -> SSAValue:
     mask = lifted(group.mask) if group.mask and len(shape_of(group.mask.type)) == 3 else group.mask
     shape = shape_of(rewrite.old.output.type)
     result_type = tensor(group.lift(shape), element_of(rewrite.old.output))
-    result = rewrite.add_planned(AttentionOp, result_type, *operands, mask=mask, scale=group.scale)
+    result = rewrite.add(AttentionOp, result_type, *operands, mask=mask, scale=group.scale)
     return _reshaped(rewrite, result, shape)
-
-
-def _biased_product(rewrite: Rewrite, group: BiasGroup) -> SSAValue:
-    product = group.product
-    operands = product.named_operands
-    clauses = {"zero_points": operands.pop("zero_points", None), "bias": group.bias}
-    result_type = rewrite.old.output.type
-    return rewrite.add_planned(
-        type(product), result_type, *operands.values(), **clauses, **product.attributes
-    )
 
 
 @dataclass
@@ -75,18 +68,21 @@ class FuseGroup(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if group := self.groups.get(op):
             rewrite = Rewrite(group.ops[-1], rewriter, origin=group.ops[0])
-            rewrite.finish(
-                _biased_product(rewrite, group)
-                if isinstance(group, BiasGroup)
-                else _attention(rewrite, group)
-            )
+            rewrite.finish(_attention(rewrite, group))
 
 
 @dataclass(frozen=True)
-class FusePass(ModulePass):
-    name = "sw-fuse"
+class RaisePass(ModulePass):
+    name = "sw-raise"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        real = real_shapes(op)
         for function in tensor_functions(op):
-            groups, _ = find_groups(function)
-            apply_once(function, FuseGroup({group.ops[-1]: group for group in groups if is_fused(group)}))
+            groups, misses = find_groups(function, real if real.keys() >= set(function.args) else None)
+            report(*(Note(location_of(first), text) for first, text in misses.items()))
+            apply_once(function, FuseGroup({group.ops[-1]: group for group in groups}))
+
+
+@dataclass(frozen=True)
+class FusePass(RaisePass):
+    name = "sw-fuse"

@@ -1,0 +1,69 @@
+"""sw-own-passes: apply the `passes` of a policy, and hold each to leaving a valid program."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
+
+from shapewise.dialects.errors import ShapewiseError, blaming, location_of
+from shapewise.dialects.signature import arguments_of, entry_function, tensor_functions
+from shapewise.passes.planning.policies import load_policy
+from shapewise.passes.verifier import verify_program
+
+
+@contextmanager
+def _following_arguments(module: ModuleOp) -> Iterator[None]:
+    """`arg_attrs` goes by position, and xDSL leaves it alone when a pass erases, adds or moves arguments."""
+    functions = [op for op in module.walk() if isinstance(op, FuncOp) and op.body.blocks]
+    before = [(function, function.args, function.arg_attrs) for function in functions]
+    yield
+    for function, old, attributes in before:
+        if not attributes or function.arg_attrs is not attributes or not function.body.blocks:
+            continue
+        entries = dict(zip(old, attributes))
+        # An argument whose type changes becomes a new value, which keeps the hint of the one that is gone.
+        gone = [value for value in entries if value not in function.args]
+        for value in function.args:
+            if value not in entries and (same := [v for v in gone if v.name_hint == value.name_hint]):
+                entries[value] = entries[same[0]]
+                gone.remove(same[0])
+        function.arg_attrs = ArrayAttr(entries.get(value, DictionaryAttr({})) for value in function.args)
+
+
+def apply_pass(stage: ModulePass, context: Context, module: ModuleOp) -> None:
+    """A pass that is not ours may raise anything, and may know nothing of the arguments' attributes."""
+    if type(stage).__module__.startswith("shapewise."):
+        stage.apply(context, module)
+        return
+    is_stock = type(stage).__module__.startswith("xdsl.")
+    code = None if is_stock else inspect.unwrap(type(stage).apply)
+    with blaming(f"pass {stage.name}", code, location_of(module)), _following_arguments(module):
+        stage.apply(context, module)
+
+
+def _interface(module: ModuleOp) -> object:
+    entry = entry_function(module)
+    return [(argument.name, argument.type) for argument in arguments_of(entry)], entry.function_type.outputs
+
+
+@dataclass(frozen=True)
+class OwnPassesPass(ModulePass):
+    name = "sw-own-passes"
+
+    policy: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for stage in load_policy(self.policy).passes if tensor_functions(op) else ():
+            before = _interface(op)
+            apply_pass(stage, ctx, op)
+            try:
+                verify_program(op)
+                if tensor_functions(op) and _interface(op) != before:
+                    raise ShapewiseError("the program's arguments and results must stay as they were")
+            except ShapewiseError as error:
+                raise ShapewiseError(f"after pass {stage.name}: {error.message}", error.location) from None
