@@ -14,9 +14,10 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.onnx.files import load_model
 from shapewise.onnx.graph import Graph, Node, printable
-from shapewise.onnx.program import ModelProgram
+from shapewise.onnx.program import ModelProgram, translated
 from shapewise.onnx.rules import RULES
 from shapewise.onnx.weights import pack_weights
+from shapewise.runtime.calls.program import Traced
 from shapewise.runtime.calls.variants import remember
 
 if TYPE_CHECKING:
@@ -46,6 +47,19 @@ class PreparedModel(base.BackendRep):
         """As `Program.profile`. A kernel's location is a node of the model."""
         program = self._program(given := self._name_inputs(inputs))
         return program.program.profile(*program.arguments(given))
+
+    def traced(self, inputs: Any) -> tuple[Traced, dict[str, Array]]:
+        """The model as IR with its bound weights, and the arrays of this call by their arguments' names.
+
+        Every output is a result, and packed weights are `PanelArray`s, as `program_of` takes them.
+        The IR is right for the shapes of these inputs; other shapes may need other IR.
+        """
+        given = self._name_inputs(inputs)
+        for name, array in given.items():
+            self._check(name, array)
+        t = translated(self._graph, given)
+        arrays = {label: given[name] for label, name in zip(t.builder.arguments, t.arguments)}
+        return t.builder.finish([t.tensor(t.values[name]) for name in self._graph.outputs]), arrays
 
     def _program(self, inputs: Mapping[str, Array]) -> ModelProgram:
         key = tuple((name, array.shape, array.dtype) for name, array in inputs.items())

@@ -16,7 +16,7 @@ from shapewise.runtime.calls.program import Program, program_of
 
 class ModelProgram:
     def __init__(self, graph: Graph, inputs: Mapping[str, Array], options: Mapping[str, Any]) -> None:
-        t = _translated(graph, inputs)
+        t = translated(graph, inputs)
         self.sizes, self._arguments, self._compiled_in = t.sizes, t.arguments, t.compiled_in
         outputs = [t.values[name] for name in graph.outputs]
         self._folded = {
@@ -39,7 +39,7 @@ class ModelProgram:
         return results
 
 
-def _translated(graph: Graph, inputs: Mapping[str, Array]) -> Translation:
+def translated(graph: Graph, inputs: Mapping[str, Array]) -> Translation:
     """Every open size starts as a symbol of its own. Each new start has fewer."""
     replaced: dict[str, str | None] = {}
     while True:

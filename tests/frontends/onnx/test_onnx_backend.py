@@ -67,6 +67,15 @@ def test_a_graph_of_glue_and_products_is_one_native_program(compiled):
     assert "tensor<?x2x?x4xf32>" in compiled[0]
 
 
+def test_a_model_gives_its_ir_its_weights_and_the_arrays_of_a_call():
+    nodes = [node("MatMul", "in/0 w", "p"), node("Add", "p bias"), node("Shape", "w", "sizes")]
+    constants, x = {"w": floats(4, 3), "bias": floats(3)}, floats(2, 4)
+    traced, arrays = Backend.prepare(model(nodes, {"in/0": ["rows", 4]}, constants, "y sizes")).traced([x])
+    y, sizes = program.program_of(traced, "reference")(**arrays)
+    np.testing.assert_allclose(y, x @ constants["w"] + constants["bias"], atol=1e-5)
+    assert sizes.tolist() == [4, 3]
+
+
 GLUE = {
     "sub broadcasts": (node("Sub", "x c"), {"c": floats(3, 1)}),
     "number on the left": (node("Div", "c x"), {"c": np.float32(2)}),
