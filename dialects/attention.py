@@ -128,8 +128,10 @@ class CachedAttentionOp(HeadsOp):
         self.expect("beams", INTEGERS, rank=2)
         if self.keys is self.values:
             raise ShapewiseError("keys and values must be two caches")
-        if shape_of(self.offset.type) or element_of(self.offset) not in INTEGERS:
-            raise ShapewiseError(f"offset must be an index, not {self.offset.type}")
+        if shape_of(self.offset.type):
+            self.expect("offset", INTEGERS, rank=1)
+        elif element_of(self.offset) not in INTEGERS:
+            raise ShapewiseError(f"offset must be an index, or one for each row, not {self.offset.type}")
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         result = _heads_result(sizes, shapes)
@@ -140,6 +142,8 @@ class CachedAttentionOp(HeadsOp):
         sizes.same("KV head counts", k=k[1], keys=keys[2], values=values[2])
         sizes.same("head sizes", k=k[3], keys=keys[3])
         sizes.same("head sizes", v=v[3], values=values[3])
+        if shapes["offset"]:
+            sizes.same("batch sizes", q=result[0], offset=shapes["offset"][0])
         if "beams" in shapes:
             sizes.same("positions", keys=positions, beams=shapes["beams"][0])
             sizes.same("batch sizes", q=result[0], beams=shapes["beams"][1])

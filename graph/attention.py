@@ -102,6 +102,8 @@ def cached_attention(
     if score_mod is not None or mask_mod is not None:
         _check(graph, CachedAttentionOp, operands, named)
         first, queries = astype(graph.constant(offset), I32), q.shape[2]
+        if first.ndim:
+            first = first[:, None, None, None]
         # Positions that are not written yet are never scored, and must not index past a table's end.
         j = np.minimum(positions(graph, cache.shape[0], 3), first + (queries - 1))
         inputs, named["mods"] = traced_mods(q, positions(graph, queries, 2) + first, j, score_mod, mask_mod)

@@ -81,7 +81,7 @@ def _slot(function: Function, name: str, arrays: Mapping[str, Array]) -> tuple[A
     array, static = arrays[name], _static_axes(function, name, arrays)
     element = (I32 if array.dtype == I32.dtype else I64) if name in _INDICES else element_for(array, name)
     shape = tuple(size if axis in static else None for axis, size in enumerate(array.shape))
-    return name, () if name == "offset" else shape, element
+    return name, shape, element
 
 
 def program_for(

@@ -45,15 +45,19 @@ def cached_attention(
     **given: Array,
 ) -> Iterator[Block]:
     batch, heads, queries, _ = shape
-    first, length = int(offset), int(offset) + queries
-    keys[first:length] = k.transpose(2, 0, 1, 3)
-    values[first:length] = v.transpose(2, 0, 1, 3)
-    for row in range(batch):
+    offsets = np.broadcast_to(offset, batch).tolist()
+    for row, first in enumerate(offsets):
+        keys[first : first + queries, row] = k[row].swapaxes(0, 1)
+        values[first : first + queries, row] = v[row].swapaxes(0, 1)
+    for row, first in enumerate(offsets):
+        length = first + queries
         slots = np.full(length, row)
         if beams is not None:
             slot = row
             for position in reversed(range(first)):
-                slots[position] = slot = int(beams[position, slot])
+                if position < offsets[slot]:
+                    slot = int(beams[position, slot])
+                slots[position] = slot
         scoring = _Scoring(op, "lower_right", (row, heads, queries, length), q.shape[3], given)
         readers = (_cache_reader(cache, slots, heads) for cache in (keys, values))
         yield from _attend(scoring, row, shape, q[row], *readers)

@@ -26,14 +26,16 @@ def check_ranges(op: SwOp, shapes: Shapes, integers: Mapping[str, Array]) -> Non
     if "row_counts" in integers:
         require("row_counts", integers["row_counts"], 0, shapes["x"][1])
     if "offset" in integers:
-        offset, queries, (capacity, slots, *_) = int(integers["offset"]), shapes["q"][2], shapes["keys"]
-        if offset < 0:
-            raise error_at(op, f"offset is {offset}, which is negative")
-        if offset + queries > capacity:
-            raise error_at(
-                op, f"the cache is full: offset {offset} + {queries} is past its {capacity} positions"
-            )
-        if (mask := shapes.get("mask")) and mask[-1] not in (1, offset + queries):
-            raise error_at(op, f"mask has {mask[-1]} columns, but offset + queries is {offset + queries}")
-        if "beams" in integers:
-            require("beams", integers["beams"][:offset], 0, slots - 1)
+        offsets, queries, (capacity, slots, *_) = integers["offset"], shapes["q"][2], shapes["keys"]
+        for row, offset in enumerate(offsets.ravel().tolist()):
+            if offset < 0:
+                raise error_at(op, f"offset is {offset}, which is negative")
+            if (length := offset + queries) > capacity:
+                raise error_at(
+                    op, f"the cache is full: offset {offset} + {queries} is past its {capacity} positions"
+                )
+            columns = (1, *shapes.get("mask", ()))[-1]
+            if columns != 1 and (columns < length if offsets.ndim else columns != length):
+                raise error_at(op, f"mask has {columns} columns, but offset + queries is {length}")
+            if "beams" in integers:
+                require("beams", integers["beams"][:offset, row if offsets.ndim else ...], 0, slots - 1)

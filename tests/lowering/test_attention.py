@@ -149,3 +149,62 @@ def test_a_query_has_the_same_bits_however_it_is_batched(target, size, window):
         assert np.array_equal(results("invariant", *batching), whole)
     decoded = results("default", 1, 1, 2)
     assert np.allclose(decoded, whole, atol=1e-5) and not np.array_equal(decoded, whole)
+
+
+def ragged_step(queries):
+    """Three rows whose caches hold 0, 37 and 18 keys. What lies past those is NaN, and no slot."""
+    offsets = np.array([0, 37, 18])
+    q, (k, v) = values((3, 4, queries, 5)), values((2, 3, 2, queries, 5), seed=1)
+    keys, cached_values = values((2, 45, 3, 2, 5), seed=2)
+    beams = np.random.default_rng(0).integers(1, 3, (45, 3))
+    beams[18:] = 1
+    for row, offset in enumerate(offsets):
+        keys[offset:, row] = cached_values[offset:, row] = np.nan
+        beams[offset:, row] = -1
+    return {"q": q, "k": k, "v": v, "keys": keys, "values": cached_values, "offset": offsets}, beams
+
+
+@pytest.mark.parametrize(("kernel", "queries"), [("head", 1), ("queries", 6)])
+def test_each_row_may_have_its_own_offset(kernel, queries):
+    inputs, beams = ragged_step(queries)
+    inputs |= {"mask": values((3, 1, queries, 44)), "beams": beams}
+    q, kv, cache = "?x4x?x5xf32", "?x2x?x5xf32", "memref<?x?x2x5xf32>"
+    types = {"q": q, "k": kv, "v": kv, "keys": cache, "values": cache, "offset": "?xi64"}
+    options = f"window = array<i64: 20, 0>, {PLANS[kernel]}"
+    text = one_op("cached_attention", q, options, **types, mask="?x1x?x?xf32", beams="?x?xi64")
+    for result in run_both(text, **inputs):
+        assert np.isfinite(result).all()
+
+
+@pytest.mark.parametrize("queries", [1, pytest.param(6, marks=pytest.mark.slow)])
+def test_a_row_with_its_own_offset_has_the_bits_that_it_has_alone(queries):
+    def attend(q, k, v, keys, values, offset):
+        mods = {"score_mod": lambda s, b, h, i, j: s + (j - i) / 8, "mask_mod": lambda b, h, i, j: j % 5 != 1}
+        return sw.cached_attention(q, k, v, keys, values, offset, **mods)
+
+    inputs, _ = ragged_step(queries)
+    step = sw.jit(attend, policy="invariant")
+    together = step(**{name: array.copy() for name, array in inputs.items()})
+    for row, offset in enumerate(inputs["offset"]):
+        new = (inputs[name][row : row + 1] for name in "qkv")
+        caches = (inputs[name][:, row : row + 1].copy() for name in ("keys", "values"))
+        assert np.array_equal(step(*new, *caches, offset)[0], together[row])
+
+
+@pytest.mark.parametrize("backend", [*EXECUTORS, "reference"])
+@pytest.mark.parametrize(
+    ("offsets", "why"), [([0, 45, 0], "full"), ([0, 0, -1], "negative"), ([0, 0], "batch")]
+)
+def test_a_bad_offset_of_one_row_leaves_the_caches_alone(backend, offsets, why):
+    inputs, _ = ragged_step(1)
+    q, kv, cache = "3x4x1x5xf32", "3x2x1x5xf32", "memref<45x3x2x5xf32>"
+    text = one_op("cached_attention", q, q=q, k=kv, v=kv, keys=cache, values=cache, offset="?xi64")
+    before = inputs["keys"].copy()
+    with pytest.raises(sw.ShapewiseError, match=why):
+        sw.compile(text, backend)(**inputs | {"offset": np.array(offsets)})
+    assert np.array_equal(inputs["keys"], before, equal_nan=True)
+
+
+def test_plain_arrays_take_an_offset_for_each_row():
+    inputs, _ = ragged_step(1)
+    assert np.allclose(sw.cached_attention(**inputs)[0], np.repeat(inputs["v"][0], 2, axis=0))

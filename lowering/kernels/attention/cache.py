@@ -12,45 +12,70 @@ from shapewise.lowering.loops.views import View
 _WORK_PER_ELEMENT = 8
 
 
+def offsets_of(values: Values, op: CachedAttentionOp) -> View:
+    """One for each batch row, whether or not they share it."""
+    return values[op.offset].broadcast(values.shapes[op.q][:1])
+
+
 def guard_cache(values: Values, op: CachedAttentionOp) -> None:
-    b, offset = values.b, values[op.offset].with_unit_axis(0).load_index(0)
-    (positions, slots, *_), queries = values.shapes[op.keys], values.shapes[op.q][2]
-    b.check(offset >= 0, f"{op.name}: offset is {{}}, which is negative", offset)
-    message = f"{op.name}: the cache is full: offset {{}} and {{}} new keys exceed its {{}} positions"
-    b.check(offset <= positions - queries, message, offset, queries, positions)
-    if op.mask and (mask := values.shapes[op.mask]):
-        fits = b.equal(mask[-1], 1) | b.equal(mask[-1], offset + queries)
-        b.check(
-            fits, f"{op.name}: mask covers {{}} keys, but offset + Lq is {{}}", mask[-1], offset + queries
-        )
+    b, given, offsets = values.b, values[op.offset], offsets_of(values, op)
+    positions, slots = values.shapes[op.keys][:2]
+    queries, mask = values.shapes[op.q][2], values.shapes[op.mask] if op.mask else ()
+    with b.loop(0, slots if given.shape else 1) as row:
+        offset = offsets.load_index(row)
+        b.check(offset >= 0, f"{op.name}: offset is {{}}, which is negative", offset)
+        message = f"{op.name}: the cache is full: offset {{}} and {{}} new keys exceed its {{}} positions"
+        b.check(offset <= positions - queries, message, offset, queries, positions)
+        if mask:
+            length = offset + queries
+            covers = mask[-1] >= length if given.shape else b.equal(mask[-1], length)
+            message = f"{op.name}: mask covers {{}} keys, but offset + Lq is {{}}"
+            b.check(b.equal(mask[-1], 1) | covers, message, mask[-1], length)
     if op.beams:
-        with b.loop(0, offset) as position, b.loop(0, slots) as row:
+        with b.loop(0, slots) as row, b.loop(0, offsets.load_index(row)) as position:
             slot = values[op.beams][position].load_index(row)
             message = f"{op.name}: beams[{{}}, {{}}] is {{}}, outside 0..{{}}"
             b.check((slot >= 0) & (slot < slots), message, position, row, slot, slots - 1)
 
 
-def append(b: Builder, offset: Size, threads: int, *pairs: tuple[View, View]) -> None:
+def lengths_after(b: Builder, offset: View, queries: Size, positions: Size) -> tuple[Size, View | None]:
+    """How many keys the fullest batch row will have; and how many each will, if they may differ."""
+    if not offset.shape:
+        return b.clamp(offset.with_unit_axis(0).load_index(0), 0, positions) + queries, None
+    (batch,) = offset.shape
+    lengths, longest = temporary(b, (batch,), I64), temporary(b, (1,), I64)
+    longest.store_index(0, 0)
+    with b.loop(0, batch) as row:
+        lengths.store_index(row, length := offset.load_index(row) + queries)
+        longest.store_index(0, b.max(longest.load_index(0), length))
+    return b.clamp(longest.load_index(0), 0, positions), lengths
+
+
+def append(b: Builder, offsets: View, threads: int, *pairs: tuple[View, View]) -> None:
     """Write each array of new keys or values to its cache; both are [B, Hkv, L, D]."""
     batch, heads, count, _ = pairs[0][0].shape
     work = heads * sum(new.shape[3] for new, _ in pairs) * _WORK_PER_ELEMENT
     with b.parallel("append", (count, batch), threads, work) as (i, row), b.loop(0, heads) as head:
         for new, cache in pairs:
+            position = b.clamp(offsets.load_index(row), 0, cache.shape[2]) + i
             for at, lanes in vectors(b, new.shape[3]):
                 raw = new[row, head, i].raw(at, lanes)
-                cache[row, head, offset + i].store(
+                cache[row, head, position].store(
                     at, raw if new.element is cache.element else raw.to(F32), lanes
                 )
 
 
-def trace_beams(b: Builder, beams: View, offset: Size, length: Size) -> View:
+def trace_beams(b: Builder, beams: View, offsets: View, length: Size) -> View:
     """For each batch row and position, the slot that holds its key."""
     positions, batch = beams.shape
     slots = temporary(b, (batch, positions + 1), I64)
     with b.parallel("trace beams", (batch,), 1, 1) as (row,):
+        offset = b.clamp(offsets.load_index(row), 0, positions)
         with b.loop(offset, length + 1) as position:
             slots[row].store_index(position, row)
         with b.loop(0, offset) as back:
             position = offset - 1 - back
-            slots[row].store_index(position, beams[position].load_index(slots[row].load_index(position + 1)))
+            slot = slots[row].load_index(position + 1)
+            is_written = position < offsets.load_index(slot)
+            slots[row].store_index(position, b.select(is_written, beams[position].load_index(slot), slot))
     return slots

@@ -17,7 +17,13 @@ from shapewise.dialects.scoring import ScoringOp
 from shapewise.lowering.formats.weights import DenseWeights
 from shapewise.lowering.kernels.attention.by_head import attention_by_head
 from shapewise.lowering.kernels.attention.by_queries import attention_by_queries
-from shapewise.lowering.kernels.attention.cache import append, guard_cache, trace_beams
+from shapewise.lowering.kernels.attention.cache import (
+    append,
+    guard_cache,
+    lengths_after,
+    offsets_of,
+    trace_beams,
+)
 from shapewise.lowering.kernels.attention.describe import (
     describe_attention,
     describe_cached,
@@ -79,12 +85,14 @@ def lower_attention(values: Values, op: AttentionOp, plan: Plan) -> None:
 def lower_cached_attention(values: Values, op: CachedAttentionOp, plan: Plan) -> None:
     b, q = values.b, values[op.q]
     k, v = (values[cache].permuted(1, 2, 0, 3) for cache in (op.keys, op.values))
-    offset = b.clamp(values[op.offset].with_unit_axis(0).load_index(0), 0, k.shape[2])
-    length = offset + q.shape[2]
-    append(b, offset, plan.threads, (values[op.k], k), (values[op.v], v))
-    slots = trace_beams(b, values[op.beams], offset, length) if op.beams else None
+    offsets = offsets_of(values, op)
+    longest, lengths = lengths_after(b, values[op.offset], q.shape[2], k.shape[2])
+    append(b, offsets, plan.threads, (values[op.k], k), (values[op.v], v))
+    slots = trace_beams(b, values[op.beams], offsets, longest) if op.beams else None
     scoring = _scoring(values, op, "lower_right", static(q.shape[3]), (*q.shape[:3], k.shape[2]))
-    _KERNELS[plan.kernel](b, Attention(q, k, v, values.sink(op.result), scoring, length, slots=slots), plan)
+    _KERNELS[plan.kernel](
+        b, Attention(q, k, v, values.sink(op.result), scoring, longest, lengths, slots), plan
+    )
 
 
 def lower_head_matmul(values: Values, op: HeadMatmulOp, plan: Plan) -> None:

@@ -255,7 +255,7 @@ def frozen(array):
         ("offset", lambda _: -1, "offset"),
         ("offset", lambda _: 2**70, "argument 'offset'"),
         ("offset", lambda _: 1.0, "'offset' has dtype float64"),
-        ("offset", lambda _: [1], "'offset' has shape"),
+        ("offset", lambda _: [1], "'offset' has shape|offset has 1"),
         ("mask", lambda _: np.ones(2, bool), "mask"),
         ("beams", lambda _: np.array([[0, 0], [0, 2], [0, 0]]), r"beams.* 2, .*outside 0\.\.1"),
         ("beams", lambda _: np.array([[-1, 0], [0, 0], [0, 0]]), "beams.* -1, .*outside"),
