@@ -73,6 +73,11 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     )
 
 
+def printable(text: str) -> str:
+    """With escapes for the codes that would steer a terminal, or break a line. A name may hold any."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def fill_message(message: str, values: Iterable[int]) -> str:
     """Put values in place of each `{}`. A message may come from a user's IR, so it is no format string."""
     for value in values:

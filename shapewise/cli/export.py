@@ -4,14 +4,14 @@ import argparse
 from pathlib import Path
 
 from shapewise.cli import options
-from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.errors import ShapewiseError, printable, unknown_name
 from shapewise.dialects.signature import arguments_of, entry_function
 from shapewise.lab.samples.inputs import solve_inputs
 from shapewise.mlir.compile import read_program
 from shapewise.mlir.text import path_or_stdin
 from shapewise.runtime.export import export
 from shapewise.storage.arrays import converted, load_arrays
-from shapewise.storage.files import write_atomically
+from shapewise.storage.files import write_pair
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
     shapes = solve_inputs(module, bound, args.shapes)
     code, header = export(module, args.name, bound, shapes, args.policy, args.threads, args.target)
     (folder := Path(args.output)).mkdir(parents=True, exist_ok=True)
-    for suffix, content in (("o", code), ("h", header.encode())):
-        write_atomically(path := folder / f"{args.name}.{suffix}", content)
-        print(f"wrote {path}")
+    paths = folder / f"{args.name}.o", folder / f"{args.name}.h"
+    write_pair(paths[0], code, paths[1], header.encode())
+    for path in paths:
+        print(printable(f"wrote {path}"))
     return 0

@@ -6,9 +6,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
-from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.errors import ShapewiseError, printable, unknown_name
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`. Only the one in use is imported.
 COMMANDS = {
@@ -60,23 +60,26 @@ def opt_main() -> int:
 def describe(error: Exception) -> str:
     match error:
         case ShapewiseError():
-            return str(error) if error.location else f"error: {error.message}"
+            line = str(error) if error.location else f"error: {error.message}"
         case MemoryError():
-            return f"error: out of memory. {error}".rstrip()
+            line = f"error: out of memory. {error}".rstrip()
         case OSError():
-            return f"error: {error}"
-    return (
-        f"error: internal error, a bug in shapewise: {type(error).__name__}: {error} "
-        "(SHAPEWISE_TRACEBACK=1 shows where)"
-    )
+            line = f"error: {error}"
+        case _:
+            line = f"error: internal error, a bug in shapewise: {type(error).__name__}: {error} "
+            line += "(SHAPEWISE_TRACEBACK=1 shows where)"
+    return printable(line)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"{getattr(message, 'label', 'warning')}: {message}", file=sys.stderr)
+    print(printable(f"{getattr(message, 'label', 'warning')}: {message}"), file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):
     """Suggests the right name for a misspelt option or choice."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, extras = self.parse_known_args(args, namespace)

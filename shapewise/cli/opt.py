@@ -14,6 +14,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import ShrinkException
 from xdsl.xdsl_opt_main import xDSLOptMain
 
+from shapewise.cli.diagnostics import expectations, verify_diagnostics
 from shapewise.cli.main import describe
 from shapewise.cli.passes import add_arguments as add_passes
 from shapewise.cli.passes import chosen_passes
@@ -50,6 +51,9 @@ class _StockTool(xDSLOptMain):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _StockTool().register_all_arguments(parser)
     add_passes(parser)
+    parser.add_argument(
+        "--verify-diagnostics", action="store_true", help="require just the errors that comments expect"
+    )
     parser.add_argument(
         "-t",
         "--target",
@@ -103,12 +107,13 @@ def _sort_targets(tool: _StockTool) -> None:
 
 def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -> str:
     args = tool.args
+    failure = None
     # IR that has nothing to do with shapewise is held only to xdsl-opt's rules.
     uses_sw = bool(re.search(r"^(?:[^/\n]|/(?!/))*?\bsw\.", text, re.MULTILINE))
     is_program = any(_wants_program(p) for p in passes[:1]) or (
         uses_sw and not args.allow_unregistered_dialect
     )
-    expected = args.parsing_diagnostics
+    is_parsed = False
     try:
         if args.frontend in (None, "mlir"):
             names = uses_sw or any(p.name in PASSES for p in passes)
@@ -122,16 +127,22 @@ def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -
         else:
             with blaming(f"frontend {args.frontend}", location=name):
                 module = tool.parse_chunk(BytesIO(text.encode()), args.frontend) or ModuleOp([])
-        expected = args.verify_diagnostics
+        is_parsed = True
         _verify(args, module, is_program)
         if args.cpu:
             _set_cpu(module, args.cpu)
         _apply(tool, module, passes)
-        return _render(tool, module)
+        output = _render(tool, module)
     except ShapewiseError as error:
-        if not expected:
+        output = describe(error) + "\n"
+        if args.parsing_diagnostics and not is_parsed and not expectations(text):
+            return output
+        if not args.verify_diagnostics:
             raise
-        return describe(error) + "\n"
+        failure = error
+    if args.verify_diagnostics:
+        verify_diagnostics(text, name, failure)
+    return output
 
 
 def _wants_program(stage: ModulePass) -> bool:

@@ -48,3 +48,13 @@ def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
     """Text is written as UTF-8."""
     with open_atomically(path) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
+
+
+def write_pair(first: Path, first_data: bytes, last: Path, last_data: bytes) -> None:
+    """Two files that only work together. A kill may leave the `last` missing, but never an old one."""
+    with open_atomically(last) as last_stream, open_atomically(first) as first_stream:
+        for stream, data in ((first_stream, first_data), (last_stream, last_data)):
+            stream.write(data)
+            stream.flush()
+        if last.is_file():
+            last.resolve().unlink()

@@ -154,11 +154,38 @@ def test_opt_keeps_the_stock_passes_and_flags(here):
     (here / "both.mlir").write_text(
         (here / "broken.mlir").read_text() + "// -----\n" + PRODUCT.replace("sw.matmul", "sw.mat")
     )
+    both = (here / "both.mlir").read_text().replace("-> tensor<?x2xf32>\n", "-> tensor<?x2xf32> // MARK\n", 1)
+    (here / "both.mlir").write_text(both.replace("MARK", "expected-error {{inner sizes}}"))
     status, out, _ = shapewise(
         "opt", "both.mlir", "--split-input-file", "--verify-diagnostics", "--parsing-diagnostics"
     )
     assert status == 0 and "both.mlir:2:3: error:" in out and "// -----\nboth.mlir:7:10: error:" in out
     assert shapewise("opt", "broken.mlir", "--disable-verify").status == 0
+
+
+@pytest.mark.parametrize(
+    ("program", "above", "below", "message"),
+    [
+        ("broken", "expected-error @+1 {{inner sizes differ}}", "", ""),
+        ("broken", "expected-error@below {{sw.matmul}}", "", ""),
+        ("broken", "", "expected-error @-1 {{differ}}", ""),
+        ("broken", "", "expected-error-re @above {{inner {{[a-z]+}} differ}}", ""),
+        ("product", "", "", ""),
+        ("broken", "", "", "a.mlir:3:3: error: unexpected error: sw.matmul: inner sizes differ"),
+        ("broken", "expected-error @+1 {{outer sizes}}", "", "unexpected error"),
+        ("broken", "expected-error @+1 {{inner .* differ}}", "", "unexpected error"),
+        ("broken", "expected-error {{inner sizes}}", "", "unexpected error"),
+        ("broken", "expected-warning @+1 {{inner sizes}}", "", "unexpected error"),
+        ("broken", "expected-error @+1 {{inner}}", "expected-error @-1 {{inner}}", "was not produced"),
+        ("product", "expected-error @+1 {{inner}}", "", 'a.mlir:2:6: error: expected error "inner" was not'),
+        ("broken", "expected-error-re @+1 {{a {{(}}}}", "", "a.mlir:2:6: error: invalid regex"),
+    ],
+)
+def test_opt_verifies_diagnostics_as_mlir_opt_does(here, program, above, below, message):
+    head, op, *rest = (here / f"{program}.mlir").read_text().splitlines()
+    (here / "a.mlir").write_text("\n".join([head, f"  // {above}", op, f"  // {below}", *rest]))
+    status, _, err = shapewise("opt", "a.mlir", "--verify-diagnostics")
+    assert status == bool(message) and message in err
 
 
 def test_opt_times_each_stage_and_takes_a_policy_path(here):

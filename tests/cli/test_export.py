@@ -1,5 +1,6 @@
 """Exports, linked into C programs and run: natively, and for AArch64 under qemu-user."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -172,6 +173,25 @@ def test_names_and_messages_from_the_ir_stay_text():
     assert printed.decode() == '"a".py:1:1: "); */ é ??/ \\ \n%s\n'
     if shutil.which("c++"):
         subprocess.run(["c++", *FLAGS, "-fsyntax-only", "-xc++", "-"], input=b'#include "odd.h"', check=True)
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_an_export_that_is_stopped_never_leaves_a_new_object_beside_an_old_header(
+    tmp_path, monkeypatch, renames
+):
+    files = [tmp_path / "model.o", tmp_path / "model.h"]
+    for file in files:
+        file.write_bytes(b"old")
+    rename, done = os.replace, []
+
+    def stopping(source, destination):
+        if destination in files and len(done) == renames:
+            raise KeyboardInterrupt
+        done.append(rename(source, destination))
+
+    monkeypatch.setattr(os, "replace", stopping)
+    assert try_export(SOFTMAX, "model").status == 130
+    assert len({file.read_bytes() == b"old" for file in files if file.exists()}) == 1
 
 
 @pytest.mark.parametrize(
