@@ -1,14 +1,14 @@
 """Loading a model, and feeding it tokens."""
 
-import mmap
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import cache
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,11 @@ import shapewise as sw
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.machine.memory import require_memory
+from shapewise.models.cache import Cache, reusable
 from shapewise.models.checkpoint import MAX_SIZE, Checkpoint
 from shapewise.models.decoder import Decoder
 from shapewise.models.folder import download, read_folder
-from shapewise.models.sampling import sampler
+from shapewise.models.sampling import Sampling, best_continuation
 from shapewise.models.text import Tokenizer
 from shapewise.models.weights import Progress, pack_checkpoint
 from shapewise.passes.plan import checked_threads
@@ -27,8 +28,19 @@ from shapewise.passes.planning.policies import PolicySpec, load_policy
 
 CHUNKS = (256, 64, 16)
 """The tokens in one call of a prefill. Each size is a compile, and the largest bounds the temporaries."""
+_SCORED_AT_ONCE = 64  # bounds the logits that `log_probs` may hold
+_MAX_BATCH = 4096
 
-Caches = list[tuple[Array, Array]]
+Ids = Sequence[int] | Array
+
+
+class Phase(NamedTuple):
+    """One call of a run. `function(*arguments)` gives logits, and does the same work each time."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+    tokens: int
+    """How many the call reads."""
 
 
 def load(
@@ -87,9 +99,10 @@ class Model:
     ) -> None:
         self.config, self.context, self.nbytes = decoder.config, context, decoder.weights.nbytes
         self._decoder, self._tokenizer, self._threads = decoder, tokenizer, threads
-        self._idle_caches: list[Caches] = []
+        self._last_caches: list[Cache] = []  # at most one; a list, as its pop is atomic
         jit = sw.jit(policy=policy, threads=threads)
-        self._hidden, self._head, self._step = jit(decoder.hidden), jit(decoder.head), jit(decoder.step)
+        self._step, self._hidden = jit(decoder.step), jit(decoder.hidden)
+        self._head, self._log_probs = jit(decoder.head), jit(decoder.log_probs)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -99,98 +112,192 @@ class Model:
         """The same weights, not copied, under another policy."""
         return Model(self._decoder, self._tokenizer, self.context, policy, self._threads)
 
-    def logits(self, ids: Sequence[int] | Array) -> Array:
+    def logits(self, ids: Ids) -> Array:
         """f32 [len(ids), vocabulary], from an empty cache."""
         prompt = self._checked(ids)
         require_memory(len(prompt) * self.config.vocabulary * 4, f"the logits of {len(prompt):,} tokens")
         logits = np.empty((len(prompt), self.config.vocabulary), np.float32)
-        with self._caches() as caches:
-            for offset, x in self._prefill(prompt, caches):
-                logits[offset : offset + len(x)] = self._head(x)[: len(prompt) - offset]
+        for offset, x in self._outputs(prompt):
+            logits[offset : offset + len(x)] = self._head(x)[: len(prompt) - offset]
         return logits
 
-    def generate(
-        self,
-        ids: Sequence[int] | Array,
-        max_new_tokens: int,
-        *,
-        temperature: float = 0,
-        top_p: float = 1,
-        seed: int | None = None,
-        stop_at_eos: bool = True,
-    ) -> Iterator[int]:
-        """Yields the new ids, the one that ends the text included."""
-        prompt, count = self._checked(ids), _whole("max_new_tokens", max_new_tokens, 0, 2**63)
+    def log_probs(self, ids: Ids) -> Array:
+        """f32 [len(ids) - 1]: the log-probability of each id after those before it."""
+        prompt = self._checked(ids)
+        following = np.pad(prompt[1:], (0, CHUNKS[0]))
+        scores = [np.empty(0, np.float32)]
+        for offset, x in self._outputs(prompt[:-1]):
+            for at in range(0, len(x), _SCORED_AT_ONCE):
+                rows = x[at : at + _SCORED_AT_ONCE]
+                scores.append(self._log_probs(rows, following[offset + at :][: len(rows)]))
+        return np.concatenate(scores)[: len(prompt) - 1]
+
+    def generate(self, ids: Ids, max_new_tokens: int, **options: Any) -> Iterator[int]:
+        """Yields the new ids, the one that ends the text included. The options are `generate_batch`'s."""
+        steps = self.generate_batch([self._checked(ids)], max_new_tokens, **options)
+        return (token for (token,) in steps if token is not None)
+
+    def generate_batch(
+        self, prompts: Sequence[Ids], max_new_tokens: int, *, stop_at_eos: bool = True, **sampling: Any
+    ) -> Iterator[list[int | None]]:
+        """Yields a list for each step: each sequence's new id, or None if it has ended."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise ShapewiseError(f"a batch is a sequence of prompts, not {prompts!r:.40}")
+        checked = [self._checked(ids, f"prompt {row}") for row, ids in enumerate(prompts)]
+        if not checked:
+            raise ShapewiseError("the batch is empty")
+        _whole("the size of a batch", len(checked), 1, _MAX_BATCH)
+        known = [field.name for field in fields(Sampling)]
+        if unknown := sampling.keys() - known:
+            raise ShapewiseError(unknown_name("option", min(unknown), [*known, "stop_at_eos"]))
+        count = _whole("max_new_tokens", max_new_tokens, 0, 2**63)
         ends = self.config.end_ids if stop_at_eos else frozenset()
-        return self._generate(prompt, count, sampler(temperature, top_p, seed), ends) if count else iter(())
+        return self._generate(checked, count, Sampling(**sampling), ends)
+
+    def beam_search(self, ids: Ids, max_new_tokens: int, beams: int = 4) -> list[int]:
+        """The new ids of the best text that so many beams find."""
+        prompt, count = self._checked(ids), _whole("max_new_tokens", max_new_tokens, 0, 2**63)
+        beams = _whole("beams", beams, 1, _MAX_BATCH)
+        if not count:
+            return []
+        with self._cache(beams) as cache:
+            for held in cache.ids[1:]:
+                held.clear()
+            # For each position, the row of the cache that each beam came from. Row 0 alone reads the prompt.
+            table = np.zeros((len(cache.layers[0][0]), beams), np.int32)
+            offsets = np.full(beams, len(prompt) - 1)
+
+            def advance(parents: list[int], tokens: list[int]) -> Array:
+                table[offsets[0]] = np.resize(parents, beams)
+                offsets[:] += 1
+                self._require_room(offsets[0])
+                return self._step(np.resize(tokens, (beams, 1)), cache.layers, offsets, None, table)[
+                    : len(tokens)
+                ]
+
+            return best_continuation(
+                self._prefill(prompt, cache.row(0)), advance, count, beams, self.config.end_ids
+            )
+
+    def phase(
+        self, name: str, *, batch: int = 1, prompt_tokens: int = 128, chunk: int | None = None
+    ) -> Phase:
+        """A call that `generate_batch` makes for prompts of this length, on made-up ids and a made-up cache.
+
+        "prefill" reads the first chunk of a prompt, or `chunk` tokens; prompts are read one by one, whatever
+        the batch. "decode" is the step after the prompts.
+        """
+        if name not in ("prefill", "decode"):
+            raise ShapewiseError(unknown_name("phase", name, ("prefill", "decode")))
+        batch = _whole("batch", batch, 1, _MAX_BATCH)
+        length = _whole("prompt_tokens", prompt_tokens, 1, self.context)
+        random = np.random.default_rng(0)
+        if name == "prefill":
+            size = _chunk_size(length) if chunk is None else _whole("chunk", chunk, 1, self.context)
+            ids, cache = random.integers(self.config.vocabulary, size=(1, size)), self._new_cache(1)
+            return Phase(self._step, (ids, cache.layers, cache.offsets, np.array([size - 1])), size)
+        # Pages that were never written are all one page, which would be too quick to read.
+        cache = self._new_cache(batch)
+        for keys, values in cache.layers:
+            keys[:length] = values[:length] = random.random(keys[:length].shape, np.float32) - 0.5
+        ids = random.integers(self.config.vocabulary, size=(batch, 1))
+        return Phase(self._step, (ids, cache.layers, np.full(batch, length)), batch)
 
     def _generate(
-        self, prompt: Array, count: int, choose: Callable[[Array], int], ends: frozenset[int]
-    ) -> Iterator[int]:
-        with self._caches() as caches:
-            for offset, x in self._prefill(prompt, caches):
-                last = x[: len(prompt) - offset][-1:]
-            yield (token := choose(self._head(last)[0]))
-            for offset in range(len(prompt), len(prompt) + count - 1):
-                if token in ends:
+        self, prompts: list[list[int]], count: int, sampling: Sampling, ends: frozenset[int]
+    ) -> Iterator[list[int | None]]:
+        if not count:
+            return
+        # A sequence draws what it would alone, unless it repeats an earlier prompt of the batch.
+        repeats = [prompts[:row].count(prompt) for row, prompt in enumerate(prompts)]
+        randoms = [np.random.Generator(np.random.PCG64(sampling.seed).jumped(n)) for n in repeats]
+        with self._cache(len(prompts)) as cache:
+            logits = np.concatenate([self._prefill(ids, cache.row(row)) for row, ids in enumerate(prompts)])
+            running = list(range(len(prompts)))
+            for step in range(1, count + 1):
+                new = {row: sampling.choose(logits[row], cache.ids[row], randoms[row]) for row in running}
+                yield [new.get(row) for row in range(len(prompts))]
+                running = [row for row in running if new[row] not in ends]
+                if not running or step == count:
                     return
-                if offset == self.context:
-                    raise ShapewiseError(f"the context of {self.context:,} tokens is full")
-                yield (token := choose(self._step(np.array([token]), caches, np.int64(offset))[0]))
+                self._require_room(max(len(cache.ids[row]) for row in running))
+                # A row that has ended stays in the batch, as each size is a compile. It does not advance.
+                ids = np.array([[new.get(row, 0)] for row in range(len(prompts))])
+                logits = self._step(ids, cache.layers, cache.offsets)
+                for row in running:
+                    cache.ids[row].append(new[row])
 
-    def _prefill(self, prompt: Array, caches: Caches) -> Iterator[tuple[int, Array]]:
-        """Each chunk's offset and output. The last may be padded, which no real token attends to."""
-        offset = 0
-        while len(rest := prompt[offset:]):
-            size = next((size for size in CHUNKS if len(rest) > 0.75 * size), CHUNKS[-1])
-            yield offset, self._hidden(np.resize(rest, size), caches, np.int64(offset))
-            offset += size
+    def _prefill(self, prompt: list[int], cache: Cache) -> Array:
+        """The logits [1, vocabulary] that follow a prompt."""
+        for ids, count in _chunks(prompt, cache, reusable(cache.ids[0], prompt)):
+            logits = self._step(ids, cache.layers, cache.offsets, np.array([count - 1]))
+        return logits
+
+    def _outputs(self, prompt: list[int]) -> Iterator[tuple[int, Array]]:
+        """Each chunk's offset, and the last layer's output for it."""
+        with self._cache(1) as cache:
+            for ids, _ in _chunks(prompt, cache, 0):
+                yield len(cache.ids[0]), self._hidden(ids, cache.layers, cache.offsets)
 
     @contextmanager
-    def _caches(self) -> Iterator[Caches]:
+    def _cache(self, rows: int) -> Iterator[Cache]:
+        """That of the last run that is over, if it has so many rows."""
         try:
-            caches = self._idle_caches.pop()
+            last = self._last_caches.pop()
         except IndexError:
-            caches = new_caches(self._decoder, self.context + CHUNKS[0] // 4)  # with room for padding
+            last = None
+        cache = last if last and len(last.ids) == rows else self._new_cache(rows)
+        del last  # one of another size is not kept alive through the run
         try:
-            yield caches
+            yield cache
         finally:
-            self._idle_caches[:] = [caches]
+            self._last_caches[:] = [cache]
 
-    def _checked(self, ids: Any) -> Array:
+    def _new_cache(self, rows: int) -> Cache:
+        dtype = np.dtype(np.float32 if self._decoder.activations == "float" else np.float16)
+        padding = CHUNKS[0] // 4
+        return Cache.empty(self.config, [dtype] * len(self.config.windows), rows, self.context + padding)
+
+    def _require_room(self, offset: int) -> None:
+        if offset == self.context:
+            raise ShapewiseError(f"the context of {self.context:,} tokens is full")
+
+    def _checked(self, ids: Any, what: str = "the prompt") -> list[int]:
         try:
             prompt = np.asarray(ids)
         except ValueError:
             prompt = np.asarray(ids, object)
         if prompt.size == 0 or (isinstance(ids, str) and not ids):
-            raise ShapewiseError("the prompt is empty")
+            raise ShapewiseError(f"{what} is empty")
         if prompt.ndim != 1 or prompt.dtype.kind not in "iu":
-            raise ShapewiseError(f"the prompt must be a flat sequence of integer ids, not {ids!r:.40}")
+            raise ShapewiseError(f"{what} must be a flat sequence of integer ids, not {ids!r:.40}")
         if len(prompt) > self.context:
+            raise ShapewiseError(f"{what} has {len(prompt):,} tokens, past the context of {self.context:,}")
+        strays = np.flatnonzero((prompt < 0) | (prompt >= self.config.vocabulary))
+        if strays.size:
             raise ShapewiseError(
-                f"the prompt has {len(prompt):,} tokens, past the context of {self.context:,}"
+                f"{what}: id {prompt[strays[0]]}, at position {strays[0]}, "
+                f"is out of the range 0..{self.config.vocabulary - 1}"
             )
-        for at in np.flatnonzero((prompt < 0) | (prompt >= self.config.vocabulary)):
-            raise ShapewiseError(
-                f"id {prompt[at]}, at position {at}, is out of the range 0..{self.config.vocabulary - 1}"
-            )
-        return prompt.astype(np.int64)
+        return prompt.tolist()
 
 
-def new_caches(decoder: Decoder, context: int) -> Caches:
-    """Each layer's keys and values: views [positions, 1, heads, size] of storage that goes head by head."""
-    config, dtype = decoder.config, np.dtype(np.float32 if decoder.activations == "float" else np.float16)
-    shape = (1, config.kv_heads, context, config.head_size)
+def _chunk_size(tokens: int) -> int:
+    return next((size for size in CHUNKS if tokens > 0.75 * size), CHUNKS[-1])
 
-    def one() -> Array:
-        # Not NumPy's allocator, whose huge pages would make a long context resident before it is used.
-        pages = mmap.mmap(-1, int(np.prod(shape)) * dtype.itemsize, access=mmap.ACCESS_COPY)
-        return np.ndarray(shape, dtype, pages).transpose(2, 0, 1, 3)
 
-    try:
-        return [(one(), one()) for _ in config.windows]
-    except OSError:
-        raise ShapewiseError(f"there is no room for a cache of {context:,} tokens; give a context") from None
+def _chunks(prompt: list[int], cache: Cache, start: int) -> Iterator[tuple[Array, int]]:
+    """Each chunk's ids [1, size] from `start` on, and how many are no padding, which nothing attends to.
+
+    The cache has one row, and is taken to hold each chunk once the next is asked for.
+    """
+    (held,) = cache.ids
+    del held[start:]
+    while len(held) < len(prompt):
+        size = _chunk_size(len(prompt) - len(held))
+        ids = prompt[len(held) : len(held) + size]
+        yield np.resize(ids, (1, size)), len(ids)
+        held += ids
 
 
 def _whole(name: str, value: Any, least: int, most: int) -> int:

@@ -15,7 +15,7 @@ from language_models import ODD, letters_tokenizer, random_ids, random_llama, sa
 
 from shapewise import ShapewiseError
 from shapewise.models import load
-from shapewise.models.sampling import sampler
+from shapewise.models.sampling import Sampling
 
 PROMPT = random_ids(20)
 
@@ -46,9 +46,24 @@ def test_invariant_logits_have_the_same_bits_at_any_chunk_size_and_thread_count(
     long = load(folder, weights, context=200, policy="invariant").logits(ids := random_ids(60))
     model = load(folder, weights, context=200, policy="invariant", threads=1)
     assert np.array_equal(model.logits(ids[:5]), long[:5])
-    with model._caches() as caches:
-        steps = [model._step(np.array([token]), caches, np.int64(at)) for at, token in enumerate(ids)]
+    step, (_, caches, _), _ = model.phase("decode")
+    steps = [step(np.array([[token]]), caches, np.array([at])) for at, token in enumerate(ids)]
     assert np.array_equal(np.concatenate(steps), long)
+
+
+def test_the_phases_are_the_calls_that_generating_makes(model, monkeypatch):
+    def layout(arguments):
+        ids, caches, *rest = arguments
+        return [(array.shape, array.strides, array.dtype) for array in (ids, *caches[0], *rest)]
+
+    phases = [model.phase(name, prompt_tokens=len(PROMPT)) for name in ("prefill", "decode")]
+    for function, arguments, _ in phases:
+        assert function is model._step and np.array_equal(function(*arguments), function(*arguments))
+    calls = []
+    monkeypatch.setattr(model, "_step", lambda *given: calls.append(layout(given)) or function(*given))
+    list(model.generate(PROMPT[::-1], 2))
+    assert calls == [layout(phases[0].arguments)] * 2 + [layout(phases[1].arguments)]
+    assert [phase.tokens for phase in phases] == [16, 1]
 
 
 def test_runs_that_overlap_do_not_share_a_cache(model):
@@ -83,15 +98,16 @@ def test_a_seed_repeats_its_sample(model):
     [(1, 1, [0.1, 0.6, 0, 0.3]), (0.5, 1, [1 / 46, 36 / 46, 0, 9 / 46]), (1, 0.8, [0, 2 / 3, 0, 1 / 3])],
 )
 def test_samples_follow_the_odds(temperature, top_p, shares):
-    choose, logits = sampler(temperature, top_p, 0), np.log(np.float32([0.1, 0.6, 1e-30, 0.3])) + 500
-    counts = np.bincount([choose(logits) for _ in range(4000)], minlength=4)
+    sampling, random = Sampling(temperature=temperature, top_p=top_p), np.random.default_rng(0)
+    logits = np.log(np.float32([0.1, 0.6, 1e-30, 0.3])) + 500
+    counts = np.bincount([sampling.choose(logits, [], random) for _ in range(4000)], minlength=4)
     np.testing.assert_allclose(counts / 4000, shares, atol=0.02)
     assert not counts[np.equal(shares, 0)].any()
 
 
 def test_logits_that_are_no_numbers_are_never_sampled():
     with pytest.raises(ShapewiseError, match="a logit of nan"):
-        sampler(0, 1, None)(np.float32([1, np.nan, 2]))
+        Sampling().choose(np.float32([1, np.nan, 2]), [], None)
 
 
 def test_the_command_streams_the_answer_to_the_templated_prompt(folder, model):
