@@ -1,4 +1,4 @@
-"""The ops that compute on each element, or on each row: pointwise arithmetic, reductions and softmax."""
+"""The ops that compute on each element, or on each row: arithmetic, reductions, softmax and sorting."""
 
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ from xdsl.irdl import irdl_op_definition, operand_def, result_def, traits_def, v
 from xdsl.traits import Pure
 
 from shapewise.dialects.base import Shapes, SwOp
-from shapewise.dialects.elements import BOOL, ELEMENTS, FLOATS, INTEGERS, Element, element_of
+from shapewise.dialects.elements import BOOL, ELEMENTS, FLOATS, I64, INTEGERS, Element, element_of
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.options import one_of, option
+from shapewise.dialects.options import flag, integer_from, one_of, option
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
 NUMBERS = (*FLOATS, *INTEGERS)
@@ -137,3 +137,50 @@ class SoftmaxOp(RowOp):
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         return shapes["source"]
+
+
+@irdl_op_definition
+class CumsumOp(SwOp):
+    """The running sums along the last axis. Floats are summed in f32, and integers wrap."""
+
+    name = "sw.cumsum"
+    source = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def check_types(self) -> None:
+        self.expect("source", NUMBERS)
+        self.expect("result", (element_of(self.source),))
+
+    def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
+        sizes.require(len(shapes["source"]) > 0, "source must have rank 1 or more")
+        return shapes["source"]
+
+
+@irdl_op_definition
+class ArgsortOp(SwOp):
+    """The positions that sort the last axis, or the `first` few of them.
+
+    NaN is the greatest value, and of equal values the earlier comes first, in either direction.
+    """
+
+    name = "sw.argsort"
+    source = operand_def()
+    result = result_def()
+    descending = option("descending", flag, False)
+    first = option("first", integer_from(0), None)
+    traits = traits_def(Pure())
+
+    def check_types(self) -> None:
+        # A value and its position are sorted as one 64-bit word.
+        self.expect("source", [element for element in NUMBERS if element.bits <= 32])
+        self.expect("result", (I64,))
+
+    def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
+        sizes.require(len(shapes["source"]) > 0, "source must have rank 1 or more")
+        *rows, length = shapes["source"]
+        sizes.require(length <= 2**31, "a row of {} is too long to sort; the limit is 2^31", length)
+        if self.first is None:
+            return (*rows, length)
+        sizes.require(length >= self.first, f"a row of {{}} has no first {self.first}", length)
+        return (*rows, self.first)

@@ -132,6 +132,40 @@ def _rounded(is_past: Callable[..., Any], step: int, x: Any) -> Tensor:
     return where(is_past(nearest, x), nearest + step, nearest) if x.element.is_float else x
 
 
+def _in_f32(function: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
+    """A function of several steps, whose result is rounded once."""
+
+    def rule(operand: Any) -> Tensor:
+        (x,) = alike(operand, to_float=True)
+        return astype(function(astype(x, F32)), x.element)
+
+    return rule
+
+
+@implements(np.log1p)
+@_in_f32
+def _log1p(x: Tensor) -> Tensor:
+    """The quotient makes up for the rounding of 1 + x."""
+    near = 1 + x
+    return where((near == 1) | (near == np.inf), x, np.log(near) * (x / (near - 1)))
+
+
+@implements(np.expm1)
+@_in_f32
+def _expm1(x: Tensor) -> Tensor:
+    """In a form that does not cancel near 0."""
+    return np.tanh(x * 0.5) * (np.exp(x) + 1)
+
+
+@implements(np.sign)
+def _sign(operand: Any) -> Tensor:
+    (x,) = alike(operand)
+    if x.element is BOOL:
+        raise x.graph.error("booleans have no sign")
+    signs = astype(x > 0, x.element) - astype(x < 0, x.element)
+    return where(x != x, x, signs) if x.element.is_float else signs
+
+
 def _logical(kind: str, *operands: Any) -> Tensor:
     graph = graph_of(*operands)
     return elementwise(kind, *(astype(tensor_in(graph, x), BOOL) for x in operands))

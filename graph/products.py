@@ -1,5 +1,6 @@
 """The matrix products, on tensors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from shapewise.dialects.elements import BF16, F8, F32
 from shapewise.dialects.glue import TransposeOp
 from shapewise.dialects.products import GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.graph.pointwise import alike, tensor_in
-from shapewise.graph.shapes import made_by, swapaxes
-from shapewise.graph.tensor import Tensor, Weights, graph_of, implements
+from shapewise.graph.reductions import total
+from shapewise.graph.shapes import expand_dims, made_by, reshape, swapaxes, transpose
+from shapewise.graph.tensor import Tensor, Weights, graph_of, implements, symbol_of
 
 
 def matmul(a: Any, b: Any, bias: Any = None) -> Tensor:
@@ -31,7 +33,21 @@ def _matrix(graph: Any, b: Any) -> Tensor:
 @implements(np.matmul)
 def _at(a: Any, b: Any) -> Tensor:
     graph = graph_of(a, b)
-    return matmul(*alike(tensor_in(graph, a), _matrix(graph, b)))
+    a, b = alike(tensor_in(graph, a), _matrix(graph, b))
+    return matmul(a, b) if a.element.is_float else _integer_product(a, b)
+
+
+def _integer_product(a: Tensor, b: Tensor) -> Tensor:
+    """Exact, since it sums the products in their own type. Fusion keeps them from being stored."""
+    if not a.ndim or not b.ndim:
+        raise a.graph.error("@ takes arrays of rank 1 or more")
+    columns = b if b.ndim == 1 else swapaxes(b, -1, -2)
+    a.graph.sizes.unify([symbol_of(a.shape[-1]), symbol_of(columns.shape[-1])])
+    if a.shape[-1] != columns.shape[-1]:
+        raise a.graph.error(f"inner sizes differ: a has {a.shape[-1]}, b has {columns.shape[-1]}")
+    if a.ndim > 1 and b.ndim > 1:
+        a, columns = expand_dims(a, -2), expand_dims(columns, -3)
+    return total(a * columns, -1, a.dtype)
 
 
 @implements(np.dot)
@@ -39,6 +55,78 @@ def _dot(a: Any, b: Any) -> Tensor:
     if not np.ndim(a) or np.ndim(b) not in (1, 2):
         raise graph_of(a, b).error("numpy.dot can be traced only where it is the same as @")
     return _at(a, b)
+
+
+@implements(np.einsum)
+def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Tensor:
+    """Of two operands, one batched product."""
+    graph = graph_of(*operands)
+    if not isinstance(subscripts, str) or len(operands) > 2:
+        raise graph_of(subscripts, *operands).error(
+            "einsum can be traced with a string and one or two arrays"
+        )
+    tensors = alike(*(tensor_in(graph, operand) for operand in operands))
+    inputs, output = _labels(graph, subscripts, [x.ndim for x in tensors])
+    pairs = [_diagonal(x, labels) for x, labels in zip(tensors, inputs)]
+    if len(pairs) == 1:
+        return _arranged(*pairs[0], output)
+    (a, of_a), (b, of_b) = pairs
+    left, right = dict(zip(of_a, a.shape)), dict(zip(of_b, b.shape))
+    for label in left.keys() & right.keys():
+        graph.sizes.unify([symbol_of(left[label]), symbol_of(right[label])])
+    for label in [label for label in of_a if label in right and left[label] != right[label]]:
+        if left[label] != 1 and right[label] != 1:
+            raise graph.error(f"einsum: axis '{label}' has sizes {left[label]} and {right[label]}")
+        del (left if left[label] == 1 else right)[label]  # it broadcasts, so it belongs to the other
+    shared = [label for label in left if label in right]
+    batch, inner = [n for n in shared if n in output], [n for n in shared if n not in output]
+    rows, columns = ([n for n in side if n in output and n not in shared] for side in (left, right))
+    sizes = left | right
+
+    def as_matrices(x: Tensor, labels: list[str], outer: list[str]) -> Tensor:
+        x = _arranged(reshape(x, [sizes[n] for n in labels]), labels, batch + outer + inner)
+        return reshape(x, [*x.shape[: len(batch)], *(math.prod(sizes[n] for n in p) for p in (outer, inner))])
+
+    product = as_matrices(a, list(left), rows) @ as_matrices(b, list(right), columns).mT
+    labels = batch + rows + columns
+    return _arranged(reshape(product, [sizes[label] for label in labels]), labels, output)
+
+
+def _labels(graph: Any, subscripts: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+    """Each operand's, and the result's. The axes under an ellipsis are numbered from the right."""
+    try:
+        np.einsum(subscripts, *(np.zeros((1,) * rank) for rank in ranks))
+    except ValueError as error:
+        raise graph.error(f"einsum: {error}") from None
+
+    def spelled(term: str, rank: int) -> list[str]:
+        before, _, after = term.partition("...")
+        return [*before, *map(str, range(rank - len(before) - len(after), 0, -1)), *after]
+
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    inputs = list(map(spelled, given.split(","), ranks))
+    if not arrow:
+        wanted = "..." + "".join(sorted(n for n in given if n.isalpha() and given.count(n) == 1))
+    hidden = {label for labels in inputs for label in labels if label.isdigit()}
+    return inputs, spelled(wanted, len(wanted.replace("...", "")) + len(hidden))
+
+
+def _diagonal(x: Tensor, labels: list[str]) -> tuple[Tensor, list[str]]:
+    """With one axis for each label."""
+    sizes = dict(zip(labels, x.shape))
+    if len(sizes) == len(labels):
+        return x, labels
+    if any(size != sizes[label] for label, size in zip(labels, x.shape)):
+        raise x.graph.error(f"einsum: the axes of one label differ in size, in {list(x.shape)}")
+    grid = {n: reshape(x.graph.iota(0, sizes[n]), [sizes[n] if m == n else 1 for m in sizes]) for n in sizes}
+    return x[tuple(grid[label] for label in labels)], list(sizes)
+
+
+def _arranged(x: Tensor, labels: list[str], wanted: list[str]) -> Tensor:
+    """With the wanted axes in their order, and summed over the others."""
+    summed = [axis for axis, label in enumerate(labels) if label not in wanted]
+    kept = [label for label in labels if label in wanted]
+    return transpose(total(x, summed, x.dtype) if summed else x, [kept.index(label) for label in wanted])
 
 
 def _weights(graph: Any, packed: Any, function: str, rank: int) -> Weights:

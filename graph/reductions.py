@@ -1,12 +1,15 @@
-"""NumPy's reductions, over any axes. Floats are summed in f32."""
+"""NumPy's reductions, running sums and sorts, over any axes. Floats are summed in f32."""
 
 import math
+from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from shapewise.dialects.elements import BOOL, F32, I64, U8, U64, Element
-from shapewise.dialects.pointwise import ReduceOp
+from shapewise.dialects.elements import BOOL, F32, I32, I64, U8, U32, U64, Element
+from shapewise.dialects.glue import GatherOp
+from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ReduceOp
 from shapewise.graph.pointwise import astype, elementwise, where
 from shapewise.graph.shapes import axes_of, moveaxis, reshape, squeeze
 from shapewise.graph.tensor import Tensor, implements
@@ -24,12 +27,18 @@ def reduced(kind: str, x: Tensor, axis: Any, keepdims: bool, element: Element) -
     return astype(x if keepdims else squeeze(x, axes), element)
 
 
+def _terms(a: Tensor, dtype: Any) -> Tensor:
+    """In the type that NumPy sums them in."""
+    if dtype is not None or a.element.is_float:
+        return astype(a, a.element if dtype is None else dtype)
+    return astype(a, U64 if a.element.kind == "unsigned" else I64)
+
+
 @implements(np.sum)
 def total(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    if dtype is not None:
-        a = astype(a, dtype)
-    elif not a.element.is_float:
-        a = astype(a, U64 if a.element.kind == "unsigned" else I64)
+    a = _terms(a, dtype)
+    if a.element is BOOL:
+        return any_of(a, axis, keepdims=keepdims)
     return astype(reduced("sum", a, axis, keepdims, F32 if a.element.is_float else a.element), a.element)
 
 
@@ -91,11 +100,72 @@ def all_of(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return ~any_of(~astype(a, BOOL), axis, keepdims=keepdims)
 
 
+def _position_of(extreme: Callable[..., Tensor], a: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    """The first place that holds the extreme, or a NaN."""
+    if axis is None:
+        first = _position_of(extreme, reshape(a, -1), 0, False)
+        return reshape(first, (1,) * a.ndim) if keepdims else first
+    (axis,) = axes_of(a, axis)
+    size = a.shape[axis]
+    positions = reshape(a.graph.iota(0, size), (size, *[1] * (a.ndim - 1 - axis)))
+    is_extreme = (a == extreme(a, axis, keepdims=True)) | (a != a)
+    return least(where(is_extreme, positions, size), axis, keepdims=keepdims)
+
+
 @implements(np.argmax)
 def argmax(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    if axis is None:
-        return reshape(argmax(reshape(a, -1), 0), [1] * a.ndim * keepdims)
-    size = a.shape[(axis := axes_of(a, axis)[0])]
-    positions = reshape(a.graph.iota(0, size), (size, *[1] * (a.ndim - 1 - axis)))
-    is_greatest = (a == greatest(a, axis, keepdims=True)) | (a != a)
-    return least(where(is_greatest, positions, size), axis, keepdims=keepdims)
+    return _position_of(greatest, a, axis, keepdims)
+
+
+@implements(np.argmin)
+def argmin(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return _position_of(least, a, axis, keepdims)
+
+
+def _along(a: Tensor, axis: int | None, of_rows: Callable[[Tensor], Tensor]) -> Tensor:
+    """A function of the last axis, on another one. Without an axis, the array is flattened."""
+    if axis is None or not a.ndim:
+        return of_rows(reshape(a, -1))
+    return moveaxis(of_rows(moveaxis(a, axis, -1)), -1, axis)
+
+
+@implements(np.cumsum)
+def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return _along(_terms(a, dtype), axis, lambda rows: a.graph.add(CumsumOp, rows))
+
+
+def _order(x: Tensor, descending: bool = False, first: int | None = None) -> Tensor:
+    """`sw.argsort` takes 32 bits, so wider values are sorted by their low halves, then by their high ones."""
+    if x.element.bits == 64:
+        order = _order(astype(x, U32), descending)
+        high = astype(_picked(x, order) // 2**32, U32 if x.element is U64 else I32)
+        return _picked(order, _order(high, descending, first))
+    keys = astype(x, U8) if x.element is BOOL else x
+    return x.graph.add(ArgsortOp, keys, dtype=I64, descending=descending, first=first)
+
+
+def _picked(x: Tensor, positions: Tensor) -> Tensor:
+    """Of each row, the elements at positions that are known to lie in it."""
+    *rows, length = x.shape
+    starts = reshape(x.graph.iota(0, math.prod(rows)), (*rows, 1)) * length
+    return x.graph.add(GatherOp, reshape(x, x.size), starts + positions)
+
+
+@implements(np.argsort)
+def argsort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+    """Always stable, which every `kind` allows."""
+    return _along(a, axis, _order)
+
+
+@implements(np.sort)
+def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+    return _along(a, axis, lambda rows: _picked(rows, _order(rows)))
+
+
+def top_k(x: Tensor, k: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(k, bool) or not isinstance(k, Integral) or k < 0:
+        raise x.graph.error(f"k must be an integer that is not negative, not {k!r}")
+    if not x.ndim:
+        raise x.graph.error("top_k needs an array of rank 1 or more")
+    positions = _order(x, descending=True, first=int(k))
+    return _picked(x, positions), positions

@@ -10,7 +10,7 @@ import numpy as np
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, TransposeOp
 from shapewise.dialects.sizes import Shape
-from shapewise.graph.pointwise import alike, astype, tensor_in
+from shapewise.graph.pointwise import alike, astype, tensor_in, where
 from shapewise.graph.tensor import RULES, Size, Symbolic, Tensor, graph_of, implements, is_natural, symbol_of
 
 
@@ -126,6 +126,35 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     copies = broadcast_to(expand_dims(a, axis + 1), (*before, size, repeats, *after))
     return reshape(copies, (*before, size * repeats, *after))
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Tensor:
+    graph = graph_of(A, *listed(reps))
+    x, counts = tensor_in(graph, A), _shape(graph, reps)
+    rank = max(x.ndim, len(counts))
+    pairs = list(zip((1,) * (rank - len(counts)) + counts, (1,) * (rank - x.ndim) + x.shape))
+    spaced = reshape(x, [n for _, size in pairs for n in (1, size)])
+    copies = broadcast_to(spaced, [n for pair in pairs for n in pair])
+    return reshape(copies, [count * size for count, size in pairs])
+
+
+def _diagonals(m: Tensor) -> Tensor:
+    """The number of each element's diagonal, which is 0 for the main one. A vector stands for its rows."""
+    if not m.ndim:
+        raise m.graph.error("an array of rank 0 has no triangle")
+    rows, columns = (m.shape * 2)[-2:]
+    return m.graph.iota(0, columns) - reshape(m.graph.iota(0, rows), (rows, 1))
+
+
+@implements(np.tril)
+def tril(m: Tensor, k: Any = 0) -> Tensor:
+    return where(_diagonals(m) <= k, m, False)
+
+
+@implements(np.triu)
+def triu(m: Tensor, k: Any = 0) -> Tensor:
+    return where(_diagonals(m) >= k, m, False)
 
 
 @implements(np.pad)

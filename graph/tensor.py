@@ -121,6 +121,7 @@ class Tensor(Symbolic):
     ravel, flatten, copy, take = map(_method, (np.ravel, np.ravel, np.copy, np.take))
     sum, mean, var, std, clip, round = map(_method, (np.sum, np.mean, np.var, np.std, np.clip, np.round))
     max, min, argmax, any, all = map(_method, (np.max, np.min, np.argmax, np.any, np.all))
+    argmin, argsort, cumsum = map(_method, (np.argmin, np.argsort, np.cumsum))
 
     def __getitem__(self, index: Any) -> Tensor:
         return RULES[operator.getitem](self, index)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         rms_norm,
         silu,
         softmax,
+        top_k,
     )
     from shapewise.tracing.jit import jit
     from shapewise.tracing.packing import PackedWeights, pack_weights
@@ -51,6 +52,7 @@ __all__ = [
     "set_policy",
     "silu",
     "softmax",
+    "top_k",
 ]
 _HOMES = (
     "dialects.errors",

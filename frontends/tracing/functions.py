@@ -8,7 +8,7 @@ import numpy as np
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import attention as attention_ops
-from shapewise.graph import layers, products
+from shapewise.graph import layers, products, reductions
 from shapewise.graph.tensor import graph_of
 from shapewise.runtime.arguments import as_array
 from shapewise.runtime.calls.dispatch import LAYOUT
@@ -31,6 +31,7 @@ _NAMES: dict[Function, tuple[int, tuple[str, ...], tuple[str, ...]]] = {
     products.matmul: (2, ("a", "b", "bias"), ()),
     products.qmatmul: (1, ("x", "bias"), ("activations",)),
     products.grouped_matmul: (1, ("x", "group_ids", "row_counts", "row_scales"), ("activations",)),
+    reductions.top_k: (1, ("x",), ("k",)),
     layers.softmax: (1, ("x",), ()),
     layers.silu: (1, ("x",), ()),
     layers.gelu: (1, ("x",), ("approximate",)),
@@ -62,7 +63,8 @@ def _call(
     except (AttributeError, TypeError):  # not arrays
         key = launch = None
     if launch:
-        return launch((*given, *packed._arrays) if packed else tuple(given))[0]
+        results = launch((*given, *packed._arrays) if packed else tuple(given))
+        return results[0] if len(results) == 1 else tuple(results)
     if graph := graph_of(*given, packed):
         return _traced(graph, function, operands, options, packed)
 
@@ -72,10 +74,10 @@ def _call(
     if function in (products.qmatmul, products.grouped_matmul):
         given += _checked(packed)._arrays
     dispatcher, late = program_for(function, arrays, dict(zip(option_names, options)), packed)
-    (result,) = dispatcher((*given, *late))
+    results = dispatcher((*given, *late))
     if key and (known := dispatcher.known_launch((*given, *late))):
         remember(_launches, key, (lambda arrays: known(arrays + late)) if late else known)
-    return result
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _traced(graph: Any, function: Function, operands: Any, options: Any, packed: Any) -> Any:
@@ -172,6 +174,11 @@ def grouped_matmul(
 def softmax(x: Array) -> Array:
     """Along the last axis. A row of -inf gives zeros."""
     return _call(layers.softmax, (x,), ())
+
+
+def top_k(x: Array, k: int) -> tuple[Array, Array]:
+    """The k greatest values along the last axis, and their indices. NaN is the greatest of all."""
+    return _call(reductions.top_k, (x,), (k,))
 
 
 def silu(x: Array) -> Array:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from shapewise.dialects.elements import I32, I64, Array, element_for
-from shapewise.graph import Graph, Tensor, attention, layers, products
+from shapewise.graph import Graph, attention, layers, products
 from shapewise.runtime.calls.dispatch import Dispatcher
 from shapewise.runtime.calls.program import dispatcher_of
 from shapewise.tracing.closures import with_arrays
 from shapewise.tracing.packing import PackedWeights
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
 _MAX_PROGRAMS = 256
 _FEW, _FEW_PAIRS = 4, 24
 _INDICES = ("kv_lengths", "beams", "group_ids", "row_counts", "offset")
@@ -112,5 +112,6 @@ def program_for(
         operands |= {name: graph.argument(name, array.shape, array.dtype) for name, array in late.items()}
         if len(_programs) >= _MAX_PROGRAMS:
             del _programs[next(iter(_programs))]
-        _programs[key] = dispatcher_of(graph.finish([function(**operands)]))
+        results = function(**operands)
+        _programs[key] = dispatcher_of(graph.finish(results if isinstance(results, tuple) else [results]))
     return _programs[key], tuple(late.values())

@@ -22,6 +22,8 @@ class Kind(StrEnum):
     GROUPED_MATMUL = "grouped_matmul"
     SOFTMAX = "softmax"
     ELEMENTWISE = "elementwise"
+    CUMSUM = "cumsum"
+    ARGSORT = "argsort"
 
     def __repr__(self) -> str:
         return repr(self.value)

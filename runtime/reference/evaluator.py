@@ -17,7 +17,7 @@ from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import Array, element_of
 from shapewise.dialects.errors import error_at, location_of
 from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp, PadOp
-from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import DequantizeOp, GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.dialects.signature import LOOPS, infer_shapes
 from shapewise.dialects.sizes import Shape
@@ -41,6 +41,8 @@ MEANINGS: dict[type[SwOp], Callable[..., Iterator[Block]]] = {
     SoftmaxOp: glue.softmax,
     ElementwiseOp: glue.elementwise,
     ReduceOp: glue.reduce,
+    CumsumOp: glue.cumsum,
+    ArgsortOp: glue.argsort,
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import BOOL, Array, Element, element_of
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, GatherOp, IotaOp, PadOp, SliceOp, TransposeOp
-from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.sizes import Shape
 from shapewise.runtime.reference.blocks import Block, take, tiles
 
@@ -73,6 +73,22 @@ def reduce(op: ReduceOp, shape: Shape, source: Array) -> Iterator[Block]:
         else:
             top = block.max(-1, keepdims=True, initial=-np.inf if element.is_float else element.limits[0])
             yield Block(rows, top, top)
+
+
+def cumsum(op: CumsumOp, shape: Shape, source: Array) -> Iterator[Block]:
+    for rows in tiles(shape[:-1], shape[-1]):
+        block = _exact(source[rows])
+        yield Block(rows, block.cumsum(-1, block.dtype), np.abs(block).cumsum(-1))
+
+
+def argsort(op: ArgsortOp, shape: Shape, source: Array) -> Iterator[Block]:
+    for rows in tiles(shape[:-1], source.shape[-1]):
+        block = _exact(source[rows])
+        if op.descending:  # read from the end, and reversed again, equal values keep their order
+            order = block.shape[-1] - 1 - np.argsort(block[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(block, kind="stable")
+        yield Block(rows, order[..., : shape[-1]], np.zeros(1))
 
 
 def moved(op: SwOp, shape: Shape, *arrays: Array) -> Array:

@@ -65,6 +65,31 @@ CASES = {
         np.full(i.shape, 2.5, like=x),
     ),
     "sizes as numbers": lambda x, y, i: (x / x.shape[0], i + x.shape[0] % 2, x * x.size**-0.5),
+    "near zero": lambda x, y, i: (
+        np.log1p(x * x * 1e-6) * 1e6,
+        np.expm1(y * 1e-6) * 1e6,
+        np.sign(x),
+        np.sign(i),
+    ),
+    "running": lambda x, y, i: (x.cumsum(), x.cumsum(0), np.cumsum(i, 1), x.argmin(0), i.argmin()),
+    "sorts": lambda x, y, i: (x.argsort(), np.argsort(i, 0, "stable"), np.sort(x, None), np.sort(i * 1.5)),
+    "triangles": lambda x, y, i: (np.tril(x), np.triu(i, 1), np.tril(i > 0, -1), np.triu(x[0, 0])),
+    "tiles": lambda x, y, i: (np.tile(i, 2), np.tile(i, (2, 1, 3)), np.tile(y, (x.shape[0], 1))),
+    "integer products": lambda x, y, i: (
+        i @ (i.T * 123456789),
+        i.astype(np.int8) @ (i[0] * 50).astype(np.int8),
+        i[0] @ i[..., None],
+        (i > 0) @ (i.T < 0),
+    ),
+    "einsum": lambda x, y, i: (
+        np.einsum("nij,nkj->nik", x, y),
+        np.einsum("nij,nij->j", x, y),
+        np.einsum("...j,kj", x, TABLE),
+        np.einsum("ni,mi", i, i),
+        np.einsum("nij,k->kn", x, y[0, 0]),
+        np.einsum("nii->n", x[..., :3]),
+        np.einsum("i...,i...->...", x, x),
+    ),
     "products": lambda x, y, i: (x @ y.swapaxes(1, 2), x[:, 0].T @ y[:, 0], x @ y[0, 0], np.dot(x, y[0, 0])),
 }
 

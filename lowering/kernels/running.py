@@ -1,0 +1,176 @@
+"""The kernels that run through a row in order: running sums, and sorting.
+
+A sort packs each value and its position into one 64-bit key. No two keys are equal, so any network is stable.
+"""
+
+import math
+
+from shapewise.dialects.elements import F32, I32, I64, U32, Element, element_of
+from shapewise.dialects.panels import ceil_div
+from shapewise.dialects.plan import KERNELS, Plan
+from shapewise.dialects.pointwise import ArgsortOp, CumsumOp
+from shapewise.lowering.kernels.family import Family, OpRules, ValueShapes, types_of
+from shapewise.lowering.kernels.problem import Kind, Problem
+from shapewise.lowering.kernels.values import Values
+from shapewise.lowering.kernels.work import Work
+from shapewise.lowering.loops.buffers import scratch, temporary
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.indices import Size, identical
+from shapewise.lowering.loops.pointwise import in_registers, narrow, widen
+from shapewise.lowering.loops.vectors import Variable, Vec
+from shapewise.lowering.loops.views import View
+from shapewise.machine.target import Target
+
+_TERMS_PER_SUM = 256  # long rows are summed in two levels, to bound the rounding error
+_FEW = 128
+"""Up to this many of the least keys are kept in order while the row is read. For more, it is merge sorted."""
+_AFTER_ALL = 2**63 - 1
+_ELEMENT_WORK = {Kind.CUMSUM: 64, Kind.ARGSORT: 256}
+"""What an element costs, in the multiply-adds that the thread pool counts in."""
+
+
+def _cumsum(values: Values, op: CumsumOp, plan: Plan) -> None:
+    """Terms are added one by one, so the sums of positive terms never fall. Adjacent rows share a vector."""
+    b, element = values.b, element_of(op.source)
+    source, out = (
+        view.with_unit_axis(0).transposed for view in (values[op.source], values.define(op.result))
+    )
+    *outer, length, rows = source.shape
+    width = b.lanes if identical(source.strides[-1], 1) else 1
+    zero = b.splat(-0.0 if element.is_float else 0, in_registers(element))
+    grid = [*outer, ceil_div(rows, width)]
+    with b.parallel("cumsum", grid, plan.threads, length * _ELEMENT_WORK[Kind.CUMSUM]) as (*point, block):
+        first = block * width
+        count = 1 if width == 1 else b.min(width, rows - first)
+        total = Variable(zero)
+        with b.loop(0, length, _TERMS_PER_SUM) as start:
+            part = Variable(zero)
+            with b.loop(start, b.min(start + _TERMS_PER_SUM, length)) as at:
+                part.value += widen(source[*point, at].raw(first, count), element)
+                out[*point, at].store(first, narrow(total.value + part.value, element), count)
+            total.value += part.value
+
+
+def _argsort(values: Values, op: ArgsortOp, plan: Plan) -> None:
+    b, source, out = values.b, values[op.source], values.define(op.result)
+    *grid, length = source.shape
+    wanted = out.shape[-1]
+    is_few = isinstance(wanted, int) and wanted <= _FEW
+    kept = ceil_div(wanted if is_few else length, b.lanes) * b.lanes
+    halves = None if is_few else temporary(b, (*grid, 2, kept), I64)
+
+    def keys_at(row: View, at: Size) -> Vec:
+        order = _in_order(row.raw(at, length - at), element_of(op.source))
+        positions = b.lane_numbers(I64) + at
+        keys = (~order if op.descending else order).to(I64) << 32 | positions
+        return (positions < length).where(keys, _AFTER_ALL)
+
+    with b.parallel("argsort", grid, plan.threads, length * _ELEMENT_WORK[Kind.ARGSORT]) as point:
+        if halves is None:
+            ordered = scratch(b, "least", max(kept, b.lanes), element=I64)
+            with b.loop(0, ordered.shape[0], b.lanes) as at:
+                ordered.store(at, b.splat(_AFTER_ALL, I64))
+            with b.loop(0, length, b.lanes) as at:
+                _insert(b, keys_at(source[point], at), ordered, max(wanted, 1))
+        else:
+            with b.loop(0, length, b.lanes) as at:
+                halves[point][0].store(at, _sorted(keys_at(source[point], at)))
+            ordered = _merge_sort(b, halves[point])
+        for at, count in b.tiles(wanted, b.lanes):
+            out[point].store(at, ordered.raw(at) & 0xFFFFFFFF, count)
+
+
+def _in_order(raw: Vec, element: Element) -> Vec:
+    """An i32 that compares as the value does. The two zeros are equal, and so are all NaNs."""
+    if not element.is_float:
+        return raw.to(I32) ^ -(2**31) if element is U32 else raw.to(I32)
+    bits = raw.to(F32).bits_as(I32)
+    size = bits & 0x7FFFFFFF
+    return (size > 0x7F800000).where(0x7FFFFFFF, (bits < 0).where(0 - size, size))
+
+
+def _exchanged(keys: Vec, pattern: int) -> Vec:
+    """Each lane meets the one whose number differs by the bits of `pattern`. The lower takes the lesser."""
+    lanes = range(keys.lanes)
+    others = keys.shuffle([lane ^ pattern for lane in lanes])
+    picks = [lane if lane < lane ^ pattern else keys.lanes + lane for lane in lanes]
+    return keys.min(others).shuffle(picks, keys.max(others))
+
+
+def _untangled(keys: Vec, size: int) -> Vec:
+    """Sorts each group of `size` lanes, if it is bitonic: it rises and then falls."""
+    return keys if size == 1 else _untangled(_exchanged(keys, size // 2), size // 2)
+
+
+def _sorted(keys: Vec) -> Vec:
+    for half in (2**power for power in range(keys.lanes.bit_length() - 1)):
+        keys = _untangled(_exchanged(keys, 2 * half - 1), half)
+    return keys
+
+
+def _merged(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    """The lesser and the greater half of two sorted vectors, sorted."""
+    backwards = b.shuffle(range(b.lanes)[::-1])
+    return _untangled(a.min(backwards), a.lanes), _untangled(a.max(backwards), a.lanes)
+
+
+def _insert(b: Builder, keys: Vec, ordered: View, wanted: Size) -> None:
+    with b.when((keys < ordered.raw_splat(wanted - 1)).any()):
+        rest = Variable(_sorted(keys))
+        with b.loop(0, ordered.shape[0], b.lanes) as at:
+            lesser, rest.value = _merged(ordered.raw(at), rest.value)
+            ordered.store(at, lesser)
+
+
+def _merge_sort(b: Builder, halves: View) -> View:
+    """Each pass merges pairs of runs from one half into the other. At first each vector is a run."""
+    total, state = halves.shape[1], scratch(b, "state", 3, element=I64)
+    run, side, cursor = (state.after(index) for index in range(3))
+    run.store_index(0, b.lanes)
+    side.store_index(0, 0)
+    with b.loop(0, 31):
+        size, now = b.max(b.min(run.load_index(0), total), b.lanes), b.clamp(side.load_index(0), 0, 1)
+        with b.when(size < total):
+            with b.loop(0, total, 2 * size) as start:
+                middle, end = b.min(start + size, total), b.min(start + 2 * size, total)
+                _merge(b, halves[now], halves[1 - now], (start, middle, end), cursor)
+            run.store_index(0, 2 * size)
+            side.store_index(0, 1 - now)
+    return halves[b.clamp(side.load_index(0), 0, 1)]
+
+
+def _merge(b: Builder, source: View, into: View, bounds: tuple[Size, Size, Size], cursor: View) -> None:
+    """A vector at a time, from the run whose next key is less. `cursor` is the place in the left run."""
+    start, middle, end = bounds
+    rest = Variable(source.raw(start))
+    cursor.store_index(0, start + b.lanes)
+    with b.loop(start + b.lanes, end, b.lanes) as at:
+        left = b.clamp(cursor.load_index(0), start, middle)
+        right = middle + at - left
+        left_key, right_key = (source.load_index(b.min(place, end - 1)) for place in (left, right))
+        takes_left = (right >= end) | ((left < middle) & (left_key <= right_key))
+        lesser, rest.value = _merged(rest.value, source.raw(b.select(takes_left, left, right)))
+        into.store(at - b.lanes, lesser)
+        cursor.store_index(0, b.select(takes_left, left + b.lanes, left))
+    into.store(end - b.lanes, rest.value)
+
+
+def _describe(op: CumsumOp | ArgsortOp, shapes: ValueShapes) -> Problem:
+    *rows, columns = shapes[op.source]
+    kind = Kind.CUMSUM if isinstance(op, CumsumOp) else Kind.ARGSORT
+    return Problem(kind, {"rows": math.prod(rows), "columns": columns}, types_of(op))
+
+
+def _work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
+    rows, columns = problem.sizes["rows"], problem.sizes["columns"]
+    task_size = columns * _ELEMENT_WORK[problem.op]
+    return [Work(rows, task_size, problem.bytes).add(multiply=rows * task_size / target.lanes)]
+
+
+RUNNING = Family(
+    kinds=(Kind.CUMSUM, Kind.ARGSORT),
+    ops={CumsumOp: OpRules(_describe, _cumsum), ArgsortOp: OpRules(_describe, _argsort)},
+    kernels=lambda problem, fused: KERNELS,
+    plans=lambda problem, target, threads: [Plan(False, 1, "rowwise")],
+    work=_work,
+)
