@@ -6,8 +6,7 @@ from typing import Any
 import shapewise as sw
 import torch
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.torch.policy import AMBIENT
-from shapewise.torch.tensors import FLOATS, as_array, as_tensor, autocast, forward_only
+from shapewise.torch.tensors import AMBIENT, FLOATS, as_array, as_tensor, autocast, forward_only
 from torch import nn
 
 UNSUPPORTED = {
@@ -64,13 +63,10 @@ def _attend(
     """From `[B, H, L, D]` to `[B, L, H, D]`. A sliding window is in the mask already."""
     _check(options)
     if (bias := options.get("position_bias")) is not None:
-        mask = (
-            bias
-            if mask is None
-            else bias.where(mask, -torch.inf)
-            if mask.dtype is torch.bool
-            else bias + mask
-        )
+        if mask is None:
+            mask = bias
+        else:
+            mask = bias.where(mask, -torch.inf) if mask.dtype is torch.bool else bias + mask
     q, k, v = map(autocast, (q, k, v))
     if q.shape[0] != k.shape[0]:
         # Learned queries come once for the whole batch.

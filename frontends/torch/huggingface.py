@@ -19,18 +19,8 @@ _REPLACEMENTS = {
     "eager": ("shapewise_masked", attention.in_place_of_eager),
 }
 _UNDERSTOOD = {
-    *(
-        "query",
-        "key",
-        "value",
-        "attention_mask",
-        "scaling",
-        "is_causal",
-        "softcap",
-        "position_bias",
-        "dropout",
-    ),
-    "output_attentions",
+    *("query", "key", "value", "attention_mask", "scaling", "is_causal", "softcap", "position_bias"),
+    *("dropout", "output_attentions"),
     # These are for flash attention, which takes no mask. For us the mask says the same.
     *("sliding_window", "position_ids", "deterministic"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),

@@ -11,9 +11,7 @@ import numpy as np
 import shapewise as sw
 import torch
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.torch.policy import AMBIENT, ModelPolicy
-from shapewise.torch.quantize import Scheme, pack
-from shapewise.torch.tensors import as_array, as_tensor, autocast, forward_only
+from shapewise.torch.tensors import AMBIENT, ModelPolicy, as_array, as_tensor, autocast, forward_only
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
@@ -57,16 +55,16 @@ class PackedLinear(OurLayer):
 
     bias: torch.Tensor | None
     packed: sw.PackedWeights
-    scheme: Scheme
+    scheme: str
     transposed: bool
     """Whether the float weights were `[N, K]`, as in `nn.Linear`."""
     remnant: torch.Tensor
     """An empty parameter in their place, which follows `to` and `requires_grad_` as they would."""
 
     @classmethod
-    def convert(cls, layer: Any, scheme: Scheme) -> None:
+    def convert(cls, layer: Any, scheme: str) -> None:
         weight, transposed = layer.weight, isinstance(layer, nn.Linear)
-        layer.packed = pack(weight if transposed else weight.T, scheme)
+        layer.packed = sw.pack_weights(as_array(weight if transposed else weight.T), quantize=scheme)
         layer.scheme, layer.transposed = scheme, transposed
         layer.remnant = nn.Parameter(weight.new_empty(0), weight.requires_grad)
         del layer.weight
@@ -94,7 +92,7 @@ class PackedLinear(OurLayer):
 
     def extra_repr(self) -> str:
         columns, depth = self.packed.shape
-        return f"in_features={depth}, out_features={columns}, weights=int{self.scheme.bits}"
+        return f"in_features={depth}, out_features={columns}, weights={self.scheme}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """A checkpoint holds the rounded weights as floats, so that the stock model loads it."""

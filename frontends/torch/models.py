@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.lowering.formats.loading import SCHEMES
 from shapewise.passes.planning.policies import PolicySpec
 from shapewise.torch.linear import OurLayer, PackedLinear, SharedConv1D, SharedLinear
-from shapewise.torch.policy import ModelPolicy
-from shapewise.torch.quantize import SCHEMES
-from shapewise.torch.tensors import FLOATS
-from shapewise.torch.threads import limit_threads, one_thread
+from shapewise.torch.tensors import FLOATS, ModelPolicy
+from shapewise.torch.threads import limit_threads
 from torch import nn
 
 _FUSED_BY_PYTORCH = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -51,9 +50,7 @@ def accelerate(
     chosen, report = ModelPolicy(policy), Report()
     model.eval()
     _route_attention(model, report)
-    # Quantizing is thousands of short ops, and on a busy machine each would wait for its slowest thread.
-    with one_thread():
-        _route_linear_layers(model, weights, report)
+    chosen.run(_route_linear_layers, model, weights, report)
     for name, module in model.named_modules():
         if name in report.replaced or isinstance(module, OurLayer):
             vars(module)["sw_policy"] = chosen
@@ -70,13 +67,16 @@ def _route_linear_layers(model: nn.Module, weights: str | None, report: Report) 
     }
     for name, layer in model.named_modules():
         if isinstance(layer, PackedLinear):
-            report.skipped[name] = f"it is int{layer.scheme.bits} already"
+            report.skipped[name] = f"it is {layer.scheme} already"
         elif isinstance(layer, nn.Linear) or _is_conv1d(layer):
-            if reason := _obstacle(layer, fused.get(layer), quantizing=weights is not None):
+            if reason := _obstacle(layer, fused.get(layer)):
                 report.skipped[name] = reason
             elif weights:
-                PackedLinear.convert(layer, SCHEMES[weights])
-                report.replaced[name] = f"{weights} linear"
+                try:
+                    PackedLinear.convert(layer, weights)
+                    report.replaced[name] = f"{weights} linear"
+                except ShapewiseError as error:
+                    report.skipped[name] = error.message.replace("argument 'values'", "its weights")
             else:
                 layer.__class__ = SharedLinear if isinstance(layer, nn.Linear) else SharedConv1D
                 report.replaced[name] = "linear"
@@ -87,7 +87,8 @@ def _route_linear_layers(model: nn.Module, weights: str | None, report: Report) 
 def _route_attention(model: nn.Module, report: Report) -> None:
     outcomes: dict[str, str | None] = {}
     # No model of transformers can exist before it is imported, and importing it takes seconds.
-    if "transformers.modeling_utils" in sys.modules:
+    # Its older releases have no attention interface.
+    if hasattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface"):
         from shapewise.torch.huggingface import switch_attention
 
         outcomes = dict(switch_attention(model))
@@ -106,7 +107,7 @@ def _is_conv1d(layer: nn.Module) -> bool:
     return type(layer) in (stock, SharedConv1D)
 
 
-def _obstacle(layer: nn.Module, fused_in: nn.Module | None, quantizing: bool) -> str | None:
+def _obstacle(layer: nn.Module, fused_in: nn.Module | None) -> str | None:
     weight = layer._parameters.get("weight")
     if fused_in is not None:
         return f"{type(fused_in).__name__} reads its weights without calling it"
@@ -116,6 +117,4 @@ def _obstacle(layer: nn.Module, fused_in: nn.Module | None, quantizing: bool) ->
         return "something else has replaced its forward or its weights"
     if not weight.is_cpu or weight.dtype not in FLOATS:
         return f"its weights are {weight.dtype} on {weight.device}"
-    if quantizing and not (weight.numel() and weight.isfinite().all()):
-        return "its weights are empty or not all finite, so they cannot be quantized"
     return None

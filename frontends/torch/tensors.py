@@ -1,7 +1,7 @@
-"""Passing tensors to shapewise and back without copies, and refusing gradients."""
+"""Calling shapewise from PyTorch: on tensors in place, under the model's policy, and without gradients."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -11,12 +11,43 @@ from numpy.lib.stride_tricks import as_strided
 import torch
 from shapewise.dialects.elements import BF16, Array
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.runtime.calls.settings import CHOICES
-from shapewise.torch.policy import ModelPolicy
 from shapewise.torch.threads import thread_limit
 from torch.autograd import forward_ad
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class ModelPolicy:
+    """Loaded once for all the layers. It is saved as it was named, since a file's rules cannot be pickled."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        self.spec = spec
+        self.loaded = None if spec is None else load_policy(spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelPolicy, (self.spec,)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call it under this policy and within PyTorch's limit on threads."""
+        # The tangents of forward-mode AD flow even under `no_grad`.
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise ShapewiseError(
+                "shapewise's kernels are for inference only; for forward-mode AD, use the original model"
+            )
+        before = CHOICES.set((self.loaded, thread_limit()))
+        try:
+            return function(*arguments)
+        finally:
+            CHOICES.reset(before)
+
+
+AMBIENT = ModelPolicy(None)
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
 def as_array(tensor: torch.Tensor) -> Array:
@@ -91,21 +122,6 @@ def _run(
         raise ShapewiseError(
             "a trace would record shapewise's results as constants; trace the original model"
         )
-    refuse_tangents(sources)
-    before = CHOICES.set((policy.loaded, thread_limit()))
-    try:
-        return _ForwardOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
-    finally:
-        CHOICES.reset(before)
-
-
-def refuse_tangents(sources: Sequence[Any]) -> None:
-    """Those of forward-mode AD flow even under `no_grad`."""
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, sources)):
-        raise ShapewiseError(
-            "shapewise's kernels are for inference only; for forward-mode AD, use the original model"
-        )
-
-
-def _has_tangent(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
+    if torch.is_grad_enabled():
+        return policy.run(_ForwardOnly.apply, compute, *sources)
+    return policy.run(lambda *_: compute(), *sources)

@@ -12,14 +12,12 @@ from typing import Any
 
 import torch
 from shapewise.dialects.errors import ShapewiseError, unknown_name
-from shapewise.runtime.calls.settings import CHOICES
 from shapewise.torch.compiler.decomposition import decompose
 from shapewise.torch.compiler.nodes import is_item, is_view, label, op_of, tensors_of
 from shapewise.torch.compiler.partition import obstacles, with_segments
 from shapewise.torch.models import Report
-from shapewise.torch.policy import ModelPolicy
-from shapewise.torch.tensors import refuse_tangents
-from shapewise.torch.threads import one_thread, thread_limit
+from shapewise.torch.tensors import ModelPolicy
+from shapewise.torch.threads import one_thread
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
@@ -58,13 +56,8 @@ def _forward(
     threads = one_thread if heavy and not any(map(reasons.get, heavy)) else nullcontext
 
     def call(*arguments: Any) -> Any:
-        refuse_tangents(arguments)
-        before = CHOICES.set((policy.loaded, thread_limit()))
-        try:
-            with threads():
-                return run(*arguments)
-        finally:
-            CHOICES.reset(before)
+        with threads():
+            return policy.run(run, *arguments)
 
     return make_boxed_func(call)
 

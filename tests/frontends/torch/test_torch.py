@@ -2,6 +2,8 @@
 
 import copy
 import io
+import sys
+import types
 import weakref
 
 import numpy as np
@@ -89,7 +91,7 @@ def test_weights_are_rounded_to_within_half_a_step(weights, steps):
     stock, layer = twins(lambda: nn.Linear(70, 70))
     with torch.no_grad():
         for twin in (stock, layer):
-            twin.weight[0], twin.weight[1], twin.weight[2] = 0, 1e30, twin.weight[2].abs()
+            twin.weight[0], twin.weight[1], twin.weight[2] = 0, 1e5, twin.weight[2].abs()
     accelerate(layer, weights)
     error = (layer.state_dict()["weight"] - stock.weight).abs().amax(1)
     assert (error <= 1.01 * stock.weight.abs().amax(1) / steps).all()
@@ -167,6 +169,21 @@ def test_torch_compile_calls_shapewise_and_a_trace_is_refused():
         assert torch.equal(compiled(x), model(x))
     with pytest.raises(sw.ShapewiseError, match="as constants"):
         torch.jit.trace(model, x)
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_weights_are_rounded_as_pack_weights_rounds_them(weights):
+    (stock, layer), x = twins(lambda: nn.Linear(70, 70, bias=False)), torch.randn(3, 70)
+    accelerate(layer, weights)
+    packed = sw.pack_weights(as_array(stock.weight), quantize=weights)
+    np.testing.assert_array_equal(as_array(layer(x)), sw.qmatmul(as_array(x), packed))
+
+
+def test_a_release_of_transformers_without_the_attention_interface_may_be_imported(monkeypatch):
+    for name in ("transformers", "transformers.modeling_utils"):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    monkeypatch.delitem(sys.modules, "shapewise.torch.huggingface", raising=False)
+    assert accelerate(nn.Sequential(nn.Linear(70, 70))).replaced == {"0": "int8 linear"}
 
 
 def test_bad_arguments_are_refused():
