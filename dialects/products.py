@@ -15,7 +15,7 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 
 from shapewise.dialects.base import Shapes, SwOp
-from shapewise.dialects.elements import F8, F32, FLOATS, I8, INTEGERS, QUANTIZED, U8, element_of
+from shapewise.dialects.elements import F8, F32, FLOATS, INTEGERS, QUANTIZED, U8, element_of
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.options import flag, integer_from, integers_from, one_of, option
 from shapewise.dialects.panels import Panels, ceil_div, panels_of, weight_panels
@@ -143,7 +143,7 @@ class QuantizedOp(WeightedOp):
             return
         if "scales" not in self.named_operands:
             raise ShapewiseError("w needs scales, unless it is in a block format")
-        self.expect("w", QUANTIZED)
+        self.expect("w", (*QUANTIZED, F8))
         self.expect("scales", FLOATS)
         self.expect("zero_points", QUANTIZED)
         self.expect_same_element("w", "zero_points")
@@ -182,6 +182,8 @@ class QMatmulOp(QuantizedOp):
             raise ShapewiseError("x must have rank 1 or more")
         self.expect_same_element("x", "result")
         self.check_weights()
+        if self.activations == "int8" and element_of(self.w).is_float:
+            raise ShapewiseError('activations = "int8" needs integer weights')
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         x, w = shapes["x"], self.weight_shape
@@ -253,13 +255,14 @@ class GatherRowsOp(QuantizedOp):
 @irdl_op_definition
 class GroupedMatmulOp(WeightedOp):
     name = "sw.grouped_matmul"
-    PACKABLE: ClassVar = ("w", "scales")
+    PACKABLE: ClassVar = ("w", "scales", "zero_points")
     x = operand_def()
     w = operand_def()
     scales = opt_operand_def()
     row_scales = opt_operand_def()
     group_ids = opt_operand_def()
     row_counts = opt_operand_def()
+    zero_points = opt_operand_def()
     result = result_def()
     block_shape = option("block_shape", integers_from(1, count=2), ())
     expected_rows = option("expected_rows", integer_from(0), None)
@@ -281,7 +284,13 @@ class GroupedMatmulOp(WeightedOp):
         if self.blocks:
             self.check_blocks(3, self.block_shape)
         else:
-            self.expect("w", (*FLOATS, I8, F8))
+            self.expect("w", (*FLOATS, *QUANTIZED, F8))
+        if self.zero_points and not (
+            self.scales and shape_of(self.scales.type) == shape_of(self.zero_points.type)
+        ):
+            raise ShapewiseError("zero_points need scales of the same shape")
+        self.expect("zero_points", QUANTIZED)
+        self.expect_same_element("w", "zero_points")
         if self.activations == "int8" and (element_of(self.w).is_float or self.row_scales):
             raise ShapewiseError('activations = "int8" needs integer weights, and no row_scales')
         self.expect("scales", FLOATS)

@@ -155,7 +155,7 @@ def qmatmul(x: Any, packed: Any, bias: Any = None, *, activations: str = "float"
     graph = graph_of(x, packed, bias)
     weights = _weights(graph, packed, "qmatmul", 2)
     w, *scales = _positional(weights)
-    if not w.element.is_float:
+    if scales or not w.element.is_float:
         named = _named(weights) | {"bias": bias, "activations": _activations(graph, activations)}
         return graph.add(QMatmulOp, x, w, *scales, **named)
     if _activations(graph, activations) != "float":

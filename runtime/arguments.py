@@ -169,6 +169,10 @@ def conform(argument: Argument, array: Array) -> Array:
     if panels := argument.panels:
         if isinstance(array, PanelArray):
             return array
+        if panels.format:
+            from shapewise.runtime.calls.loading import repacked  # late, since it brings LLVM
+
+            return repacked(panels, array).view(PanelArray)
         size = math.prod(argument.stored_shape) * argument.stored_element.size
         require_memory(size, f"packing '{argument.name}'")
         return pack_array(panels, argument.element, array.T if argument.transposed else array).view(

@@ -8,6 +8,7 @@ from typing import Any
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
     ArrayAttr,
+    DenseArrayBase,
     DictionaryAttr,
     FileLineColLoc,
     FusedLoc,
@@ -29,6 +30,7 @@ from shapewise.dialects.sw import SW
 from shapewise.mlir.attributes import AttributeParser
 from shapewise.mlir.lexer import Lexer, check_text
 
+_SEGMENTS = "operandSegmentSizes"
 _ALIAS = re.compile(r"^[ \t]*+([#!][\w$.-]++)[ \t]*+=", re.MULTILINE)
 
 
@@ -108,6 +110,12 @@ class _Parser(AttributeParser):
         start = self._op_start = self.pos
         op = super().parse_operation()
         self._stamp(op, start)
+        if op.name == "sw.grouped_matmul" and isinstance(
+            given := op.properties.get(_SEGMENTS), DenseArrayBase
+        ):
+            # A generic op that was stored before it had zero points counts one operand fewer.
+            counts = [*given.get_values(), 0] if len(given) == 6 else given.get_values()
+            op.properties[_SEGMENTS] = DenseArrayBase.from_list(given.elt_type, counts)
         if self._record_names and isinstance(op, FuncOp) and op.body.blocks:
             self._name_arguments(op)
         return op

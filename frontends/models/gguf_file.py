@@ -11,6 +11,7 @@ import numpy as np
 
 from shapewise.dialects.elements import BF16, Array
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.lowering.formats.registry import BLOCK_FORMATS
 from shapewise.models.checkpoint import MAX_LAYERS, Checkpoint, Config, Settings, Stored, unsupported
 from shapewise.models.gguf_tokenizer import end_ids, read_tokenizer
 from shapewise.models.rope import plain_frequencies
@@ -18,7 +19,6 @@ from shapewise.models.text import blaming
 
 _FAMILIES = ("llama", "qwen2", "qwen3")  # llama.cpp files Mistral under llama
 _FLOATS = ("F32", "F16", "BF16")
-_BLOCKS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
 _NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -114,8 +114,8 @@ def _stored(tensor: gguf.ReaderTensor) -> Stored:
     kind, shape, data = tensor.tensor_type.name, tuple(tensor.shape.tolist()[::-1]), np.asarray(tensor.data)
     if kind in _FLOATS:
         return Stored(data.view(BF16.dtype) if kind == "BF16" else data, shape)
-    if kind not in _BLOCKS:
-        raise unsupported(f"tensor {tensor.name!r}: the format", kind, *_FLOATS, *_BLOCKS)
+    if kind not in BLOCK_FORMATS:
+        raise unsupported(f"tensor {tensor.name!r}: the format", kind, *_FLOATS, *BLOCK_FORMATS)
     return Stored(data, shape, kind)
 
 

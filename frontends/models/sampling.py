@@ -88,7 +88,8 @@ def best_continuation(
         # So many candidates that enough go on even if each beam also ends in every way.
         wanted = min(scores.size, beams * (1 + len(ends)))
         candidates = np.argpartition(scores, -wanted, axis=None)[-wanted:]
-        parents, ids = [], []
+        parents: list[int] = []
+        ids: list[int] = []
         for rank, at in enumerate(sorted(candidates, key=lambda at: (-scores.flat[at], at))):
             parent, token = divmod(int(at), scores.shape[1])
             if token in ends or length == count:

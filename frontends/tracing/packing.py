@@ -15,6 +15,7 @@ from shapewise.dialects.elements import (
     FLOATS,
     I8,
     QUANTIZED,
+    U4,
     U8,
     Array,
     Element,
@@ -25,12 +26,15 @@ from shapewise.dialects.panels import Panels, PanelsAttr, ceil_div, weight_panel
 from shapewise.dialects.signature import Argument
 from shapewise.graph import products
 from shapewise.graph.tensor import graph_of
-from shapewise.lowering.formats.loading import GROUP, SCHEMES
+from shapewise.lowering.formats.pack import GROUP
 from shapewise.lowering.formats.registry import block_format
 from shapewise.machine.memory import aligned_bytes
 from shapewise.machine.target import find_target
 from shapewise.runtime.arguments import NIBBLES, PanelArray, admit, as_array, conform
-from shapewise.runtime.calls import loading
+from shapewise.runtime.calls.loading import quantized
+
+_CODES = {"int8": I8, "int4": U4}
+"""For each value of `quantize`."""
 
 
 class PackedOperand(NamedTuple):
@@ -106,24 +110,22 @@ def _weight_element(values: Array, bits: int) -> Element:
         )
     if bits == 4 and not element.is_float:
         element = ELEMENTS["i4" if element.kind == "signed" else "ui4"]
-    supported = (*FLOATS, F8, I8) if values.ndim == 3 else (*FLOATS, *QUANTIZED)
-    if element not in supported:
-        names = ", ".join(map(str, supported))
-        raise ShapewiseError(f"argument 'values' cannot hold {element} at rank {values.ndim}, only {names}")
     return element
 
 
 def _check_applicable(element: Element, rank: int, **given: Any) -> None:
-    applicable: tuple[str, ...] = ()
-    if rank == 3:
-        applicable = ("scales", "block_shape")
-    elif element in QUANTIZED:
-        applicable = ("scales", "zero_points", "group_size")
+    applicable = {"scales", "block_shape" if rank == 3 else "group_size"}
+    if element in QUANTIZED:
+        applicable.add("zero_points")
+    elif rank == 2 and element is not F8:
+        applicable.clear()
     for name, value in given.items():
         if value is not None and name not in applicable:
             raise ShapewiseError(f"{name} does not apply to {element} weights of rank {rank}")
     if rank == 3 and given["scales"] is not None and given["block_shape"] is None:
         raise ShapewiseError("the scales of [G, N, K] weights need a block_shape")
+    if rank == 3 and given["zero_points"] is not None and given["scales"] is None:
+        raise ShapewiseError("the zero_points of [G, N, K] weights need scales")
 
 
 def _options(group_size: Any, block_shape: Any) -> dict[str, Any]:
@@ -178,7 +180,7 @@ def pack_weights(
     options = _options(group_size, block_shape)
     shared_columns, group = options.get("block_shape") or (1, options.get("group_size", max(1, depth)))
     factor_shape = (*experts, ceil_div(columns, shared_columns), ceil_div(depth, group))
-    if scales is None and element in QUANTIZED and not experts:
+    if scales is None and element not in FLOATS and not experts:
         scales = np.ones(factor_shape, F32.dtype)
 
     scaling = (None, 1) if scales is None else (group, shared_columns)
@@ -212,22 +214,24 @@ def _from_blocks(data: Array, name: str) -> PackedWeights:
     *experts, columns, size = data.shape
     layout = blocks.layout(find_target().panel_width, columns, size // blocks.file_bytes * blocks.inputs)
     operand = PackedOperand("w", U8.name, data.shape, layout)
-    return _held((*experts, columns, layout.depth), {operand: loading.repacked(blocks, layout, data)}, {})
+    return _held((*experts, columns, layout.depth), {operand: operand.pack(data)}, {})
 
 
 def _from_floats(values: Array, name: Any) -> PackedWeights:
-    if not isinstance(name, str) or name not in SCHEMES:
-        raise ShapewiseError(unknown_name("quantize", str(name), SCHEMES))
-    if values.ndim != 2 or element_for(values, "values") not in FLOATS:
-        raise ShapewiseError(
-            f"quantize takes floats [N, K], but argument 'values' is {values.dtype} {list(values.shape)}"
-        )
-    scheme, (columns, depth) = SCHEMES[name], values.shape
-    layout = weight_panels(find_target().panel_width, scheme.element, columns, depth, GROUP)
-    factors = {"scales": F16} | ({"zero_points": scheme.element} if scheme.has_zero_points else {})
-    operands = [PackedOperand("w", scheme.element.name, values.shape, layout)] + [
-        PackedOperand(role, element.name, (columns, ceil_div(depth, GROUP)), layout.for_factors(element))
-        for role, element in factors.items()
+    if not isinstance(name, str) or name not in _CODES:
+        raise ShapewiseError(unknown_name("quantize", str(name), _CODES))
+    if values.ndim not in (2, 3) or element_for(values, "values") not in FLOATS:
+        given = f"{values.dtype} {list(values.shape)}"
+        raise ShapewiseError(f"quantize takes floats [N, K] or [G, N, K], but argument 'values' is {given}")
+    codes, (*experts, columns, depth) = _CODES[name], values.shape
+    layout = weight_panels(find_target().panel_width, codes, columns, depth, GROUP)
+    factor_shape = (*experts, columns, ceil_div(depth, GROUP))
+    operands = [
+        PackedOperand("w", codes.name, values.shape, layout),
+        PackedOperand("scales", F16.name, factor_shape, layout.for_factors(F16)),
     ]
-    arrays = loading.quantized(scheme, values, [(o.layout, ELEMENTS[o.element]) for o in operands])
-    return _held(values.shape, dict(zip(operands, arrays)), {"group_size": GROUP})
+    if codes.kind == "unsigned":
+        operands.append(PackedOperand("zero_points", codes.name, factor_shape, layout.for_factors(codes)))
+    arrays = quantized(values, [(operand.layout, ELEMENTS[operand.element]) for operand in operands])
+    options = {"block_shape": (1, GROUP)} if experts else {"group_size": GROUP}
+    return _held(values.shape, dict(zip(operands, arrays)), options)

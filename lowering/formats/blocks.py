@@ -53,10 +53,6 @@ class Blocks(Format):
 
     @property
     @abstractmethod
-    def planes(self) -> tuple[int, ...]: ...  # type: ignore[override]
-
-    @property
-    @abstractmethod
     def inputs(self) -> int:
         """How many a record has."""
 
@@ -68,9 +64,16 @@ class Blocks(Format):
     def code_bits(self, i: int) -> Bits:
         """Those of the record's i-th input."""
 
-    @abstractmethod
     def meaning(self, **fields: Vec) -> Factors:
-        """The factors of a block, given its fields as f32."""
+        """The factors of a block, given its fields: floats as f32, and integers as i32.
+
+        Usually it has a `scale` and perhaps a `minimum`. In a K-quant, these are whole multiples of the
+        record's own: so many `steps` of `step`, and so many `drops` of `drop` below zero.
+        """
+        if "scale" in fields:
+            return Factors(fields["scale"], self.zero, fields.get("minimum"))
+        minimum = fields["drop"] * -1 * fields["drops"].to(F32) if "drop" in fields else None
+        return Factors(fields["step"] * fields["steps"].to(F32), self.zero, minimum)
 
     @cached_property
     def file_bytes(self) -> int:
@@ -88,6 +91,11 @@ class Blocks(Format):
     @property
     def bytes_per_weight(self) -> Fraction:
         return Fraction(self.packed_bytes, self.inputs)
+
+    @property
+    def _span(self) -> int:
+        """The inputs whose planes lie together: a block, or as many as fill a word of the narrowest plane."""
+        return max(self.block, I32.bits // min(self.planes))
 
     def layout(self, width: int, columns: int, depth: int, group: int | None = None) -> Panels:
         row_bytes = ceil_div(depth, self.inputs) * self.packed_bytes
@@ -110,23 +118,14 @@ class Blocks(Format):
         """For each cell: its bytes, and the file's bit for each of its own."""
         for field in self.fields().values():
             yield from ((field.element.size, dict(enumerate(place))) for place in field.places)
-        for first in range(0, self.inputs, self.block):
+        for first in range(0, self.inputs, self._span):
             for plane, count in enumerate(self.planes):
                 words: dict[int, dict[int, int]] = defaultdict(dict)
-                for i in range(self.block):
+                for i in range(self._span):
                     word, shift = quad_place(i // QUAD, count)
                     piece = self.code_bits(first + i)[sum(self.planes[:plane]) :][:count]
                     words[word].update(enumerate(piece, 8 * (i % QUAD) + shift))
                 yield from ((I32.size, word) for word in words.values())
-
-    def pack(self, layout: Panels, matrix: Array, columns: Array) -> Array:
-        records = matrix[columns].reshape(-1, layout.width, layout.depth // self.inputs, self.file_bytes)
-        padded = np.pad(records.swapaxes(1, 2), ((0, 0), (0, 0), (0, 0), (0, -self.file_bytes % 4)))
-        words, cells = np.ascontiguousarray(padded).view(np.uint32), []
-        for cell in self.cells:
-            moved = (_shifted(words[..., word], shift) & mask for (word, shift), mask in cell.moves.items())
-            cells.append(np.ascontiguousarray(sum(moved), f"u{cell.size}").view(np.uint8))
-        return np.concatenate(cells, -1).reshape(len(words), -1, layout.width)
 
     def unpack(self, layout: Panels, panels: Array, shape: Sequence[int]) -> Array:
         records = panels.reshape(len(panels), -1, self.packed_bytes * layout.width)
@@ -135,26 +134,25 @@ class Blocks(Format):
             stored = records[..., offset * layout.width : (offset + size) * layout.width]
             cell = stored.view(f"u{size}").astype(np.uint32)
             for (word, shift), mask in moves.items():
-                words[..., word] |= _shifted(cell & mask, -shift)
+                words[..., word] |= (cell & mask) >> shift if shift >= 0 else (cell & mask) << -shift
         return words.view(np.uint8)[..., : self.file_bytes].swapaxes(1, 2).reshape(-1, shape[1])[: shape[0]]
 
     def word(self, panel: Stored, lane: Size, block: Size, plane: int, index: Size) -> Vec:
-        within = block % (self.inputs // self.block) * self.bits + sum(self.planes[:plane])
-        offset = self._header_bytes + within * (self.block // 8) + index * I32.size
-        return self._read(panel, lane, block, offset, I32)
+        count, blocks = self.planes[plane], self._span // self.block
+        span = block // blocks % (self.inputs // self._span)
+        start = self._header_bytes + (span * self.bits + sum(self.planes[:plane])) * (self._span // 8)
+        first, shift = quad_place(block % blocks * (self.block // QUAD), count)
+        word = self._read(panel, lane, block, start + (first + index) * I32.size, I32)
+        return word.shift_right(word.like(shift)) if self.block * count < I32.bits else word
 
     def factors(self, panel: Stored, lane: Size, block: Size) -> Factors:
         values, offset = {}, 0
         for name, (element, places) in self.fields().items():
             own = offset + block % len(places) * element.size
-            values[name] = self._read(panel, lane, block, own, element).to(F32)
+            values[name] = self._read(panel, lane, block, own, element).to(F32 if element.is_float else I32)
             offset += element.size * len(places)
         return self.meaning(**values)
 
     def _read(self, panel: Stored, lane: Size, block: Size, offset: Size, element: Element) -> Vec:
         cell = panel.values[block // (self.inputs // self.block) * self.packed_bytes + offset]
         return cell.raw(lane * element.size, lanes=cell.b.lanes * element.size).bits_as(element)
-
-
-def _shifted(words: Array, shift: int) -> Array:
-    return words << shift if shift >= 0 else words >> -shift

@@ -71,6 +71,8 @@ class Format(ABC):
     """Whether the planes hold two's complement. Flipping its top bit makes such a number a code."""
     zero = 0
     """The code of a weight of zero, unless each block has its own."""
+    table: tuple[int, ...] = ()
+    """The code for each number that the planes can hold, if it is not that number."""
 
     def __repr__(self) -> str:
         return self.name
@@ -81,8 +83,8 @@ class Format(ABC):
 
     @property
     def largest(self) -> int:
-        """The greatest that `code` gives."""
-        return int(2**self.bits - 1)
+        """The greatest code."""
+        return max(self.table, default=2**self.bits - 1)
 
     @property
     def bytes_per_weight(self) -> Fraction:
@@ -103,20 +105,12 @@ class Format(ABC):
     def layout(self, width: int, columns: int, depth: int, group: int | None) -> Panels: ...
 
     @abstractmethod
-    def pack(self, layout: Panels, matrix: Array, columns: Array) -> Array:
-        """The panels [panel, step, lane] of these columns of the matrix."""
-
-    @abstractmethod
     def unpack(self, layout: Panels, panels: Array, shape: Sequence[int]) -> Array:
         """The matrix that all these panels were packed from."""
 
     @abstractmethod
     def word(self, panel: Stored, lane: Size, block: Size, plane: int, index: Size) -> Vec:
         """One of the words in which a block keeps one plane of its codes."""
-
-    def code(self, stored: Vec) -> Vec:
-        """A quad of codes, from the quad that the planes hold."""
-        return stored
 
     @abstractmethod
     def factors(self, panel: Stored, lane: Size, block: Size) -> Factors: ...

@@ -1,11 +1,8 @@
 """The block formats of GGUF files. Each class here is one format, under the name that GGUF gives it."""
 
-from collections.abc import Mapping
-
-from shapewise.dialects.elements import F16, F32, I8, I32, U8
+from shapewise.dialects.elements import F16, F32, I8, U8
 from shapewise.lowering.formats.blocks import Bits, Blocks, Field, bits
 from shapewise.lowering.formats.format import Factors
-from shapewise.lowering.loops.elementary import ROUNDER
 from shapewise.lowering.loops.vectors import Vec
 
 
@@ -23,73 +20,82 @@ def _striped(byte: int, i: int, count: int, stripe: int) -> Bits:
 class Q8_0(Blocks):
     inputs, planes, zero, is_signed = 32, (8,), 128, True
 
-    def fields(self) -> Mapping[str, Field]:
+    def fields(self) -> dict[str, Field]:
         return {"scale": _half(0)}
 
     def code_bits(self, i: int) -> Bits:
         return bits(2 + i)
 
-    def meaning(self, **fields: Vec) -> Factors:
-        return Factors(fields["scale"], self.zero)
-
 
 class Q4_0(Blocks):
-    inputs, planes, zero = 32, (4,), 8
+    inputs, zero = 32, 8
+    planes: tuple[int, ...] = (4,)
 
-    def fields(self) -> Mapping[str, Field]:
+    def fields(self) -> dict[str, Field]:
         return {"scale": _half(0)}
 
     def code_bits(self, i: int) -> Bits:
         return _striped(2, i, 4, 16)
 
-    def meaning(self, **fields: Vec) -> Factors:
-        return Factors(fields["scale"], self.zero)
-
 
 class Q4_1(Blocks):
-    inputs, planes = 32, (4,)
+    inputs = 32
+    planes: tuple[int, ...] = (4,)
 
-    def fields(self) -> Mapping[str, Field]:
+    def fields(self) -> dict[str, Field]:
         return {"scale": _half(0), "minimum": _half(2)}
 
     def code_bits(self, i: int) -> Bits:
         return _striped(4, i, 4, 16)
 
-    def meaning(self, **fields: Vec) -> Factors:
-        return Factors(fields["scale"], minimum=fields["minimum"])
 
-
-class Q5_0(Blocks):
-    inputs, planes, zero = 32, (4, 1), 16
-
-    def fields(self) -> Mapping[str, Field]:
-        return {"scale": _half(0)}
+class Q5_0(Q4_0):
+    planes, zero = (4, 1), 16
 
     def code_bits(self, i: int) -> Bits:
         return _striped(6, i, 4, 16) + bits(2, i, 1)
 
-    def meaning(self, **fields: Vec) -> Factors:
-        return Factors(fields["scale"], self.zero)
 
-
-class Q5_1(Blocks):
-    inputs, planes = 32, (4, 1)
-
-    def fields(self) -> Mapping[str, Field]:
-        return {"scale": _half(0), "minimum": _half(2)}
+class Q5_1(Q4_1):
+    planes = (4, 1)
 
     def code_bits(self, i: int) -> Bits:
         return _striped(8, i, 4, 16) + bits(4, i, 1)
 
+
+class Q2_K(Blocks):
+    inputs, block, planes = 256, 16, (2,)
+
+    def fields(self) -> dict[str, Field]:
+        return {"step": _half(80), "drop": _half(82), "both": Field(U8, [bits(i) for i in range(16)])}
+
+    def code_bits(self, i: int) -> Bits:
+        return _striped(16, i, 2, 32)
+
     def meaning(self, **fields: Vec) -> Factors:
-        return Factors(fields["scale"], minimum=fields["minimum"])
+        both = fields.pop("both")
+        return super().meaning(**fields, steps=both & 15, drops=both.shift_right(4))
+
+
+class Q3_K(Blocks):
+    inputs, block, planes, zero = 256, 16, (2, 1), 4
+
+    def fields(self) -> dict[str, Field]:
+        raised = [_striped(96, i, 4, 8) + _striped(104, i, 2, 4) for i in range(16)]
+        return {"step": _half(108), "raised": Field(U8, raised)}
+
+    def code_bits(self, i: int) -> Bits:
+        return _striped(32, i, 2, 32) + _striped(0, i, 1, 32)
+
+    def meaning(self, **fields: Vec) -> Factors:
+        return super().meaning(step=fields["step"], steps=fields["raised"] - 32)
 
 
 class Q4_K(Blocks):
     inputs = 256
     planes: tuple[int, ...] = (4,)
 
-    def fields(self) -> Mapping[str, Field]:
+    def fields(self) -> dict[str, Field]:
         def six_bits(byte: int, nibble: int) -> Field:
             late = [bits(12 + i, nibble, 4) + bits(byte + i, 6, 2) for i in range(4)]
             return Field(U8, [bits(byte + i, count=6) for i in range(4)] + late)
@@ -98,9 +104,6 @@ class Q4_K(Blocks):
 
     def code_bits(self, i: int) -> Bits:
         return _striped(16, i, 4, 32)
-
-    def meaning(self, **fields: Vec) -> Factors:
-        return Factors(fields["step"] * fields["steps"], minimum=fields["drop"] * -1 * fields["drops"])
 
 
 class Q5_K(Q4_K):
@@ -113,33 +116,46 @@ class Q5_K(Q4_K):
 class Q6_K(Blocks):
     inputs, block, planes, zero = 256, 16, (4, 2), 32
 
-    def fields(self) -> Mapping[str, Field]:
+    def fields(self) -> dict[str, Field]:
         return {"step": _half(208), "steps": Field(I8, [bits(192 + i) for i in range(16)])}
 
     def code_bits(self, i: int) -> Bits:
         return _striped(0, i, 4, 64) + _striped(128, i, 2, 32)
 
+
+class IQ4_NL(Q4_0):
+    """Levels that lie closer together near zero."""
+
+    zero = 128
+    table = tuple(128 + n for n in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+
+
+class IQ4_XS(IQ4_NL):
+    inputs = 256
+
+    def fields(self) -> dict[str, Field]:
+        raised = [_striped(4, i, 4, 1) + _striped(2, i, 2, 1) for i in range(8)]
+        return {"step": _half(0), "raised": Field(U8, raised)}
+
+    def code_bits(self, i: int) -> Bits:
+        return _striped(8, i, 4, 16)
+
     def meaning(self, **fields: Vec) -> Factors:
-        return Factors(fields["step"] * fields["steps"], self.zero)
+        return super().meaning(step=fields["step"], steps=fields["raised"] - 32)
 
 
 class MXFP4(Blocks):
     """Four-bit floats, which doubled are integers, times a power of two."""
 
-    inputs, planes, zero, largest = 32, (4,), 12, 24
-    _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)
+    inputs, planes, zero = 32, (4,), 12
+    table = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
-    def fields(self) -> Mapping[str, Field]:
+    def fields(self) -> dict[str, Field]:
         return {"exponent": Field(U8, [bits(0)])}
 
     def code_bits(self, i: int) -> Bits:
         return _striped(1, i, 4, 16)
 
-    def code(self, stored: Vec) -> Vec:
-        table = [self.zero + sign * size for sign in (1, -1) for size in self._DOUBLED]
-        return stored.bits_as(U8).look_up(table).bits_as(I32)
-
     def meaning(self, **fields: Vec) -> Factors:
         """The two least exponents make subnormal scales, which are zero to a kernel."""
-        biased = (fields["exponent"] - 1).max(0) + ROUNDER
-        return Factors((biased.bits_as(I32) << 23).bits_as(F32), self.zero)
+        return Factors(((fields["exponent"] - 1).max(0) << 23).bits_as(F32), self.zero)

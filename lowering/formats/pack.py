@@ -1,39 +1,56 @@
-"""Kernels that write panels of weights that are not constant, and that read whole weights back."""
+"""Kernels that write weights into panels, and that read whole weights back."""
 
+from collections.abc import Iterator
 from functools import reduce
 
-from shapewise.dialects.elements import I32
-from shapewise.dialects.panels import MAX_BLOCK, Panels
+from shapewise.dialects.elements import F16, F32, I32, U8, U16, Element
+from shapewise.dialects.panels import MAX_BLOCK, Panels, ceil_div
+from shapewise.dialects.plan import MAX_THREADS
+from shapewise.lowering.formats.blocks import Blocks
 from shapewise.lowering.formats.format import QUAD, byte_mask, quad_place
 from shapewise.lowering.formats.weights import PackedWeights
 from shapewise.lowering.kernels.product.activations import block_inputs
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.elementary import ROUNDER
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.lanes import transpose
 from shapewise.lowering.loops.staging import Rows, vectors
-from shapewise.lowering.loops.vectors import Vec
+from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
 
+GROUP = 32
+"""The inputs that share a scale, in weights that are quantized here."""
 _WORK_PER_WEIGHT = 8
+_SMALLEST_HALF = 2.0**-24
+_UNSIGNED = {1: U8, 2: U16, 4: I32}
+
+
+def _vectors_of_rows(
+    b: Builder, kernel: str, matrices: View, out: View, threads: int = MAX_THREADS
+) -> Iterator[tuple[list[Size], Size, list[View]]]:
+    """For each vector of outputs: its expert, if any, and its panel; its lane; and its rows."""
+    (columns, length), width = matrices.shape[-2:], out.shape[-1]
+    with (
+        b.parallel(kernel, out.shape[:-2], threads, length * width * _WORK_PER_WEIGHT) as (*expert, panel),
+        b.loop(0, width, b.lanes) as lane,
+    ):
+        rows = [matrices[expert][b.min(panel * width + lane + i, columns - 1)] for i in range(b.lanes)]
+        yield [*expert, panel], lane, rows
 
 
 def pack(b: Builder, source: View, layout: Panels, out: View, threads: int) -> None:
-    """What `Plain.pack` does."""
-    work = layout.width * layout.depth * _WORK_PER_WEIGHT
-    with b.parallel("pack", (*source.shape[:-2], layout.count), threads, work) as (*expert, panel):
-        matrix, stream = source[expert], out[(*expert, panel)]
-        if layout.holds == "factors":
-            _pack_factors(b, matrix, layout, panel * layout.width, stream)
-            return
-        with b.loop(0, layout.width, b.lanes) as lane:
-            columns = [b.min(panel * layout.width + lane + i, layout.columns - 1) for i in range(b.lanes)]
-            rows = [matrix[column] for column in columns]
-            if not layout.group:
-                _pack_run(b, rows, layout, layout.depth, layout.depth, stream, lane)
-            for block, first, count in block_inputs(b, layout) if layout.group else ():
-                words = stream.after(block * (layout.block // layout.per_word))
-                _pack_run(b, [row.after(first) for row in rows], layout, layout.block, count, words, lane)
+    """Plain values that are known only when the program runs."""
+    if layout.holds == "factors":
+        _pack_factors(b, source, layout, out, threads)
+        return
+    for panel, lane, rows in _vectors_of_rows(b, "pack", source, out, threads):
+        if not layout.group:
+            _pack_run(b, rows, layout, layout.depth, layout.depth, out[panel], lane)
+            continue
+        for block, first, count in block_inputs(b, layout):
+            words = out[panel].after(block * (layout.block // layout.per_word))
+            _pack_run(b, [row.after(first) for row in rows], layout, layout.block, count, words, lane)
 
 
 def _pack_run(
@@ -52,11 +69,79 @@ def _pack_run(
             words[at // layout.per_word + i].store(lane, column)
 
 
-def _pack_factors(b: Builder, factors: View, layout: Panels, first: Size, stream: View) -> None:
-    with b.loop(0, layout.width) as lane:
-        row = factors[b.min(first + lane, layout.columns - 1) // layout.shared_columns]
+def _pack_factors(b: Builder, factors: View, layout: Panels, out: View, threads: int) -> None:
+    with (
+        b.parallel("pack", out.shape[:-2], threads, layout.width * layout.depth) as (*expert, panel),
+        b.loop(0, layout.width) as lane,
+    ):
+        row = factors[expert][b.min(panel * layout.width + lane, layout.columns - 1) // layout.shared_columns]
         with b.loop(0, layout.blocks) as block:
-            stream[block].store(lane, row.raw(block // layout.blocks_per_group, lanes=1))
+            out[(*expert, panel, block)].store(lane, row.raw(block // layout.blocks_per_group, lanes=1))
+
+
+def repack(b: Builder, blocks: Blocks, matrix: View, out: View) -> None:
+    """The records of a block format."""
+    step = I32.size * b.lanes
+    for panel, lane, rows in _vectors_of_rows(b, "repack", matrix, out):
+        with b.loop(0, matrix.shape[1] // blocks.file_bytes) as record:
+            words: list[Vec] = []
+            for at in range(0, blocks.file_bytes, step):
+                first, count = record * blocks.file_bytes + at, blocks.file_bytes - at
+                words += transpose([row.raw(first, count, step).bits_as(I32) for row in rows])
+            for offset, size, moves in blocks.cells:
+                parts = (_shifted(words[word], shift) & mask for (word, shift), mask in moves.items())
+                cell = reduce(Vec.__or__, parts).to(_UNSIGNED[size]).bits_as(U8)
+                out[panel][record * blocks.packed_bytes + offset].store(lane * size, cell)
+
+
+def _shifted(word: Vec, shift: int) -> Vec:
+    return word << shift if shift >= 0 else word.shift_right(-shift)
+
+
+def quantize(
+    b: Builder, element: Element, matrix: View, values: View, scales: View, zero_points: View | None = None
+) -> None:
+    """Round each group to the nearest codes. A scale is infinite or NaN if no f16 can serve.
+
+    Signed codes span a group's greatest magnitude. Unsigned ones span its range, with a zero point.
+    """
+    per_word = 32 // element.bits
+    for panel, lane, rows in _vectors_of_rows(b, "quantize weights", matrix, values):
+        group = scratch(b, "group", GROUP, b.lanes)
+        for first, count in b.tiles(matrix.shape[1], GROUP):
+            scale, zero = _factors(b, element, [row.after(first) for row in rows], count, group)
+            scales[panel][first // GROUP].store(lane, scale)
+            if zero_points:
+                zero_points[panel][first // GROUP].store(lane, zero)
+            inverse, words = 1 / scale, values[panel].after(first // per_word)
+            with b.loop(0, b.min(GROUP // per_word, words.shape[0])) as word:
+                inputs = [group[word * per_word + i].load(0) * inverse + zero for i in range(per_word)]
+                words[word].store(lane, _word(inputs, element))
+
+
+def _factors(b: Builder, element: Element, rows: list[View], count: Size, group: View) -> tuple[Vec, Vec]:
+    """Transposes the rows' next inputs into `group`, and gives their scales and zero points."""
+    low, high, poison = (Variable(b.splat(0)) for _ in range(3))
+    with b.loop(0, ceil_div(GROUP, b.lanes)) as step:
+        at, part = step * b.lanes, b.lanes if isinstance(count, int) else count - step * b.lanes
+        for i, column in enumerate(transpose([row.load(at, part) for row in rows])):
+            group[at + i].store(0, column)
+            low.value, high.value = column.min(low.value), column.max(high.value)
+            poison.value = column.fma(0, poison.value)
+    span = high.value - low.value if element.kind == "unsigned" else high.value.max(0 - low.value)
+    most = element.limits[1]
+    # Codes are chosen for the scale as it is stored.
+    scale = ((span / most).max(_SMALLEST_HALF) + poison.value).to(F16).to(F32)
+    if element.kind == "signed":
+        return scale, b.splat(0)
+    return scale, (ROUNDER - low.value / scale - ROUNDER).min(most)
+
+
+def _word(inputs: list[Vec], element: Element) -> Vec:
+    low, high = element.limits
+    codes = [(value.max(low).min(high) + ROUNDER).bits_as(I32) & (2**element.bits - 1) for value in inputs]
+    places = [8 * (i % QUAD) + quad_place(i // QUAD, element.bits)[1] for i in range(len(codes))]
+    return reduce(Vec.__or__, (code << place for code, place in zip(codes, places)))
 
 
 def dequantize(b: Builder, weights: PackedWeights, out: View, threads: int) -> None:

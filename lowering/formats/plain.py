@@ -24,6 +24,7 @@ class Plain(Format):
         return weight_panels(width, self.element, columns, depth, group)
 
     def pack(self, layout: Panels, matrix: Array, columns: Array) -> Array:
+        """The panels [panel, step, lane] of these columns of a matrix that is known before any code runs."""
         if layout.holds == "factors":
             groups = np.arange(layout.blocks) // layout.blocks_per_group
             rows = matrix[columns // layout.shared_columns][:, groups]

@@ -1,4 +1,4 @@
-"""All the weight formats, by name, and packing whole arrays with NumPy."""
+"""All the weight formats, by name, and whole arrays in and out of panels."""
 
 import math
 from collections.abc import Sequence
@@ -48,8 +48,8 @@ def empty_panels(layout: Panels, element: Element, leading: tuple[int, ...]) -> 
 
 
 def pack_array(layout: Panels, element: Element, array: Array) -> Array:
-    """A new array, aligned to a cache line. A panel's spare outputs repeat the last."""
-    chosen, packed = format_of(layout, element, array.shape), empty_panels(layout, element, array.shape[:-2])
+    """A new array of plain values, aligned to a cache line. A panel's spare outputs repeat the last."""
+    chosen, packed = Plain(element), empty_panels(layout, element, array.shape[:-2])
     step, padded = round_up(_ROWS_AT_ONCE, layout.width), layout.count * layout.width
     for expert in np.ndindex(array.shape[:-2]):
         for start in range(0, padded if packed.size else 0, step):

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import reduce
 from math import ceil
 
-from shapewise.dialects.elements import F32, I8, I32, Element
+from shapewise.dialects.elements import F32, I8, I32, U8, Element
 from shapewise.dialects.panels import Panels
 from shapewise.lowering.formats.format import QUAD, Factors, Format, Stored, byte_mask, quad_place
 from shapewise.lowering.loops.builder import Builder
@@ -120,9 +120,11 @@ class PackedWeights:
     def quads(self, column: Size, block: Size, signed: bool = False) -> Callable[[Size], Vec]:
         """Gives each quad of a block's codes. They must be asked for in order, whole words to a loop step.
 
-        If `signed`, each is less the middle of its range, and lies at the top of its byte.
+        If `signed`, each lies at the top of its byte, less the middle of that byte's range.
         """
         panel, planes, words = self._panel(column), self.format.planes, {}
+        table = [code ^ 0x80 if signed else code for code in self.format.table]
+        signed = signed and not table
 
         def piece(quad: Size, plane: int) -> Vec:
             bits, low = planes[plane], sum(planes[:plane]) + signed * (8 - sum(planes))
@@ -137,7 +139,11 @@ class PackedWeights:
             moved = word.shift_right(shift - low) if shift > low else word << low - shift
             return moved & byte_mask(bits) << low if bits < 8 else moved
 
-        return lambda quad: self.format.code(reduce(Vec.__or__, (piece(quad, p) for p in range(len(planes)))))
+        def codes(quad: Size) -> Vec:
+            stored = reduce(Vec.__or__, (piece(quad, plane) for plane in range(len(planes))))
+            return stored.bits_as(U8).look_up(table).bits_as(I32) if table else stored
+
+        return codes
 
     def codes(self, column: Size, block: Size, signed: bool = False) -> Callable[[Size], Vec]:
         """Gives each code as f32, in order; if `signed`, from the top of its lane. A float is its own."""

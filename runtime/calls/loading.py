@@ -1,4 +1,4 @@
-"""Running the kernels that turn weights from a file into panels."""
+"""Running the kernels that turn weights from a file into panels. Each is compiled once for all sizes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,72 +15,76 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.panels import Panels
 from shapewise.dialects.signature import LOOPS, Argument
 from shapewise.dialects.sizes import UNKNOWN, ir_shape
-from shapewise.lowering.formats import loading
-from shapewise.lowering.formats.blocks import Blocks
-from shapewise.lowering.formats.registry import empty_panels
+from shapewise.lowering.formats import pack
+from shapewise.lowering.formats.registry import empty_panels, format_of
 from shapewise.lowering.loops.buffers import argument_view
 from shapewise.lowering.loops.builder import Builder
 from shapewise.machine.host import available_cores
 from shapewise.machine.memory import require_memory
-from shapewise.machine.target import Target, find_target
+from shapewise.machine.target import find_target, runnable_targets
 from shapewise.passes.widen_indices import WidenIndicesPass
 from shapewise.runtime.calls.settings import ambient_threads
-from shapewise.runtime.calls.variants import Code
+from shapewise.runtime.codegen import native_code
+from shapewise.runtime.native import NativeCode
 
 _HALF_EXPONENT = 0x7C00
 
 
-def repacked(blocks: Blocks, layout: Panels, data: Array) -> Array:
-    (packed,) = _allocated([(layout, U8)], data.shape[:-2])
-    for expert in np.ndindex(data.shape[:-2]):
-        _run(loading.repack, blocks, data[expert], [packed[expert]])
-    return packed
+def repacked(layout: Panels, data: Array) -> Array:
+    """The panels of weights in a block format."""
+    return _panels(pack.repack, format_of(layout, U8, data.shape), data, [(layout, U8)])[0]
 
 
-def quantized(scheme: loading.Scheme, matrix: Array, parts: Sequence[tuple[Panels, Element]]) -> list[Array]:
-    """The panels of the values, the scales and any zero points."""
-    arrays = _allocated(parts, ())
-    _run(loading.quantize, scheme, matrix, arrays)
+def quantized(values: Array, parts: Sequence[tuple[Panels, Element]]) -> list[Array]:
+    """The panels of the codes, the scales and any zero points, whose layouts and elements are given."""
+    arrays = _panels(pack.quantize, parts[0][1], values, parts)
     if (scales := arrays[1].view(np.uint16)).max(initial=0) >= _HALF_EXPONENT:
-        panel, _, lane = np.argwhere(scales >= _HALF_EXPONENT)[0]
+        *expert, panel, _, lane = np.argwhere(scales >= _HALF_EXPONENT)[0]
+        row = f"row {panel * scales.shape[-1] + lane}" + (f" of expert {expert[0]}" if expert else "")
         raise ShapewiseError(
-            f"argument 'values' cannot be quantized: row {panel * scales.shape[2] + lane} holds a weight "
+            f"argument 'values' cannot be quantized: {row} holds a weight "
             "that is not finite, or too large for an f16 scale"
         )
     return arrays
 
 
-def _allocated(parts: Sequence[tuple[Panels, Element]], leading: tuple[int, ...]) -> list[Array]:
-    size = sum(math.prod(layout.stored_shape(leading)) * layout.stored_element(e).size for layout, e in parts)
+def _panels(
+    kernel: Callable[..., None], how: object, values: Array, parts: Sequence[tuple[Panels, Element]]
+) -> list[Array]:
+    experts = values.shape[:-2]
+    size = sum(math.prod(layout.stored_shape(experts)) * layout.stored_element(e).size for layout, e in parts)
     require_memory(size, "packing 'values'")
-    return [empty_panels(layout, element, leading) for layout, element in parts]
+    results = [empty_panels(layout, element, experts) for layout, element in parts]
+    if not values.size:
+        return results
+    for expert in np.ndindex(experts):
+        arrays = (_in_rows(values[expert]), *(panels[expert] for panels in results))
+        elements = tuple(element_for(array, "values") for array in arrays)
+        code = _compiled(kernel, how, elements, parts[0][0].width)
+        code.bind(arrays, ambient_threads() or available_cores())(arrays)
+    return results
 
 
-def _run(kernel: Callable[..., None], how: object, matrix: Array, panels: Sequence[Array]) -> None:
-    if not matrix.size:
-        return
+def _in_rows(matrix: Array) -> Array:
     if (
-        not matrix.dtype.isnative
-        or matrix.strides[1] != matrix.itemsize
-        or matrix.strides[0] % matrix.itemsize
+        matrix.dtype.isnative
+        and matrix.strides[1] == matrix.itemsize
+        and not matrix.strides[0] % matrix.itemsize
     ):
-        require_memory(matrix.nbytes, "copying argument 'values'")
-        matrix = matrix.astype(matrix.dtype.newbyteorder("="), order="C")
-    arrays = (matrix, *panels)
-    code = _compiled(
-        kernel, how, tuple(element_for(array, "values") for array in arrays), find_target(cores=1)
-    )
-    code.bind(arrays, ambient_threads() or available_cores())(arrays)
+        return matrix
+    require_memory(matrix.nbytes, "copying argument 'values'")
+    return matrix.astype(matrix.dtype.newbyteorder("="), order="C")
 
 
 @cache
 def _compiled(
-    kernel: Callable[..., None], how: object, elements: tuple[Element, ...], target: Target
-) -> Code:
-    from shapewise.runtime.codegen import native_code
+    kernel: Callable[..., None], how: object, elements: tuple[Element, ...], width: int
+) -> NativeCode:
+    # The panels may be for another machine, and narrower than this one's vectors.
+    target = next(target for target in map(find_target, runnable_targets()) if target.lanes <= width)
 
     def build() -> FuncOp:
-        shapes = [(UNKNOWN, UNKNOWN)] + [(UNKNOWN, UNKNOWN, target.panel_width)] * len(elements[1:])
+        shapes = [(UNKNOWN, UNKNOWN)] + [(UNKNOWN, UNKNOWN, width)] * len(elements[1:])
         block = Block(arg_types=[MemRefType(e.type, ir_shape(shape)) for e, shape in zip(elements, shapes)])
         b, (matrix, *panels) = Builder(block, target), block.args
         views = [argument_view(b, value, Argument("panels", value.type)) for value in panels]
@@ -91,4 +95,4 @@ def _compiled(
         WidenIndicesPass().apply(Context(), ModuleOp([function]))
         return function
 
-    return native_code(repr((kernel.__name__, how, elements)), build, target)
+    return native_code(repr((kernel.__name__, how, elements, width)), build, target)

@@ -70,6 +70,7 @@ def grouped_matmul(
     row_scales: Array | None = None,
     group_ids: Array | None = None,
     row_counts: Array | None = None,
+    zero_points: Array | None = None,
 ) -> Iterator[Block]:
     block_columns, block_depth = op.block_shape or (1, 1)
 
@@ -87,7 +88,10 @@ def grouped_matmul(
             values = stored(index)
             if scales is not None:
                 n, k = map(positions, index)
-                values *= scales[expert][np.ix_(n // block_columns, k // block_depth)].astype(np.float64)
+                blocks = np.ix_(n // block_columns, k // block_depth)
+                if zero_points is not None:
+                    values -= zero_points[expert][blocks]
+                values *= scales[expert][blocks].astype(np.float64)
             return values
 
         for (m, n), values, sums in multiply(inputs, weights, (len(rows), shape[-1]), x.shape[-1]):

@@ -8,6 +8,8 @@ from shapewise.dialects.panels import PanelsAttr
 from shapewise.lowering.formats.registry import BLOCK_FORMATS
 from shapewise.machine.target import find_target
 
+WITH_MINIMUM = ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+
 
 def file_blocks(name, shape, seed=0):
     """Random bytes with finite scales, and the weights that gguf reads from them."""
@@ -19,7 +21,8 @@ def file_blocks(name, shape, seed=0):
     if name == "MXFP4":
         records[:, 0] = rng.integers(120, 130, len(records))
     else:
-        for byte in {"Q6_K": [209], "Q8_0": [1], "Q4_0": [1], "Q5_0": [1]}.get(name, [1, 3]):
+        halves = {"Q2_K": [81, 83], "Q3_K": [109], "Q6_K": [209]} | dict.fromkeys(WITH_MINIMUM, (1, 3))
+        for byte in halves.get(name, [1]):
             records[:, byte] = records[:, byte] & 0x8F | 0x20
     data = records[: np.prod(shape) // inputs].reshape(*shape[:-1], -1)
     return data, gguf.quants.dequantize(data, kind)

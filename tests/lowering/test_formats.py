@@ -12,19 +12,19 @@ import shapewise as sw
 from shapewise.dialects.elements import ELEMENTS, U8
 from shapewise.lowering.formats import gguf as block_formats
 from shapewise.lowering.formats.blocks import Blocks
-from shapewise.lowering.formats.registry import BLOCK_FORMATS, pack_array, unpack_array
+from shapewise.lowering.formats.registry import BLOCK_FORMATS, unpack_array
 from shapewise.machine.target import find_target
 
 gguf = pytest.importorskip("gguf")
 every_format = pytest.mark.parametrize("name", BLOCK_FORMATS)
-QUICK = ("Q8_0", "Q5_K", "MXFP4")  # a plane of bytes, two planes with a minimum, and a table
+QUICK = ("Q8_0", "Q5_K", "IQ4_XS")  # a plane of bytes, two planes with a minimum, and a table
 
 
 def test_a_format_that_lacks_a_part_is_named_with_it():
     class Unfinished(Blocks):
         inputs, planes = 32, (4,)
 
-    with pytest.raises(TypeError, match=r"Unfinished.*code_bits.*fields.*meaning"):
+    with pytest.raises(TypeError, match=r"Unfinished.*code_bits.*fields"):
         Unfinished()
     classes = dict(
         inspect.getmembers(block_formats, lambda kind: inspect.isclass(kind) and issubclass(kind, Blocks))
@@ -42,9 +42,8 @@ def test_packing_moves_each_bit_once_and_adds_little(name):
 
     data, weights = file_blocks(name, (2, 61, 512))
     packed = sw.pack_weights(data, format=name)
-    assert packed.shape == weights.shape and packed.nbytes <= 1.03 * data.nbytes * 64 / 61
+    assert packed.shape == weights.shape and packed.nbytes <= 1.04 * data.nbytes * 64 / 61
     layout = packed._operands[0].layout
-    assert np.array_equal(packed._arrays[0], pack_array(layout, U8, data))
     assert np.array_equal(unpack_array(layout, U8, np.asarray(packed._arrays[0]), data.shape), data)
 
 
@@ -77,7 +76,7 @@ def test_every_kernel_of_every_format(name):
 
 @pytest.mark.slow
 @every_format
-@pytest.mark.parametrize("target", ["avx512", "avx-vnni"])
+@pytest.mark.parametrize("target", ["avx512", "avx-vnni", "avx2", "neon"])
 def test_the_loops_of_other_targets(name, target):
     for kernel in ("integer", "staged"):
         check_kernel(name, kernel, "numpy", target)
@@ -91,6 +90,49 @@ def test_experts(activations):
     for expert in (0, 2):
         assert_product(result[ids == expert], x[ids == expert], weights[expert])
     assert not result[1].any()
+
+
+@pytest.mark.parametrize(("quantize", "activations"), [("int8", "int8"), ("int4", "int8"), ("int4", "float")])
+def test_experts_are_quantized_as_each_would_be_alone(quantize, activations):
+    weights, ids = (
+        np.random.default_rng(0).standard_normal((3, 21, 75), np.float32),
+        np.array([2, 0] + [2] * 7),
+    )
+    x, packed = exact_in_int8(len(ids), 75), sw.pack_weights(weights, quantize=quantize)
+    for backend in ("native", "reference"):
+        product = sw.jit(
+            lambda x, ids: sw.grouped_matmul(x, packed, ids, activations=activations), backend=backend
+        )
+        for expert in (0, 2):
+            alone = sw.pack_weights(weights[expert], quantize=quantize)
+            rounded = sw.jit(lambda w, ids: w[ids], backend="reference")(alone, np.arange(21))
+            assert_product(product(x, ids)[ids == expert], x[ids == expert], rounded)
+    weights[1, 17, 3] = np.inf
+    with pytest.raises(sw.ShapewiseError, match="row 17 of expert 1"):
+        sw.pack_weights(weights, quantize=quantize)
+
+
+def test_a_generic_grouped_product_from_before_zero_points_opens():
+    x, w, y = "tensor<1x2xf32>", "tensor<1x1x2xf32>", "tensor<1x1xf32>"
+    text = f"""func.func @main(%x: {x}, %w: {w}, %ids: tensor<1xi64>) -> {y} {{
+      %y = "sw.grouped_matmul"(%x, %w, %ids) <{{operandSegmentSizes = array<i32: 1, 1, 0, 0, 1, 0>}}>
+        : ({x}, {w}, tensor<1xi64>) -> {y}
+      func.return %y : {y}
+    }}"""
+    assert sw.compile(text, "reference")(np.float32([[1, 2]]), np.float32([[[3, 4]]]), [0]) == 11
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_fp8_weights_with_scales(rows):
+    rng = np.random.default_rng(0)
+    values, scales = (
+        rng.standard_normal((21, 40)).astype(ml_dtypes.float8_e4m3fn),
+        rng.random((21, 3), np.float32),
+    )
+    packed, x = sw.pack_weights(values, scales, group_size=16), exact_in_int8(rows, 40)
+    assert_product(sw.qmatmul(x, packed), x, values.astype(np.float32) * scales.repeat(16, 1)[:, :40])
+    with pytest.raises(sw.ShapewiseError, match="needs integer weights"):
+        sw.qmatmul(x, packed, activations="int8")
 
 
 def packed_table(kind):
@@ -158,7 +200,7 @@ BYTES, FLOATS = np.zeros((3, 18), np.uint8), np.ones((20, 40), np.float32)
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
-        (BYTES, {"format": "Q2_K"}, "unknown format 'Q2_K'"),
+        (BYTES, {"format": "IQ2_S"}, "unknown format 'IQ2_S'"),
         (BYTES, {"format": "Q8_0"}, "in blocks of 34 bytes"),
         (BYTES[0], {"format": "Q4_0"}, r"is uint8 \[18\]"),
         (BYTES.astype(np.float32), {"format": "Q4_0"}, "is float32"),

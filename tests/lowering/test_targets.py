@@ -148,7 +148,7 @@ def test_attention(target):
 
 @pytest.mark.slow
 @other_targets
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_K", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_K", "Q6_K", "Q3_K", "IQ4_NL"])
 def test_block_formats(target, name):
     for kernel in ("streamed", "integer", "staged"):
         check_kernel(name, kernel, target=target)
