@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
-from shapewise.lowering.formats.loading import SCHEMES
 from shapewise.passes.planning.policies import PolicySpec
 from shapewise.torch.linear import OurLayer, PackedLinear, SharedConv1D, SharedLinear
 from shapewise.torch.tensors import FLOATS, ModelPolicy
@@ -45,8 +44,8 @@ def accelerate(
     """
     if not isinstance(model, nn.Module):
         raise ShapewiseError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}")
-    if weights not in (*SCHEMES, None):
-        raise ShapewiseError(unknown_name("weights", weights, [*SCHEMES, "None"]))
+    if weights not in ("int8", "int4", None):
+        raise ShapewiseError(unknown_name("weights", weights, ["int8", "int4", "None"]))
     chosen, report = ModelPolicy(policy), Report()
     model.eval()
     _route_attention(model, report)
