@@ -10,9 +10,9 @@ from xdsl.traits import Pure
 from shapewise.dialects.base import MAX_SIZE, Shapes, SwOp
 from shapewise.dialects.elements import ELEMENTS, I32, I64, INDEX, INTEGERS, element_of
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.formulas import evaluate, formulas
 from shapewise.dialects.options import integer_from, integers_from, option
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, Sizes, shape_of
+from shapewise.dialects.symbols import evaluate, formulas
 
 _ANY = tuple(ELEMENTS.values())
 

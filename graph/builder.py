@@ -33,7 +33,7 @@ from shapewise.runtime.calls.program import Traced
 
 class Graph:
     def __init__(self, *, follows_python: bool = False, assume_equal: bool = False) -> None:
-        """With `assume_equal`, dynamic axes of the arguments that meet in an op must be equal at the call."""
+        """`assume_equal` is for a graph without example sizes: those that meet in an op must be equal."""
         self.location: Place | None = None
         """Where the next ops come from, unless the graph follows the Python that is running."""
         self.follows_python, self.assume_equal = follows_python, assume_equal
@@ -64,17 +64,22 @@ class Graph:
     def size(self, symbol: Dim) -> Dim:
         return Size(self, symbol) if isinstance(symbol, Symbol) else symbol
 
-    def argument(self, name: str, shape: Sequence[Any], dtype: Any) -> Tensor:
-        """A size is an int, a name that it shares with equal sizes, or None for one of its own."""
+    def argument(
+        self, name: str, shape: Sequence[Any], dtype: Any, example: Sequence[int | None] | None = None
+    ) -> Tensor:
+        """A size is an int, a name that it shares with equal sizes, or None for one of its own.
+
+        `example` is its shape at the call at hand, which answers questions about the sizes: see `GraphSizes`.
+        """
         if name in self.arguments:
             raise self.error(f"two arguments are named {name!r}")
-        symbols = [
-            self.sizes.named(size or (name, axis), size or f"{name}_{axis}")
-            if size is None or isinstance(size, str)
-            else int(size)
-            for axis, size in enumerate(shape)
-        ]
+        symbols: list[Dim] = []
         with self.located(f"argument '{name}': "):
+            for axis, (size, now) in enumerate(zip(shape, example or [None] * len(shape), strict=True)):
+                if size is None or isinstance(size, str):
+                    key, hint = size or (name, axis), size or f"{name}_{axis}"
+                    size = self.sizes.declare(key, hint, len(self.arguments), axis, now)
+                symbols.append(symbol_of(size))
             ir_type = (
                 dtype if isinstance(dtype, Attribute) else tensor_type(element_named(dtype), tuple(symbols))
             )
@@ -93,10 +98,14 @@ class Graph:
         }
         return Weights(self, packed.shape, operands, packed._options)
 
+    def check_own(self, *values: Any) -> None:
+        for value in values:
+            if isinstance(value, Tensor | Weights | Size) and (value.graph is not self or self.is_finished):
+                raise self.error("this value belongs to another trace; pass it as an argument, or return it")
+
     def constant(self, value: Any, name: str | None = None, *, copy: bool = True) -> Any:
         """Anything as a value of this graph. Arrays are bound, and copied first if they can be written."""
-        if isinstance(value, Tensor | Weights | Size) and (value.graph is not self or self.is_finished):
-            raise self.error("this value belongs to another trace; pass it as an argument, or return it")
+        self.check_own(value)
         if isinstance(value, Tensor | Weights):
             return value
         if isinstance(value, Size):
@@ -118,7 +127,7 @@ class Graph:
 
     def iota(self, start: Dim, length: Dim) -> Tensor:
         operands: list[Tensor] = []
-        first = self.sizes.formulas([symbol_of(start)], operands) if start != 0 else None
+        first = self.sizes.formulas([symbol_of(start)], operands) if symbol_of(start) != 0 else None
         return self.add_sized(IotaOp, *operands, dtype=I64, shape=(length,), start=first)
 
     def cache(self, value: Any) -> Tensor:
@@ -172,10 +181,10 @@ class Graph:
         if (key := (recipe, *values)) in self.known:
             return self.known[key]
         # Layers repeat, so most ops differ from one that was checked only in their operands' values.
-        likeness = (recipe, tuple((id(x.value.type), x.shape) for x in inputs))
+        likeness = (recipe, tuple((id(x.value.type), x.symbols) for x in inputs))
         if (twin := self.known.get(likeness)) is not None:
             op = kind.make(twin.value.type, *values, **named)
-            result = self.tensor(self.append(op).results[0], tuple(map(symbol_of, twin.shape)))
+            result = self.tensor(self.append(op).results[0], twin.symbols)
         else:
             draft = tensor_type(element, inputs[0].shape if symbols is None else symbols)
             result = self.checked(op := kind.make(draft, *values, **named), symbols)
@@ -192,13 +201,9 @@ class Graph:
 
     def checked(self, op: SwOp, symbols: Shape | None = None) -> Tensor:
         """Verify an op and append it. Without `symbols`, its result takes the shape that its rule gives."""
-
-        def shape_for(value: SSAValue) -> Shape:
-            return tuple(map(symbol_of, self.tensors[value].shape))
-
         try:
             op.check_operands()
-            shapes = {name: shape_for(value) for name, value in op.named_operands.items()}
+            shapes = {name: self.tensors[value].symbols for name, value in op.named_operands.items()}
             inferred = op.infer_shape(self.sizes, shapes)
             symbols = inferred if symbols is None else symbols
             if shape_of(op.output.type) != tuple(n if isinstance(n, int) else UNKNOWN for n in symbols):
@@ -226,12 +231,12 @@ class Graph:
         return function
 
     def _argument_attributes(self) -> Iterator[builtin.DictionaryAttr]:
-        sizes = {n: [repr(s) for s in x.shape if isinstance(s, Size)] for n, x in self.arguments.items()}
+        sizes = {n: [s.name for s in x.symbols if isinstance(s, Symbol)] for n, x in self.arguments.items()}
         uses = Counter(size for names in sizes.values() for size in names)
         for name in self.arguments:
             attributes: dict[str, Attribute] = {signature.NAME: StringAttr(name)}
             if any(uses[size] > 1 for size in sizes[name]):
-                attributes[signature.SIZES] = StringAttr(", ".join(sizes[name]))
+                attributes[signature.SIZES] = StringAttr(", ".join(map(str, sizes[name])))
             yield builtin.DictionaryAttr(attributes)
 
     def finish(self, outputs: Sequence[Any]) -> Traced:
@@ -239,4 +244,4 @@ class Graph:
         for callee in self.callees.values():
             callee.graph.captures.clear()
         functions = [*(callee.function for callee in self.callees.values()), main]
-        return Traced(ModuleOp(functions), *self.captures.release())
+        return Traced(ModuleOp(functions), *self.captures.release(), self.sizes.guards)

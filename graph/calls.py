@@ -1,5 +1,6 @@
 """Calls of one traced function from another, so that it is compiled once for all of them."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.func import CallOp
 
 from shapewise.dialects.signature import infer_shapes, returned
+from shapewise.dialects.symbols import Symbol, value_of
 from shapewise.graph.builder import Graph
-from shapewise.graph.tensor import Size, Tensor, symbol_of
+from shapewise.graph.tensor import Tensor
 
 
 class Callee:
@@ -23,9 +25,10 @@ class Callee:
         self._shapes: dict[Any, Any] = {}
 
     def like(self, name: str, outer: Tensor) -> Tensor:
-        sizes = [repr(size) if isinstance(size, Size) else size for size in outer.shape]
+        sizes = [str(size) if isinstance(size, Symbol) else size for size in outer.symbols]
+        example = list(map(outer.graph.sizes.example, outer.symbols))
         is_cache = isinstance(outer.value.type, MemRefType)
-        return self.graph.argument(name, sizes, outer.element if is_cache else outer.value.type)
+        return self.graph.argument(name, sizes, outer.element if is_cache else outer.value.type, example)
 
     def finish(self, name: str, outputs: Sequence[Any]) -> None:
         taken = {"main", *(callee.function.sym_name.data for callee in self._caller.callees.values())}
@@ -41,16 +44,23 @@ class Callee:
             caller.cache(outer) if isinstance(argument.value.type, MemRefType) else caller.constant(outer)
             for outer, argument in zip([*given, *captured], inner.arguments.values(), strict=True)
         ]
-        # Sizes that the callee took to be equal are so for the caller too.
-        first: dict[Size, Any] = {}
-        for outer, argument in zip(operands, inner.arguments.values()):
-            for size, own in zip(map(symbol_of, outer.shape), argument.shape):
-                if isinstance(own, Size):
-                    caller.sizes.unify([first.setdefault(own, size), size])
-        symbols = tuple(tuple(map(symbol_of, operand.shape)) for operand in operands)
+        self._pass_on_guards(caller, operands)
+        symbols = tuple(operand.symbols for operand in operands)
         if (caller, symbols) not in self._shapes:
             shapes = infer_shapes(self.function, symbols, caller.sizes)
             self._shapes[caller, symbols] = [shapes[value] for value in returned(self.function)]
         types = self.function.function_type.outputs.data
         op = caller.append(CallOp(self.function.sym_name.data, [x.value for x in operands], types))
         return list(map(caller.tensor, op.results, self._shapes[caller, symbols]))
+
+    def _pass_on_guards(self, caller: Graph, operands: Sequence[Tensor]) -> None:
+        """The caller is asked what the callee was, so that its guards cover both."""
+        guards = self.graph.sizes.guards
+        outer = {name: operands[argument].symbols[axis] for argument, axis, name in guards.axes}
+        for size, test in guards.answers:
+            if test is operator.ge:
+                caller.sizes.at_least(value_of(size, outer), 0)
+            else:
+                caller.sizes.is_equal(value_of(size, outer), 0)
+        for name, size in outer.items():
+            caller.sizes.meet(size, value_of(self.graph.sizes.resolved(Symbol.named(name)), outer))

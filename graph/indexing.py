@@ -14,7 +14,7 @@ from shapewise.dialects.glue import GatherOp, SliceOp
 from shapewise.dialects.sizes import Dim
 from shapewise.graph.pointwise import tensor_in, where
 from shapewise.graph.shapes import arange, axes_of, moveaxis, reshape, steps_between
-from shapewise.graph.tensor import Size, Tensor, implements, is_natural, symbol_of
+from shapewise.graph.tensor import Size, Tensor, implements, symbol_of
 
 _ALL = slice(None)
 
@@ -58,12 +58,19 @@ def _one_for_each_axis(x: Tensor, items: list[Any]) -> list[Any]:
 
 
 def _window(x: Tensor, axis: int, item: Any) -> tuple[Dim, Dim, int]:
-    """The start, length and step on one axis. On a dynamic axis, bounds are checked and not clamped."""
-    size = x.shape[axis]
+    """The start, length and step on one axis. Without a call at hand, bounds are checked and not clamped."""
+    size, at_least = x.shape[axis], x.graph.sizes.at_least
 
     def position(bound: Any) -> Dim:
-        is_from_end = is_natural(-symbol_of(bound)) and bound != 0
+        is_natural = at_least(bound, 0)
+        is_from_end = at_least(0, bound) if is_natural is None else not is_natural
         return size + bound if is_from_end else bound
+
+    def clamped(bound: Any, low: Dim, high: Dim) -> Dim:
+        place = position(bound)
+        if at_least(place, low) is False:
+            return low
+        return high if at_least(high, place) is False else place
 
     if isinstance(item, Tensor):
         return 0, size, 1
@@ -85,10 +92,10 @@ def _window(x: Tensor, axis: int, item: Any) -> tuple[Dim, Dim, int]:
         span = range(size)[item]
         return (span.start, len(span), span.step) if span else (0, 0, 1)
     ends = (0, size) if int(step) > 0 else (size - 1, -1)
-    start, stop = (end if bound is None else position(bound) for bound, end in zip(bounds, ends))
-    if int(step) > 0 and is_natural(symbol_of(stop - size)):
-        stop = size
-    return start, steps_between(start, stop, step), int(step)
+    limits = ends if int(step) > 0 else ends[::-1]
+    start, stop = (end if bound is None else clamped(bound, *limits) for bound, end in zip(bounds, ends))
+    length = steps_between(start, stop, step)
+    return (0, 0, 1) if symbol_of(length) == 0 else (start, length, int(step))
 
 
 def _sliced(x: Tensor, windows: list[tuple[Dim, Dim, int]]) -> Tensor:
@@ -103,7 +110,8 @@ def _sliced(x: Tensor, windows: list[tuple[Dim, Dim, int]]) -> Tensor:
         offsets.append(from_end if isinstance(start, Size) else int(start))
         shape.append(length)
         steps.append(step)
-    if tuple(shape) == x.shape and set(steps) <= {1}:
+    shape = list(map(symbol_of, shape))
+    if tuple(shape) == x.symbols and set(steps) <= {1}:
         return x
     named = {
         "offsets": tuple(offsets) if any(offsets) else None,
@@ -111,7 +119,7 @@ def _sliced(x: Tensor, windows: list[tuple[Dim, Dim, int]]) -> Tensor:
     }
     takes_the_rest = all(
         isinstance(length, int) or (step == 1 and length == size - offset)
-        for size, offset, length, step in zip(x.shape, offsets, shape, steps)
+        for size, offset, length, step in zip(x.symbols, offsets, shape, steps)
     )
     return (x.graph.add if takes_the_rest else x.graph.add_sized)(SliceOp, x, shape=tuple(shape), **named)
 

@@ -11,7 +11,7 @@ from shapewise.dialects.products import GatherRowsOp, GroupedMatmulOp, MatmulOp,
 from shapewise.graph.pointwise import alike, tensor_in
 from shapewise.graph.reductions import total
 from shapewise.graph.shapes import expand_dims, made_by, reshape, swapaxes, transpose
-from shapewise.graph.tensor import Tensor, Weights, graph_of, implements, symbol_of
+from shapewise.graph.tensor import Tensor, Weights, graph_of, implements
 
 
 def matmul(a: Any, b: Any, bias: Any = None) -> Tensor:
@@ -42,8 +42,7 @@ def _integer_product(a: Tensor, b: Tensor) -> Tensor:
     if not a.ndim or not b.ndim:
         raise a.graph.error("@ takes arrays of rank 1 or more")
     columns = b if b.ndim == 1 else swapaxes(b, -1, -2)
-    a.graph.sizes.unify([symbol_of(a.shape[-1]), symbol_of(columns.shape[-1])])
-    if a.shape[-1] != columns.shape[-1]:
+    if a.graph.sizes.meet(a.shape[-1], columns.shape[-1]) is False:
         raise a.graph.error(f"inner sizes differ: a has {a.shape[-1]}, b has {columns.shape[-1]}")
     if a.ndim > 1 and b.ndim > 1:
         a, columns = expand_dims(a, -2), expand_dims(columns, -3)
@@ -72,9 +71,7 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Tensor:
         return _arranged(*pairs[0], output)
     (a, of_a), (b, of_b) = pairs
     left, right = dict(zip(of_a, a.shape)), dict(zip(of_b, b.shape))
-    for label in left.keys() & right.keys():
-        graph.sizes.unify([symbol_of(left[label]), symbol_of(right[label])])
-    for label in [label for label in of_a if label in right and left[label] != right[label]]:
+    for label in [n for n in left if n in right and graph.sizes.meet(left[n], right[n]) is False]:
         if left[label] != 1 and right[label] != 1:
             raise graph.error(f"einsum: axis '{label}' has sizes {left[label]} and {right[label]}")
         del (left if left[label] == 1 else right)[label]  # it broadcasts, so it belongs to the other

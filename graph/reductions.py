@@ -75,7 +75,7 @@ def deviation(
 
 @implements(np.max, np.amax)
 def greatest(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    if _count(a, axis) == 0:
+    if a.graph.sizes.is_equal(_count(a, axis), 0):
         raise a.graph.error("an axis of size 0 has no greatest or least element")
     return (
         any_of(a, axis, keepdims=keepdims)

@@ -10,8 +10,9 @@ import numpy as np
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, TransposeOp
 from shapewise.dialects.sizes import Shape
+from shapewise.dialects.symbols import Symbol, exact_quotient
 from shapewise.graph.pointwise import alike, astype, tensor_in, where
-from shapewise.graph.tensor import RULES, Size, Symbolic, Tensor, graph_of, implements, is_natural, symbol_of
+from shapewise.graph.tensor import RULES, Size, Symbolic, Tensor, graph_of, implements, symbol_of
 
 
 def listed(values: Any) -> tuple[Any, ...]:
@@ -41,18 +42,23 @@ def made_by(x: Tensor, kind: type[SwOp]) -> tuple[Any, Tensor]:
 
 @implements(np.reshape)
 def reshape(a: Tensor, shape: Any) -> Tensor:
-    graph, sizes = a.graph, _shape(a.graph, shape, least=-1)
-    if (open_sizes := sizes.count(-1)) == 1 and (rest := -math.prod(sizes)) != 0:
-        sizes = tuple(a.size // rest if size == -1 else size for size in sizes)
-    is_wrong = isinstance(difference := a.size - math.prod(sizes), int) and difference
-    if open_sizes > 1 or any(isinstance(size, Tensor) or size == -1 for size in sizes) or is_wrong:
+    graph, sizes = a.graph, tuple(map(symbol_of, _shape(a.graph, shape, least=-1)))
+    count, rest = math.prod(a.symbols), -math.prod(sizes)
+    if sizes.count(-1) == 1 and rest != 0:
+        left = exact_quotient(count, rest) if isinstance(rest, Symbol) else count // rest
+        if left is None:
+            with graph.located():
+                left = count // max(1, graph.sizes.fixed(rest))
+        sizes = tuple(left if size == -1 else size for size in sizes)
+    difference = count - math.prod(sizes)
+    if -1 in sizes or (isinstance(difference, int) and difference):
         raise graph.error(f"cannot reshape {list(a.shape)} into {list(listed(shape))}")
     # Only a reshape that cannot fail may be skipped.
     op, source = made_by(a, ReshapeOp)
-    a = source if op and source.size == a.size else a
-    if sizes == a.shape:
+    a = source if op and math.prod(source.symbols) == count else a
+    if sizes == a.symbols:
         return a
-    if sum(isinstance(size, Size) for size in sizes) == 1 and difference == 0 and 0 not in sizes:
+    if sum(isinstance(size, Symbol) for size in sizes) == 1 and difference == 0 and 0 not in sizes:
         return graph.add(ReshapeOp, a, shape=sizes)
     return graph.add_sized(ReshapeOp, a, shape=sizes)
 
@@ -91,7 +97,7 @@ def expand_dims(a: Tensor, axis: Any) -> Tensor:
 
 @implements(np.squeeze)
 def squeeze(a: Tensor, axis: Any = None) -> Tensor:
-    if axis is None and any(isinstance(size, Size) for size in a.shape):
+    if axis is None and None in map(a.graph.sizes.example, a.shape):
         raise a.graph.error("squeeze needs an axis, since a dynamic size may or may not be 1")
     gone = [i for i, size in enumerate(a.shape) if size == 1] if axis is None else axes_of(a, axis)
     return reshape(a, [size for i, size in enumerate(a.shape) if i not in gone])
@@ -101,7 +107,7 @@ def squeeze(a: Tensor, axis: Any = None) -> Tensor:
 def broadcast_to(array: Any, shape: Any) -> Tensor:
     graph = graph_of(array, *listed(shape))
     x, sizes = tensor_in(graph, array), _shape(graph, shape)
-    return x if sizes == x.shape else graph.add_sized(BroadcastOp, x, shape=sizes)
+    return x if tuple(map(symbol_of, sizes)) == x.symbols else graph.add_sized(BroadcastOp, x, shape=sizes)
 
 
 @implements(np.concatenate)
@@ -206,9 +212,11 @@ def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = None, *, li
 
 
 def steps_between(start: Any, stop: Any, step: Any) -> Any:
-    """The length of that range. If only the call can tell that it would be negative, the call is refused."""
-    length = ((stop - start if step > 0 else start - stop) + (abs(step) - 1)) // abs(step)
-    return 0 if is_natural(-symbol_of(length)) else length if isinstance(length, Size) else int(length)
+    """The length of that range. Without a call at hand, one that makes it negative will be refused."""
+    length = ((stop - start if step > 0 else start - stop) + (abs(int(step)) - 1)) // abs(int(step))
+    if not isinstance(length, Size):
+        return max(0, int(length))
+    return 0 if length.graph.sizes.at_least(length, 0) is False else length
 
 
 for _value, _new, _alike in ((0.0, np.zeros, np.zeros_like), (1.0, np.ones, np.ones_like)):

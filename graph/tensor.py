@@ -22,7 +22,7 @@ from xdsl.ir import SSAValue
 from shapewise.dialects.elements import Element, element_of
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim, Shape
-from shapewise.dialects.symbols import Symbol
+from shapewise.dialects.symbols import Symbol, exact_quotient
 
 F = TypeVar("F", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -101,6 +101,11 @@ class Tensor(Symbolic):
         return self.element.dtype
 
     @property
+    def symbols(self) -> Shape:
+        """The shape, to compare without a guard."""
+        return tuple(map(symbol_of, self.shape))
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -150,20 +155,24 @@ class Tensor(Symbolic):
     )
 
 
-_FOLDED: dict[Any, Callable[..., Any]] = {
+_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
     np.negative: operator.neg,
+    np.positive: lambda a: a,
     np.floor_divide: operator.floordiv,
-    np.remainder: lambda a, b: a - a // b * b,
+    np.remainder: operator.mod,
 }
-_ORDERS = {np.less: (1, -1), np.less_equal: (1, 0), np.greater: (-1, -1), np.greater_equal: (-1, 0)}
-"""a < b means that b - a - 1 is at least 0, and so on."""
+_ORDERS = {np.greater_equal: (1, 0), np.greater: (1, 1), np.less_equal: (-1, 0), np.less: (-1, 1)}
+"""a > b means that 1 * (a - b) is at least 1, and so on."""
 
 
 class Size(Symbolic):
-    """A dynamic size. Integer arithmetic on it folds; beside a tensor it acts as a Python int."""
+    """A dynamic size, which acts as a Python int. A comparison is answered by `GraphSizes`.
+
+    In a graph that has no call at hand, `==` says whether two sizes are known to be equal.
+    """
 
     def __init__(self, graph: Any, symbol: Symbol) -> None:
         self.graph, self._symbol = graph, symbol
@@ -174,27 +183,52 @@ class Size(Symbolic):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and not options and all(isinstance(x, Integral | Size) for x in inputs):
-            symbols = list(map(symbol_of, inputs))
-            is_division = ufunc in (np.floor_divide, np.remainder)
-            if ufunc in _FOLDED and not (is_division and not _divides(*symbols)):
-                return self.graph.size(_FOLDED[ufunc](*symbols))
-            if ufunc in _ORDERS:
-                sign, bias = _ORDERS[ufunc]
-                margin = (symbols[1] - symbols[0]) * sign + bias
-                if is_natural(margin) or is_natural(-1 - margin):
-                    return is_natural(margin)
+            self.graph.check_own(*inputs)
+            if (folded := self._folded(ufunc, *map(symbol_of, inputs))) is not None:
+                return self.graph.size(folded)
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
+    def _folded(self, ufunc: np.ufunc, a: Dim, *others: Dim) -> Dim | None:
+        """A size or a truth value; None where it takes an op."""
+        sizes, b = self.graph.sizes, others[0] if others else 0
+        if ufunc in _ORDERS:
+            sign, least = _ORDERS[ufunc]
+            return sizes.at_least((a - b) * sign, least)
+        if ufunc in (np.maximum, np.minimum, np.absolute):
+            b = -a if ufunc is np.absolute else b
+            is_greater = sizes.at_least(a, b)
+            return None if is_greater is None else b if is_greater == (ufunc is np.minimum) else a
+        if ufunc is np.power and b in range(9):
+            return math.prod([a] * b)
+        if ufunc in (np.floor_divide, np.remainder):
+            if sizes.is_equal(b, 0):
+                raise self.graph.error("a size is divided by zero")
+            if isinstance(b, Symbol) and exact_quotient(a, b) is None:
+                # A formula divides only by a number.
+                return None if sizes.example(b) is None else _ARITHMETIC[ufunc](a, sizes.fixed(b))
+        return _ARITHMETIC[ufunc](a, *others) if ufunc in _ARITHMETIC else None
+
     def __eq__(self, other: Any) -> Any:
-        """Whether two sizes are known to be equal, so that shapes can be compared."""
         if isinstance(other, Tensor | np.ndarray):
             return np.equal(self, other)
-        return isinstance(other, Integral | Size) and self.symbol == symbol_of(other)
+        if isinstance(other, float | np.floating) and other.is_integer():
+            other = int(other)
+        return isinstance(other, Integral | Size) and bool(self.graph.sizes.is_equal(self, other))
 
     def __ne__(self, other: Any) -> Any:
         return np.not_equal(self, other) if isinstance(other, Tensor | np.ndarray) else not self == other
 
+    def __bool__(self) -> bool:
+        if (is_zero := self.graph.sizes.is_equal(self, 0)) is None:
+            raise self.graph.error("a dynamic size has no truth value until the call")
+        return not is_zero
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __hash__(self) -> int:
+        if self.graph.follows_python:  # `n in {1, 2}` would be false without ever comparing
+            raise self.graph.error("a dynamic size cannot be a key of a dict or a member of a set")
         return hash(self.symbol)
 
     def __repr__(self) -> str:
@@ -207,19 +241,10 @@ class Size(Symbolic):
 
 
 def symbol_of(size: Any) -> Dim:
-    return size.symbol if isinstance(size, Size) else operator.index(size)
-
-
-def is_natural(symbol: Dim) -> bool:
-    """Whether it is known not to be negative."""
-    return all(factor >= 0 for _, factor in symbol.terms) if isinstance(symbol, Symbol) else symbol >= 0
-
-
-def _divides(dividend: Dim, divisor: Dim) -> bool:
-    """Whether the quotient is a size: formulas divide only by positive integers."""
-    if isinstance(divisor, int):
-        return divisor > 0
-    return isinstance(dividend, Symbol) and dividend // divisor * divisor == dividend
+    """An int or a `Symbol`, whose `==` notes no guard."""
+    if isinstance(size, Size):
+        return size.symbol
+    return size if isinstance(size, Symbol) else operator.index(size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,14 +5,13 @@ The program then serves every call for which the same answers hold.
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.sizes import Dim, Shape
-from shapewise.dialects.symbols import Symbol
+from shapewise.dialects.symbols import Symbol, value_of
 from shapewise.graph import Size
 from shapewise.onnx.graph import Graph
 
@@ -62,14 +61,14 @@ class OpenSizes:
                 if size != (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
                     return False
         answers = self._answers.items()
-        return all(sizes.values()) and all(test(_value(d, sizes), 0) == said for (test, d), said in answers)
+        return all(sizes.values()) and all(test(value_of(d, sizes), 0) == said for (test, d), said in answers)
 
     def holds(self, test: Comparison, a: Dim, b: Dim) -> bool:
         if not isinstance(difference := _plain(a) - _plain(b), Symbol):
             return bool(test(difference, 0))
         if not _names(difference) <= self._now.keys():
             self.fix_all()
-        return self._answers.setdefault((test, difference), test(_value(difference, self._now), 0))
+        return self._answers.setdefault((test, difference), test(value_of(difference, self._now), 0))
 
     def equal(self, a: Dim, b: Dim) -> bool:
         """Two sizes of the inputs that turn out equal become one, so that the compiler knows it too."""
@@ -113,10 +112,4 @@ def _plain(size: Dim) -> Dim:
 
 
 def _names(size: Dim) -> set[str]:
-    return {name for term, _ in size.terms for name in term} if isinstance(size, Symbol) else set()
-
-
-def _value(size: Dim, sizes: Mapping[str, int]) -> int:
-    if not isinstance(size, Symbol):
-        return size
-    return sum(factor * math.prod(sizes[name] for name in term) for term, factor in size.terms)
+    return {str(name) for term, _ in size.terms for name in term} if isinstance(size, Symbol) else set()

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
-from shapewise.dialects.signature import unified_shapes
-from shapewise.dialects.sizes import Sizes
+from shapewise.dialects.symbols import Guards
 from shapewise.machine.target import find_target
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
@@ -32,14 +31,7 @@ class _Trace(NamedTuple):
     caches: tuple[Array, ...]
     """Captured ones, which follow the arrays of a call."""
     results: Results
-
-    def accepts(self, arrays: Sequence[Array]) -> bool:
-        """Whether the sizes that it takes to be equal are."""
-        try:
-            unified_shapes(self.dispatcher.arguments, [array.shape for array in arrays], Sizes())
-        except ShapewiseError:
-            return False
-        return True
+    guards: Guards
 
 
 class Jitted:
@@ -54,7 +46,7 @@ class Jitted:
         self._function, self._inline, self._options = function, inline, options
         self._parameters = inspect.signature(function)
         self._dynamic = _checked_axes({} if dynamic is None else dynamic, self._parameters)
-        self._traces: dict[Any, _Trace] = {}
+        self._traces: dict[Any, list[_Trace]] = {}
         self._launches: dict[Any, tuple[Any, ...]] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -110,19 +102,16 @@ class Jitted:
         return dict(bound.arguments), run
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[_Trace, tuple[Array, ...]]:
-        """Dynamic sizes that meet are taken to be equal, which fuses better. Where they are not, they may
-        still broadcast, and a second trace serves those calls."""
         arguments, run = self._bound(args, kwargs)
         signature = Signature(arguments, self._dynamic)
-
-        def traced(assume_equal: bool) -> _Trace:
-            if trace := self._traces.get(key := (signature.key, assume_equal)):
-                return trace
-            program, results = signature.trace(self._function, run, assume_equal)
-            trace = _Trace(dispatcher_of(program, **self._options), tuple(program.caches.values()), results)
-            return remember(self._traces, key, trace)
-
-        trace = strict if (strict := traced(True)).accepts(signature.arrays) else traced(False)
+        traces = self._traces.get(signature.key) or remember(self._traces, signature.key, [])
+        shapes = [array.shape for array in signature.arrays]
+        if (trace := next((trace for trace in traces if trace.guards.hold(shapes)), None)) is None:
+            program, results = signature.trace(self._function, run)
+            dispatcher = dispatcher_of(program, **self._options)
+            traces.append(
+                trace := _Trace(dispatcher, tuple(program.caches.values()), results, program.guards)
+            )
         return trace, (*signature.arrays, *trace.caches)
 
 

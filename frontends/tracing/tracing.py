@@ -106,13 +106,13 @@ class Signature:
         else:
             self._parts += _hashable(name, leaf)
 
-    def trace(self, function: Any, run: Run, assume_equal: bool) -> tuple[Traced, Results]:
-        graph = Graph(follows_python=True, assume_equal=assume_equal)
+    def trace(self, function: Any, run: Run) -> tuple[Traced, Results]:
+        graph = Graph(follows_python=True)
 
         def declared(name: str, leaf: Any) -> Any:
             if isinstance(leaf, PackedWeights):
                 return graph.weights(name, leaf)
-            return graph.argument(name, *self._slots[name]) if is_array(leaf) else leaf
+            return graph.argument(name, *self._slots[name], np.shape(leaf)) if is_array(leaf) else leaf
 
         with _tracing(graph):
             results = Results(graph, function, run(mapped(declared, self._arguments)))
@@ -144,7 +144,7 @@ def called(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> 
             key.append((leaf.options, *((name, x.value.type) for name, x in leaf.operands.items())))
         elif isinstance(leaf, Tensor):
             operands.append(leaf)
-            key.append((leaf.element, *(repr(n) for n in leaf.shape)))
+            key.append((leaf.element, leaf.symbols, *map(graph.sizes.example, leaf.symbols)))
         else:
             key.extend(_hashable(name, leaf))
         return leaf

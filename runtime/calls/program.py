@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.symbols import Guards
 from shapewise.passes.planning.policies import PolicySpec
 from shapewise.runtime.arguments import admit
 from shapewise.runtime.calls.dispatch import Dispatcher
@@ -23,6 +24,8 @@ class Traced(NamedTuple):
     """The arguments to bind, by name."""
     caches: dict[str, Array]
     """Captured arrays that it updates. They are arguments too, after those that were declared."""
+    guards: Guards = Guards()
+    """Which sizes of the declared arguments it serves."""
 
 
 class Program:

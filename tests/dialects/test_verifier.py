@@ -108,7 +108,7 @@ FAULTS = [
     ("reduce", {"result": "2xi32"}, "must have rank 2"),
     ("broadcast", {"attributes": ""}, "must give each"),
     ("broadcast", {"attributes": 'sizes = "b1"'}, "no axis of an operand"),
-    ("broadcast", {"attributes": 'sizes = "b0 ** 9"'}, "no axis of an operand"),
+    ("broadcast", {"attributes": 'sizes = "b0 ** 9"'}, "must be formulas"),
     ("broadcast", {"attributes": 'sizes = "__import__"'}, "must be formulas"),
     ("iota", {"result": "4xf32"}, "result must hold"),
     ("gather", {"ids": "2x?xf32"}, "ids must hold"),

@@ -179,7 +179,8 @@ def assign(x):
 HEADS = np.zeros((1, 1, 1, 8), np.float32)
 MISTAKES = [
     (lambda x: x if x.sum() > 0 else -x, "no truth value"),
-    (lambda x: x if x.shape[0] > 2 else -x, "no truth value"),
+    (lambda x: x.shape[0] in {1, 2}, "member of a set"),
+    (lambda x: x[3:].max(0), "no greatest or least"),
     (lambda x: float(x[0, 0]), "no Python number"),
     (lambda x: range(x.shape[0]), "dynamic size is no Python number"),
     (lambda x: np.arange(x.shape[0]), "like=x"),
@@ -200,8 +201,7 @@ MISTAKES = [
     (lambda x: x.reshape(-1, 5), "element counts differ"),
     (lambda x: x.sum(2), "axis 2"),
     (lambda x: x[:, 8], "index 8 is out of range"),
-    (lambda x: x[:4], "the slice reaches 4"),
-    (lambda x: x[:, :2][:, -x.shape[0] :], "out of range"),
+    (lambda x: x[4], "the slice reaches"),
     (lambda x: x[0, 0, 0], "too many indices"),
     (lambda x: x[x > 0], "must hold integers"),
     (lambda x: x[[0, 3]], "id 3 is out of range"),
