@@ -4,10 +4,11 @@ import argparse
 from pathlib import Path
 from statistics import geometric_mean
 
-from shapewise.lab.bench import program_call, time_calls
-from shapewise.lab.cases import Case, grid_cases
-from shapewise.lab.units import duration
-from shapewise.passes.planning.policies import load_policy
+from shapewise.lab.compiled import Compiled
+from shapewise.lab.grids import grid_subjects
+from shapewise.lab.subjects import Subject
+from shapewise.lab.terminal import duration
+from shapewise.lab.timing import compare
 
 LAYERS = ("norm f32", "qkv f32", "gated_mlp f32", "gelu_mlp f32", "gated_mlp i4")
 ROWS = (1, 8, 64, 512, 2048)
@@ -17,12 +18,10 @@ TARGET = 1.05
 Times = dict[str, float]
 
 
-def measure(case: Case, seconds: float) -> Times:
+def measure(subject: Subject, seconds: float) -> Times:
     """Each policy's time. The ratios to the default's are medians of paired rounds."""
-    inputs = case.inputs()
-    calls = {name: program_call(case, inputs, load_policy(name), None) for name in POLICIES}
-    (timed,) = time_calls(calls, seconds)
-    return {name: timed.summary("default")["seconds"] / timed.summary(name)["speedup"] for name in POLICIES}
+    timings = compare({name: Compiled(subject, name).call() for name in POLICIES}, seconds)
+    return {name: timings["default"].seconds / timing.speedup.value for name, timing in timings.items()}
 
 
 def regret(times: Times) -> float:
@@ -65,10 +64,10 @@ def main() -> int:
     for layer in LAYERS:
         kind, weights = layer.split()
         for rows in ROWS:
-            (case,) = grid_cases(
+            (subject,) = grid_subjects(
                 "layer", f"kind={kind} weights={weights} rows={rows} width={args.width}".split()
             )
-            times = results.setdefault(layer, {})[rows] = measure(case, args.seconds)
+            times = results.setdefault(layer, {})[rows] = measure(subject, args.seconds)
             verdict = f"{regret(times):8.2f}" + "  MISSED" * (regret(times) > TARGET)
             print(f"{layer:15}{rows:5}", *(f"{duration(t):>9}" for t in times.values()), verdict, flush=True)
     each = [regret(times) for by_rows in results.values() for times in by_rows.values()]

@@ -1,1 +1,1 @@
-"""Timing candidate plans, for sweep and tune."""
+"""Experiments on any subject: what a policy decides, whether the answer is right, and what it is worth."""

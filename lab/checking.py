@@ -17,6 +17,7 @@ from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument, arguments_of, entry_function
 from shapewise.lab.samples import with_own_caches
+from shapewise.runtime.arguments import unpacked
 from shapewise.runtime.reference import Value, trace
 from shapewise.runtime.reference.blocks import largest, tiles
 from shapewise.runtime.reference.rounding import SUM_TOLERANCE, Rounding, Shaken, Unrounded, precision
@@ -135,7 +136,8 @@ class Reference:
     def _run(self, rounding: Rounding) -> dict[str, Value]:
         arguments = arguments_of(self._function)
         arrays = with_own_caches(arguments, self._inputs)
-        as_typed = [arrays[a.name].T if a.transposed else arrays[a.name] for a in arguments]
+        plain = [unpacked(argument, arrays[argument.name]) for argument in arguments]
+        as_typed = [array.T if argument.transposed else array for argument, array in zip(arguments, plain)]
         results, afterwards = trace(self._function, as_typed, rounding)
         return named_outputs(arguments, dict(zip(arrays, afterwards)), results)
 

@@ -5,21 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
-
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.glue import LayoutOp
-from shapewise.dialects.signature import entry_function, set_examples
-from shapewise.dialects.sizes import Shape
-from shapewise.lab.units import duration
-from shapewise.machine.target import Target
-from shapewise.passes.decisions import Note
+from shapewise.lab.compiled import Compiled
+from shapewise.lab.terminal import duration
+from shapewise.passes.decisions import Note, listening
 from shapewise.passes.fuse_kernels import FusionDecision, op_name
-from shapewise.passes.pipeline import run_pipeline
 from shapewise.passes.plan import Decision
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.policies import PolicySpec
 from shapewise.passes.widen_indices import Widening
+from shapewise.runtime.calls.variants import lowered
 
 _RUNNERS_UP = 4
 _WIDENINGS = 3
@@ -124,17 +119,11 @@ def _source(location: str, text: str, name: str) -> str:
     return "".join(["", *text.split("\n")][_line(location) :][:1]).strip()
 
 
-def explain(
-    module: ModuleOp,
-    source: tuple[str, str],
-    policy: PolicySpec,
-    threads: int | None,
-    target: Target,
-    shapes: Sequence[Shape] | None,
-) -> tuple[list[Explanation], list[Widening]]:
-    """Compiles the module in place, given its text and name. Also returns the widenings of no decision."""
-    set_examples(entry_function(module), shapes)
-    heard = run_pipeline(module, policy, threads, target)
+def explain(compiled: Compiled) -> tuple[list[Explanation], list[Widening]]:
+    """Also returns the widenings of no decision."""
+    source = compiled.subject.text or ("", "")
+    with listening() as heard:
+        lowered(compiled.specialize()[0])
     decisions, widenings = heard.of(Decision), heard.of(Widening)
     places = [location_of(decision.op) for decision in decisions]
     explanations = [Explanation(d, at, _source(at, *source)) for d, at in zip(decisions, places)]

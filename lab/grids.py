@@ -5,17 +5,22 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+import shapewise as sw
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.panels import ceil_div
-from shapewise.lab.layers import LAYERS, layer_text
+from shapewise.lab.subjects import Subject
+from shapewise.machine.memory import require_memory
+from shapewise.mlir import read_module
 
 MAX_POINTS = 10_000
 _FP8_BLOCK = 128
+_QUANTIZE = {"f32": None, "i8": "int8", "i4": "int4"}
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,8 @@ def _tensor(element: str, *shape: int) -> str:
 
 
 def _program(op: str, operands: dict[str, str], result: str, attributes: str = "", **clauses: str) -> str:
-    weights = {"w", "scales"}
-    arguments = [f"%{n}: {t}" + " {sw.constant}" * (n in weights) for n, t in (operands | clauses).items()]
+    marks = {"w": " {sw.constant}", "scales": " {sw.constant}"}
+    arguments = [f"%{name}: {ir_type}{marks.get(name, '')}" for name, ir_type in (operands | clauses).items()]
     head = [", ".join(f"%{name}" for name in operands), *(f"{n}(%{n} : {t})" for n, t in clauses.items())]
     head += [f"{{{attributes}}}"] if attributes else []
     return (
@@ -56,7 +61,8 @@ def attention(
     """`length` keys. `kv_heads` and `queries` follow `heads` and `length` if they are 0."""
     q = _tensor(type, batch, heads, queries or length, head_size)
     kv = _tensor(type, batch, kv_heads or heads, length, head_size)
-    return Sample(_program("attention", {"q": q, "k": kv, "v": kv}, q, 'causal = "lower_right"' * causal))
+    attributes = 'causal = "lower_right"' if causal else ""
+    return Sample(_program("attention", {"q": q, "k": kv, "v": kv}, q, attributes))
 
 
 def matmul(m: int = 64, n: int = 512, k: int = 512, type: str = "f32", constant: bool = True) -> Sample:
@@ -109,7 +115,32 @@ def rowwise(function: str = "add", rows: int = 64, columns: int = 1024, type: st
 
 
 def layer(kind: str = "gated_mlp", rows: int = 16, width: int = 512, weights: str = "f32") -> Sample:
-    return Sample(layer_text(kind, rows, width, weights), binds_float_weights=True)
+    """Parts of a transformer. The hidden width is three times `width`, and keys and values have a quarter."""
+    if weights not in _QUANTIZE:
+        raise ShapewiseError(f"a layer's weights are {', '.join(_QUANTIZE)}, not {weights}")
+    require_memory(4 * width * (rows + 9 * width), "the layer")
+    hidden, narrow, quantize = 3 * width, ceil_div(width, 4), _QUANTIZE[weights]
+    shapes = {"x": (rows, width), "residual": (rows, width), "gain": (width,), "bias": (width,)}
+    matrices = {"q": (width, width), "k": (width, narrow), "v": (width, narrow)}
+    matrices |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    times = sw.qmatmul if quantize else np.matmul
+    layers: dict[str, Callable[..., Any]] = {
+        "norm": lambda x, residual, gain: sw.rms_norm(x + residual, gain),
+        "qkv": lambda x, gain, q, k, v: tuple(map(partial(times, sw.rms_norm(x, gain)), (q, k, v))),
+        "gated_mlp": lambda x, gain, gate, up, down: (
+            x + times(sw.silu(times(h := sw.rms_norm(x, gain), gate)) * times(h, up), down)
+        ),
+        "gelu_mlp": lambda x, up, down, gain, bias: sw.layer_norm(
+            x + times(sw.gelu(times(x, up)), down), gain, bias
+        ),
+    }
+
+    def argument(name: str) -> Any:
+        zeros = np.zeros((shapes | matrices)[name], np.float32)
+        return sw.pack_weights(zeros.T, quantize=quantize) if quantize and name in matrices else zeros
+
+    arguments = map(argument, inspect.signature(layers[kind]).parameters)
+    return Sample(sw.jit(layers[kind]).ir(*arguments), binds_float_weights=True)
 
 
 KINDS: dict[str, Callable[..., Sample]] = {
@@ -126,7 +157,7 @@ _USUAL_AXES = {
 }
 _WORDS = {
     "function": ("add", "exp", "tanh", "softmax"),
-    "kind": tuple(LAYERS),
+    "kind": ("norm", "qkv", "gated_mlp", "gelu_mlp"),
     "type": ("f32", "f16", "bf16"),
     "weights": ("f32", "f16", "bf16", "f8E4M3FN", "i8", "ui8", "i4", "ui4"),
     "activations": ("float", "int8"),
@@ -172,3 +203,19 @@ def points(kind: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
         raise ShapewiseError(f"the grid has {count} points, over the limit of {MAX_POINTS}")
     return (dict(zip(axes, values)) for values in itertools.product(*axes.values()))
+
+
+def grid_subjects(kind: str, words: Sequence[str]) -> Iterator[Subject]:
+    for point in points(kind, words):
+        axes = {
+            axis: str(value).lower() if isinstance(value, bool) else str(value)
+            for axis, value in point.items()
+        }
+        name = " ".join([kind, *(f"{axis}={value}" for axis, value in axes.items())])
+        try:
+            sample = KINDS[kind](**point)
+            module = read_module(sample.text)
+        except ShapewiseError as error:
+            raise ShapewiseError(f"{name}: {error.message}") from None
+        subject = Subject(name, module, sample.inputs, text=(sample.text, "<text>"), axes=axes)
+        yield subject.with_weights_bound(sample.binds_float_weights)

@@ -1,66 +1,94 @@
-"""The finished measurements of a sweep, one JSON line each, so that an interrupted one resumes."""
+"""Finished measurements, one JSON line each, so that an interrupted run resumes."""
 
+import hashlib
 import json
-import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.plan import Plan
+from shapewise.dialects.printer import print_module
+from shapewise.lab.subjects import Subject
+from shapewise.lab.timing import Timing
+from shapewise.machine.host import host_cpu_name
+from shapewise.machine.target import find_target
 
 _HEADER = b'{"shapewise_journal": 1}\n'
+_TIMING = TypeAdapter(Timing)
+
+
+class _Line(BaseModel):
+    key: str
+    timings: list[dict[str, object]]
+    """Each has the fields of a `Timing`, and names its rival as `name`, `plan` or `fusing`."""
 
 
 class Journal:
     def __init__(self, path: Path | None) -> None:
         """Without a path, the measurements last only as long as the process."""
         self.path = path
-        self._records: dict[str, dict[Plan | str, float]] = {}
-        if path:
-            self._open(path)
-
-    def _open(self, path: Path) -> None:
-        try:
-            with path.open("a+b") as stream:
-                stream.seek(0)
-                if (header := stream.read(len(_HEADER))) not in (b"", _HEADER):
-                    raise ShapewiseError(
-                        f"{path} is not the journal of a sweep; remove it, or name another file"
-                    )
-                data = stream.read() if header else b""
-                stream.write(_HEADER if not header else b"\n" if data and not data.endswith(b"\n") else b"")
-        except OSError as error:
-            raise ShapewiseError(f"cannot keep a journal in {path}: {error.strerror}") from None
-        for line in data.splitlines():
-            # A line that an interruption cut short costs only its own measurement.
-            with suppress(ValueError, TypeError, KeyError, RecursionError):
-                record = json.loads(line)
-                times = {
-                    Plan(**timing["plan"]) if "plan" in timing else str(timing["fusing"]): float(
-                        timing["seconds"]
-                    )
-                    for timing in record["timings"]
+        self.records: dict[str, dict[str, Timing]] = {}
+        for text in _opened(path).splitlines() if path else []:
+            with suppress(ValidationError):  # a line that was cut short costs only its own measurement
+                line = _Line.model_validate_json(text)
+                self.records[line.key] = {
+                    str(t.get("name") or t.get("plan") or t.get("fusing")): _TIMING.validate_python(t)
+                    for t in line.timings
                 }
-                if all(0 < seconds < math.inf for seconds in times.values()):
-                    self._records[record["key"]] = times
 
-    def get(self, key: str) -> Mapping[Any, float]:
-        """By plan, or by the key of a `Fusing`."""
-        return self._records.get(key, {})
+    def timings(
+        self, key: str, names: Collection[str], measure: Callable[[], Mapping[str, Timing]]
+    ) -> dict[str, Timing]:
+        """The saved ones if they cover all the names; and else new ones, which are saved."""
+        if not self.records.get(key, {}).keys() >= set(names):
+            self.records[key] = dict(measure())
+            timings = [{"name": name, **asdict(timing)} for name, timing in self.records[key].items()]
+            try:
+                if self.path:
+                    with self.path.open("a") as stream:
+                        stream.write(json.dumps({"key": key, "timings": timings}) + "\n")
+            except OSError as error:
+                warnings.warn(f"cannot add to the journal {self.path}: {error.strerror}", stacklevel=1)
+        return {name: self.records[key][name] for name in names}
 
-    def add(self, key: str, times: Mapping[Any, float]) -> None:
-        self._records[key] = dict(times)
-        timings = [
-            ({"plan": choice.as_dict()} if isinstance(choice, Plan) else {"fusing": choice})
-            | {"seconds": seconds}
-            for choice, seconds in times.items()
-        ]
-        try:
-            if self.path:
-                with self.path.open("a") as stream:
-                    stream.write(json.dumps({"key": key, "timings": timings}) + "\n")
-        except OSError as error:
-            warnings.warn(f"cannot add to the journal {self.path}: {error.strerror}", stacklevel=1)
+
+def _opened(path: Path) -> bytes:
+    """Its lines. The file is made, or its last line ended, so that more can be added."""
+    try:
+        with path.open("a+b") as stream:
+            stream.seek(0)
+            if (header := stream.read(len(_HEADER))) not in (b"", _HEADER):
+                raise ShapewiseError(f"{path} is not the journal of a sweep; remove it, or name another file")
+            lines = stream.read()
+            if not header:
+                stream.write(_HEADER)
+            elif lines and not lines.endswith(b"\n"):
+                stream.write(b"\n")
+            return lines
+    except OSError as error:
+        raise ShapewiseError(f"cannot keep a journal in {path}: {error.strerror}") from None
+
+
+def key_for(subject: Subject, *more: object) -> str:
+    """All that a time depends on. Ids and lengths set the amount of work; floats and weights do not."""
+    inputs = subject.inputs
+    steering = (inputs[a.name] for a in subject.arguments if not (a.element.is_float or a.constant))
+    program = print_module(subject.module), [x.shape for x in inputs.values()], digest(steering)
+    machine = version("shapewise"), host_cpu_name(), find_target()
+    facts = program, list(map(str, subject.passes)), subject.model_bytes, machine, more
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+def digest(arrays: Iterable[Array]) -> str:
+    state = hashlib.sha256()
+    for array in arrays:
+        state.update(str(array.shape).encode())
+        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.lab.report import brief
-from shapewise.lab.results import Result, regrets
+from shapewise.lab.sweep import Contest
+from shapewise.lab.sweep_tables import regrets
+from shapewise.lab.timing import Ratio
 from shapewise.storage.files import write_atomically
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _CELL_WIDTH, _CELL_HEIGHT = 0.95, 0.42  # inches
 _MAX_PIXELS = 30_000
 _LEGEND = "gain: best unfused time / best fused time.  regret: chosen / best time.  x2: on two threads"
+_UNCLEAR = "~: no difference found"
 
-Cells = dict[tuple[str, str], Result]
+Cells = dict[tuple[str, str], Contest]
 
 
 def check_plottable(path: Path) -> None:
@@ -29,27 +32,29 @@ def check_plottable(path: Path) -> None:
         raise ShapewiseError("--plot needs matplotlib: pip install 'shapewise[plot]'")
 
 
-def _arrange(results: Sequence[Result]) -> tuple[Cells, str]:
-    """Each result by row and column, and the columns' title. One grid's last varying axis runs across."""
-    varying = [axis for axis in results[0].axes if len({result.axes.get(axis) for result in results}) > 1]
-    places = {tuple(result.axes.items()) for result in results}
-    if varying and len({tuple(result.axes) for result in results}) == 1 and len(places) == len(results):
+def _arrange(contests: Sequence[Contest]) -> tuple[Cells, str]:
+    """Each contest by row and column, and the columns' title. One grid's last varying axis runs across."""
+    varying = [axis for axis in contests[0].axes if len({contest.axes.get(axis) for contest in contests}) > 1]
+    places = {tuple(contest.axes.items()) for contest in contests}
+    if varying and len({tuple(contest.axes) for contest in contests}) == 1 and len(places) == len(contests):
         *down, across = varying
-        cells = {(" ".join(f"{a}={r.axes[a]}" for a in down), r.axes[across]): r for r in results}
+        cells = {(" ".join(f"{a}={c.axes[a]}" for a in down), c.axes[across]): c for c in contests}
         return cells, across
-    return {(result.name, ""): result for result in results}, ""
+    return {(contest.name, ""): contest for contest in contests}, ""
 
 
 def _panel(
-    axes: Any, cells: Cells, cell: Callable[[Result], tuple[float, str]], colours: str, low: float
+    axes: Any, cells: Cells, cell: Callable[[Contest], tuple[Ratio | None, str]], colours: str, low: float
 ) -> None:
     """A heat map of ratios, whose colours span `low` to 2 on a log scale."""
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells))
     shades = np.full((len(rows), len(columns)), np.nan)
-    for (row, column), result in cells.items():
-        ratio, text = cell(result)
+    for (row, column), contest in cells.items():
+        ratio, text = cell(contest)
         y, x = rows.index(row), columns.index(column)
-        shades[y, x] = np.log2(ratio)
+        shades[y, x] = np.log2(ratio.value) if ratio and ratio.is_clear else 0
+        if ratio:
+            text = f"{'~' if ratio.low < 1 < ratio.high else ''}{ratio.value:.2f}\n{text}"
         ink = "white" if abs(shades[y, x]) > 0.65 else "black"
         axes.text(x, y, text, ha="center", va="center", fontsize=8, color=ink)
     edges = (np.arange(len(labels) + 1) - 0.5 for labels in (columns, rows))
@@ -61,30 +66,26 @@ def _panel(
     axes.spines[:].set_visible(False)
 
 
-def _gain_cell(result: Result) -> tuple[float, str]:
-    gain = result.fusion_gain
-    return gain or 1.0, (f"{gain:.2f}\n" if gain else "") + brief(result.best)
+def _gain_cell(contest: Contest) -> tuple[Ratio | None, str]:
+    return contest.fusion_gain, contest.front[0] if len(contest.front) == 1 else "~"
 
 
-def _regret_cell(policy: str) -> Callable[[Result], tuple[float, str]]:
-    return lambda result: (
-        result.regret(policy),
-        f"{result.regret(policy):.2f}\n{brief(result.picks[policy])}",
-    )
+def _regret_cell(policy: str, contest: Contest) -> tuple[Ratio | None, str]:
+    return contest.regret(policy), contest.picks[policy].brief
 
 
-def draw(results: Sequence[Result], path: Path) -> None:
+def draw(contests: Sequence[Contest], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    cells, across = _arrange(results)
+    cells, across = _arrange(contests)
     panels = [
         ("Gain from fusing, and the best plan\nblue: fused wins; red: unfused wins", _gain_cell, "RdBu", 0.5)
     ]
-    for policy, regret in regrets(results).items():
-        summary = f"geometric mean {regret.geometric_mean:.2f}, worst {regret.worst:.2f}"
+    for policy, regret in regrets(contests).items():
+        summary = f"geometric mean {regret.geometric_mean.value:.2f}, worst {regret.worst.value:.2f}"
         title = f"Regret of {policy}, and its choice\n{summary}"
-        panels.append((title, _regret_cell(policy), "Oranges", 1.0))  # type: ignore[arg-type]
+        panels.append((title, partial(_regret_cell, policy), "Oranges", 1.0))
     rows, columns = (set(labels) for labels in zip(*cells))
     # Side by side while that stays readable, and else two to a line.
     per_line = len(panels) if len(columns) == 1 or len(panels) * len(columns) <= 12 else 2
@@ -101,7 +102,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
             axes.set_title(title, fontsize=10)
             axes.set_xlabel(across)
             axes.tick_params(labelleft=number % per_line == 0)
-        figure.supxlabel(_LEGEND, fontsize=8, color="dimgray")
+        figure.supxlabel(f"{_LEGEND}.  {_UNCLEAR}", fontsize=8, color="dimgray")
         picture = io.BytesIO()
         figure.savefig(
             picture, format=path.suffix[1:].lower(), dpi=min(110, _MAX_PIXELS / max(width, height))

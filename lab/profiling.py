@@ -3,12 +3,12 @@
 import json
 import time
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Operation
 
 import shapewise as sw
@@ -17,8 +17,8 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.signature import entry_function, infer_shapes, symbolic_shapes, tensor_functions
-from shapewise.lab.samples import with_own_caches
-from shapewise.lab.units import duration
+from shapewise.lab.compiled import Compiled
+from shapewise.lab.terminal import duration, say
 from shapewise.lowering.kernels.anatomy import anatomy_of
 from shapewise.lowering.kernels.families import FAMILY_OF
 from shapewise.machine.target import Target, target_of
@@ -26,9 +26,7 @@ from shapewise.passes.plan import usable_plan
 from shapewise.passes.planning.cost import estimate
 from shapewise.passes.planning.describe import Shapes, describe
 from shapewise.passes.planning.fusion_cost import FusionCosts
-from shapewise.passes.planning.policies import PolicySpec, load_policy
-from shapewise.runtime.arguments import admit, layout_of
-from shapewise.runtime.calls.variants import Variants, lowered
+from shapewise.runtime.calls.variants import lowered
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.2
 
@@ -61,14 +59,9 @@ class Kernel:
         }
 
 
-def profile(
-    module: ModuleOp, inputs: Mapping[str, Array], policy: PolicySpec, threads: int | None, target: str
-) -> tuple[list[Kernel], Target]:
+def profile(compiled: Compiled) -> tuple[list[Kernel], Target]:
     """Each kernel that runs, in order, with the median of its times."""
-    variants = Variants(module, "native", target)
-    arrays = list(map(admit, variants.arguments, with_own_caches(variants.arguments, inputs).values()))
-    layouts = list(map(layout_of, variants.arguments, arrays))
-    planned = variants.specialized(layouts, (), load_policy(policy, threads), threads)
+    planned, threads, layouts = compiled.specialize()[0], compiled.threads, compiled.layouts
     machine, places, demands = target_of(planned, threads), dict[str, str](), dict[str, Demand | None]()
     if functions := tensor_functions(planned):
         shapes = infer_shapes(entry_function(planned), [layout.shape for layout in layouts])
@@ -79,7 +72,11 @@ def profile(
                 places[label := _label(op, len(places))] = place
                 demands[label] = _demand(op, shapes, symbols, machine)
         lowered(planned)
-    timed = _median_times(sw.compile(planned, threads=threads, target=target), arrays)
+    labelled = replace(compiled.subject, module=planned, passes=())
+    timed = _median_times(
+        *Compiled(labelled, "default", threads, compiled.target).program(compiled.subject.inputs)
+    )
+    arrays = compiled.subject.inputs.values()
 
     # An op's helpers, such as the kernel that packs its weights, show only their time.
     longest = {kernel.location: kernel.name for kernel in sorted(timed, key=lambda kernel: kernel.seconds)}
@@ -154,10 +151,14 @@ def table(kernels: Sequence[Kernel], target: Target) -> Iterator[str]:
     yield f"{total * 1e3:10.4f} ms in {len(kernels)} kernel{'s' * (len(kernels) != 1)}"
 
 
-def chrome_trace(kernels: Sequence[Kernel]) -> str:
+def print_profile(found: tuple[list[Kernel], Target]) -> None:
+    say(*table(*found))
+
+
+def chrome_trace(profiles: Sequence[tuple[list[Kernel], Target]]) -> str:
     """The kernels end to end, in the Trace Event Format, which counts microseconds."""
     events, now = [], 0.0
-    for kernel in kernels:
+    for kernel in (kernel for kernels, _ in profiles for kernel in kernels):
         length, details = kernel.seconds * 1e6, {"place": kernel.location, **kernel.figures()}
         events.append(
             {"name": kernel.name, "ph": "X", "ts": now, "dur": length, "pid": 0, "tid": 0, "args": details}

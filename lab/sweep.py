@@ -1,33 +1,112 @@
-"""A sweep: for each problem of a program, ask the policies, then race their choices against the rest."""
+"""A sweep: for each decision in a program, ask the policies, then race their choices against the rest."""
 
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from importlib.metadata import version
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any, get_args
 
+from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
-from shapewise.dialects.printer import print_module
-from shapewise.lab.fusing import rival_rules
-from shapewise.lab.journal import Journal
-from shapewise.lab.results import FusionResult, PlanResult, Result
-from shapewise.lab.timing import Call, race
-from shapewise.lab.trial import Trial, digest
+from shapewise.dialects.sizes import UNKNOWN
+from shapewise.lab.compiled import Compiled, checker, cold_bytes
+from shapewise.lab.fusing import asked, facts, overriding
+from shapewise.lab.journal import Journal, digest, key_for
+from shapewise.lab.samples import solve_inputs, with_own_caches
+from shapewise.lab.subjects import Subject
+from shapewise.lab.terminal import status
+from shapewise.lab.timing import EQUAL, Call, Ratio, Timing, race
 from shapewise.lowering.kernels.problem import Problem
-from shapewise.machine.host import host_cpu_name
-from shapewise.machine.target import Target, find_target
+from shapewise.machine.target import Target
 from shapewise.passes.planning.built_in import DEFAULT, as_asked
 from shapewise.passes.planning.candidates import Candidate
+from shapewise.passes.planning.describe import ASSUMED_SIZE
+from shapewise.passes.planning.fusion import Fusion, FusionKind
 from shapewise.passes.planning.policies import load_policy
 from shapewise.passes.planning.policy import Policy
+from shapewise.runtime.arguments import PanelArray
 
 _WEIGHT_BYTES_AT_ONCE = 512 << 20
+_MOST_ASSUMED_ELEMENTS = 1 << 24
 
 
-def shortlist(candidates: Sequence[Candidate], picks: Collection[Plan], limit: int | None) -> list[Plan]:
+@dataclass(frozen=True)
+class Choice:
+    """One way to decide: a plan for a problem, or an answer to each of a program's fusions."""
+
+    name: str
+    """The same in every run."""
+    policy: Policy = field(compare=False)
+    """It decides this way, and all else as the default does."""
+    fused: bool = field(compare=False)
+    brief: str = field(compare=False)
+    text: str = field(compare=False)
+    fields: Mapping[str, Any] = field(compare=False)
+    """For JSON. The first says what the choice is."""
+    plans: Sequence[tuple[Problem, Plan]] = field(default=(), compare=False)
+    answers: Sequence[tuple[Fusion, bool]] = field(default=(), compare=False)
+    """These two are what a tuning table holds of it."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One decision, with the choices that are timed. The default's is the first."""
+
+    name: str
+    axes: Mapping[str, str]
+    problem: Problem | None
+    """None for a program's fusions."""
+    legal_choices: int
+    choices: Sequence[Choice]
+    picks: Mapping[str, Choice]
+    """By policy."""
+    timings: Mapping[Choice, Timing] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return self.problem.key if self.problem else self.choices[0].name
+
+    @property
+    def ranking(self) -> list[Choice]:
+        return sorted(self.choices, key=self.seconds)
+
+    def seconds(self, choice: Choice) -> float:
+        """Of the whole program. It follows from the speedup, so it holds for choices of different heats."""
+        return self.timings[self.choices[0]].seconds / self.timings[choice].speedup.value
+
+    def slowdown(self, choice: Choice, other: Choice | None = None) -> Ratio:
+        """Its time over the other's, or over the fastest's."""
+        other = other or self.ranking[0]
+        speedups = self.timings[other].speedup, self.timings[choice].speedup.inverse
+        return EQUAL if choice == other else Ratio.product(speedups)
+
+    def regret(self, policy: str) -> Ratio:
+        return self.slowdown(self.picks[policy])
+
+    def chosen_by(self, choice: Choice) -> list[str]:
+        return [name for name, pick in self.picks.items() if pick == choice]
+
+    @property
+    def winner(self) -> Choice:
+        """The fastest if it clearly beats the default's choice, and else that."""
+        return self.ranking[0] if self.slowdown(self.choices[0]).is_clear else self.choices[0]
+
+    @property
+    def front(self) -> list[str]:
+        """The fastest in brief, and each other kind of choice in which no difference from it was found."""
+        return list(dict.fromkeys(c.brief for c in self.ranking if not self.slowdown(c).is_clear))
+
+    @property
+    def fusion_gain(self) -> Ratio | None:
+        """The best unfused time over the best fused one, if there are both."""
+        best = {choice.fused: choice for choice in reversed(self.ranking)}
+        return self.slowdown(best[False], best[True]) if len(best) == 2 else None
+
+
+def shortlist(candidates: Sequence[Candidate], picks: Collection[Plan], limit: int | None) -> list[Candidate]:
     """The picks, then the cheapest estimate of each family of plans, then the second cheapest, and so on.
 
     The cost model is on trial too, so it may rank plans within a family but never rule a family out.
@@ -36,91 +115,161 @@ def shortlist(candidates: Sequence[Candidate], picks: Collection[Plan], limit: i
     ranks = {}
     for candidate in sorted(candidates, key=lambda candidate: candidate.estimate):
         family = (candidate.fused, candidate.kernel, candidate.threads, candidate.align_rows)
-        ranks[candidate.plan] = -1 if candidate.plan in picks else seen[family]
+        ranks[candidate] = -1 if candidate.plan in picks else seen[family]
         seen[family] += 1
     return sorted(ranks, key=ranks.__getitem__)[: limit and max(limit, len(set(picks)))]
+
+
+def plan_choice(problem: Problem, candidate: Candidate) -> Choice:
+    plan = candidate.plan
+
+    def choose(asked: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
+        if asked.key != problem.key:
+            return DEFAULT.choose(asked, target, candidates)
+        for offered in candidates:
+            if offered.plan == plan:
+                return offered
+        raise ShapewiseError(f"the compiler did not offer the plan '{plan}' for these inputs")
+
+    kind = f"align {plan.align_rows}" if plan.align_rows > 1 else "fused" if plan.fused else "unfused"
+    fields = {"plan": plan.as_dict(), "estimate": candidate.estimate}
+    brief = f"{kind} x{plan.threads}"
+    return Choice(repr(plan), load_policy(choose), plan.fused, brief, str(plan), fields, [(problem, plan)])
+
+
+def _fusion_choice(compiled: Compiled) -> Choice:
+    answers = [(decision.fusion, decision.fused) for decision in asked(compiled.decisions)]
+    taken, declined = ([fusion for fusion, fused in answers if fused == answer] for answer in (True, False))
+    declined_kinds = dict.fromkeys(fusion.kind for fusion in declined)
+    if not taken or not declined:
+        brief = text = "fuse all" if taken else "fuse none"
+    else:
+        is_by_kind = not any(fusion.kind in declined_kinds for fusion in taken)
+        brief = f"no {', '.join(declined_kinds)}" if is_by_kind else f"fuse {len(taken)} of {len(answers)}"
+        text = "fuse all but: " + "; ".join(f"{fusion.kind} of {' '.join(fusion.ops)}" for fusion in declined)
+    name = hashlib.sha256(repr([fusion.key for fusion in taken]).encode()).hexdigest()[:16]
+    fields = {"choice": brief, "answers": [facts(fusion) | {"fuse": fused} for fusion, fused in answers]}
+    return Choice(name, compiled.policy, bool(taken), brief, text, fields, answers=answers)
+
+
+def _rival_policies(default: Choice) -> Iterator[Policy]:
+    """None, all, all but one kind, and the default with one answer changed, the closest call first."""
+    yield load_policy("never")
+    for kind in (None, *get_args(FusionKind)):
+        yield load_policy(SimpleNamespace(fuse=lambda fusion, target, kind=kind: fusion.kind != kind))
+    for fusion, fused in sorted(default.answers, key=lambda answer: abs(answer[0].gain)):
+        yield overriding(DEFAULT, {fusion.key: not fused})
 
 
 @dataclass(frozen=True)
 class Sweep:
     policies: Mapping[str, Policy]
-    """By the name to report each under."""
+    """By the name to report each under. The first is the default."""
     journal: Journal
+    threads: int | None
     limit: int | None
-    """The most candidates to time for one problem, unless the policies pick more."""
+    """The most choices to time in one contest, unless the policies pick more."""
     seconds: float
-    """How long to time each problem."""
+    """How long to time each contest."""
     only: str | None = None
     """`plans` or `fusions`, to leave out the other."""
 
-    def survey(self, trial: Trial) -> list[Result]:
-        """The choices that the program leaves a policy, with nothing timed yet."""
-        plans = [] if self.only == "fusions" else self._problems(trial)
-        fusions = [] if self.only == "plans" else self._fusions(trial)
-        if len(plans) + len(fusions) == 1:
-            return [*plans, *fusions]
-        return [
-            *(replace(r, name=f"{r.name} #{number} {r.problem.op}") for number, r in enumerate(plans, 1)),
-            *(replace(r, name=f"{r.name} fusions") for r in fusions),
-        ]
+    def contests(self, subject: Subject) -> list[Contest]:
+        """The decisions that the program leaves a policy, with nothing timed yet."""
+        found = [] if self.only == "fusions" else self._about_plans(subject)
+        found += [] if self.only == "plans" else self._about_fusions(subject)
+        labels = (
+            f"#{number} {c.problem.op}" if c.problem else "fusions" for number, c in enumerate(found, 1)
+        )
+        return found if len(found) == 1 else [replace(c, name=f"{c.name} {next(labels)}") for c in found]
 
-    def _problems(self, trial: Trial) -> list[PlanResult]:
-        case, default = trial.case, DEFAULT
-        asked: dict[str, PlanResult] = {}
+    def _about_plans(self, subject: Subject) -> list[Contest]:
+        found: dict[str, Contest] = {}
 
-        def listen(problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
-            if len(candidates) > 1 and problem.key not in asked:
-                picks = {
-                    name: p.choose(problem, target, candidates).plan for name, p in self.policies.items()
-                }
+        def choose(problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
+            if len(candidates) > 1 and problem.key not in found:
+                picked = {name: p.choose(problem, target, candidates) for name, p in self.policies.items()}
+                plans = {candidate.plan for candidate in picked.values()}
                 # A plan that leaves int8 activations as floats is a rival only if a policy picks it.
-                rivals = {*picks.values(), *(candidate.plan for candidate in as_asked(problem, candidates))}
-                listed = [candidate for candidate in candidates if candidate.plan in rivals]
-                asked[problem.key] = PlanResult(case.name, case.axes, picks, {}, problem, listed)
-            return default.choose(problem, target, candidates)
+                fair = plans | {candidate.plan for candidate in as_asked(problem, candidates)}
+                listed = shortlist([c for c in candidates if c.plan in fair], plans, self.limit)
+                picks = {name: plan_choice(problem, candidate) for name, candidate in picked.items()}
+                choices = dict.fromkeys([*picks.values(), *(plan_choice(problem, c) for c in listed)])
+                found[problem.key] = Contest(
+                    subject.name, subject.axes, problem, len(fair), [*choices], picks
+                )
+            return DEFAULT.choose(problem, target, candidates)
 
-        trial.decisions(load_policy(listen))
-        return list(asked.values())
+        Compiled(subject, choose, self.threads).specialize()
+        return list(found.values())
 
-    def _fusions(self, trial: Trial) -> list[FusionResult]:
-        if not (default := trial.fusing(DEFAULT.fuse)).answers:
+    def _about_fusions(self, subject: Subject) -> list[Contest]:
+        def choice_of(policy: Policy) -> Choice:
+            fusing = replace(policy, function=DEFAULT.function, passes=())
+            return replace(_fusion_choice(Compiled(subject, fusing, self.threads)), policy=fusing)
+
+        picks = {name: choice_of(policy) for name, policy in self.policies.items()}
+        choices = dict.fromkeys(picks.values())
+        if not (default := next(iter(choices))).answers:
             return []
-        picks = {name: trial.fusing(policy.fuse) for name, policy in self.policies.items()}
-        rivals = dict.fromkeys(picks.values())
-        for number, rule in enumerate(rival_rules(default)):
-            if number < 2 or len(rivals) < (self.limit or math.inf):  # all and none give the gain
-                rivals.setdefault(trial.fusing(rule))
-        return [FusionResult(trial.case.name, trial.case.axes, picks, {}, list(rivals))]
+        for number, policy in enumerate(_rival_policies(default)):
+            if number < 2 or len(choices) < (self.limit or math.inf):  # none and all give the gain
+                choices.setdefault(choice_of(policy))
+        return [Contest(subject.name, subject.axes, None, len(choices), [*choices], picks)]
 
-    def measure(self, trial: Trial, untimed: Result, report: Callable[[str], None]) -> Result:
-        """Time the shortlist, unless the journal has all of it."""
-        prepare: Callable[[Any], Call]
-        if isinstance(untimed, PlanResult):
-            listed: Sequence[Any] = shortlist(untimed.candidates, untimed.picks.values(), self.limit)
-            key, prepare = self._key(trial, untimed.problem.key), partial(trial.prepare, untimed.problem)
-            names: dict[Any, Any] = {candidate.plan: candidate.plan for candidate in untimed.candidates}
-        else:
-            assert isinstance(untimed, FusionResult)
-            listed, key, prepare = untimed.rivals, self._key(trial, "fusions"), trial.prepare_fusing
-            names = {fusing: fusing.key for fusing in listed}
+    def measured(self, subject: Subject, contests: Sequence[Contest]) -> Iterator[Contest]:
+        """Each with its timings, from the journal if that has them all."""
+        # Timing writes to the caches, so answers are checked on a copy of them as they were.
+        inputs = subject.inputs if subject.model else with_own_caches(subject.arguments, subject.inputs)
+        check, right_answers = cache(partial(checker, subject, inputs)), set()
 
-        def prepare_aloud(choice: Any) -> Call:
-            report(f"{untimed.name}: choice {listed.index(choice) + 1} of {len(listed)}")
-            return prepare(choice)
+        def prepare(contest: Contest, choice: Choice) -> Call:
+            status(f"{contest.name}: choice {contest.choices.index(choice) + 1} of {len(contest.choices)}")
+            compiled = Compiled(subject, choice.policy, self.threads)
+            outputs = compiled.outputs(inputs)
+            # Many choices agree to the last bit, and the reference is slow.
+            if (answer := digest(outputs.values())) not in right_answers:
+                for comparison in check()(compiled, outputs):
+                    if not comparison.passed:
+                        raise ShapewiseError(f"'{choice.text}' gives a wrong answer: {comparison}")
+                right_answers.add(answer)
+            return compiled.call()
 
-        if not all(names[choice] in self.journal.get(key) for choice in listed):
-            weight_bytes = sum(array.nbytes for array in trial.constants.values())
-            heat_size = max(2, _WEIGHT_BYTES_AT_ONCE // max(1, weight_bytes))
-            times = race(listed, untimed.picks.values(), prepare_aloud, self.seconds, heat_size)
-            self.journal.add(key, {names[choice]: seconds for choice, seconds in times.items()})
-        saved = self.journal.get(key)
-        timed: Any = {choice: saved[name] for choice, name in names.items() if name in saved}
-        return replace(untimed, seconds=timed)
+        weights = (subject.inputs[argument.name] for argument in subject.arguments if argument.constant)
+        own_bytes = cold_bytes(subject) + sum(x.nbytes for x in weights if not isinstance(x, PanelArray))
+        heat_size = max(1, int(_WEIGHT_BYTES_AT_ONCE / max(1, own_bytes)))
 
-    def _key(self, trial: Trial, subject: str) -> str:
-        """All that a time depends on. The policies are no part of it, so editing one loses nothing."""
-        # Ids, counts and lengths set the amount of work; the values of floats and of weights do not.
-        steering = (trial.inputs[a.name] for a in trial.arguments if not (a.element.is_float or a.constant))
-        program = print_module(trial.case.module), [x.shape for x in trial.inputs.values()], digest(steering)
-        machine = version("shapewise"), host_cpu_name(), find_target(), trial.threads
-        return hashlib.sha256(repr((program, subject, machine, self.seconds)).encode()).hexdigest()
+        def run(contest: Contest) -> dict[str, Timing]:
+            times = race(
+                contest.choices, contest.picks.values(), partial(prepare, contest), self.seconds, heat_size
+            )
+            return {choice.name: timing for choice, timing in times.items()}
+
+        for contest in contests:
+            # The policies are no part of the key, so editing one loses nothing.
+            key = key_for(subject, contest.key, self.threads, self.seconds)
+            saved = self.journal.timings(key, [c.name for c in contest.choices], partial(run, contest))
+            yield replace(contest, timings={choice: saved[choice.name] for choice in contest.choices})
+
+
+def other_uses(subject: Subject) -> list[Subject]:
+    """The ways in which the same IR poses other problems, which a tuning table must answer too."""
+    uses, bound = [subject], subject.with_weights_bound(floats=True)
+    if bound.arguments != subject.arguments:
+        uses.append(replace(bound, source=f"{subject.name} (weights bound)"))
+    if subject.text and (shapes := _assumed_shapes(subject)):
+        uses += [replace(use, source=f"{use.name} (each ? as {ASSUMED_SIZE})", shapes=shapes) for use in uses]
+    return uses[1:]
+
+
+def _assumed_shapes(subject: Subject) -> dict[str, tuple[int, ...]]:
+    """The sizes that `opt` plans for, if the user gave none, and they suit the ops and are modest."""
+    dynamic = [argument for argument in subject.arguments if UNKNOWN in argument.shape]
+    if subject.shapes or any(argument.example or argument.name in subject.given for argument in dynamic):
+        return {}
+    shapes = {a.name: tuple(ASSUMED_SIZE if size is UNKNOWN else size for size in a.shape) for a in dynamic}
+    try:
+        grown = set(solve_inputs(subject.module, {}, shapes)) - set(solve_inputs(subject.module, {}, {}))
+    except ShapewiseError:
+        return {}
+    return shapes if max(map(math.prod, grown), default=0) <= _MOST_ASSUMED_ELEMENTS else {}

@@ -1,4 +1,8 @@
-"""Timing rivals fairly on a machine whose speed drifts."""
+"""Timing rivals fairly on a machine whose speed drifts, and saying how sure the result is.
+
+Rivals take turns in short rounds, in a new order each time, so that drift hits them alike. A speedup is the
+median of the rounds' ratios. Its interval is the sign test's, which assumes nothing about the noise.
+"""
 
 import gc
 import math
@@ -6,48 +10,137 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 K = TypeVar("K")
 Call = Callable[[], object]
 Clock = Callable[[], float]
 
+LEAST_ROUNDS = 6  # the fewest that give a 95% interval
 _SAMPLE_SECONDS = 1e-3  # short calls are repeated for this long, so that the clock's cost vanishes
+_LONG_CALL_SECONDS = 2e-3
 _FRONT_RUNNERS = 3
-_HEAT_ROUNDS, _FINAL_ROUNDS = 3, 7  # at least, however long they take
 
 
-def _sample(call: Call, repeats: int, clock: Clock) -> float:
-    # The rival before left its own data in the caches, and its workers awake or asleep.
-    call()
-    start = clock()
-    for _ in range(repeats):
-        call()
-    return max(clock() - start, 1e-9) / repeats
+class Ratio(NamedTuple):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def median_of(cls, ratios: Sequence[float]) -> "Ratio":
+        ordered, count = sorted(ratios), len(ratios)
+        outside = int((count - 1.96 * math.sqrt(count) - 1) / 2)
+        return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
+
+    @classmethod
+    def product(cls, ratios: Sequence["Ratio"], power: float = 1) -> "Ratio":
+        """Of ratios that were measured apart, so that their errors add in quadrature."""
+        middle = sum(math.log(ratio.value) for ratio in ratios)
+        below = math.hypot(*(math.log(ratio.value / ratio.low) for ratio in ratios))
+        above = math.hypot(*(math.log(ratio.high / ratio.value) for ratio in ratios))
+        return cls(*(math.exp(power * log) for log in (middle, middle - below, middle + above)))
+
+    @property
+    def inverse(self) -> "Ratio":
+        return Ratio(1 / self.value, 1 / self.high, 1 / self.low)
+
+    @property
+    def is_clear(self) -> bool:
+        return not self.low <= 1 <= self.high
+
+    @property
+    def verdict(self) -> str:
+        """Of a speedup."""
+        return "no difference found" if not self.is_clear else "faster" if self.value > 1 else "slower"
+
+    def __str__(self) -> str:
+        digits = 3 if self.high - self.low < 0.05 else 2
+        return "{1:.{0}f} [{2:.{0}f}, {3:.{0}f}]".format(digits, *self)
 
 
-def interleave(calls: Mapping[K, Call], seconds: float, least_rounds: int, clock: Clock) -> dict[K, float]:
-    return {
-        key: statistics.median(times) for key, times in rounds(calls, seconds, least_rounds, clock).items()
-    }
+EQUAL = Ratio(1, 1, 1)
 
 
-def rounds(calls: Mapping[K, Call], seconds: float, least_rounds: int, clock: Clock) -> dict[K, list[float]]:
-    """Each call's time in each round. All take a turn in a round, so that drift hits them alike."""
+@dataclass(frozen=True)
+class Timing:
+    """One rival's time, and its speedup over the baseline."""
+
+    seconds: float
+    quartiles: tuple[float, float] = (0, 0)
+    speedup: Ratio = EQUAL
+    speedup_quartiles: tuple[float, float] = (1, 1)
+    rounds: int = 0
+
+    def __post_init__(self) -> None:
+        if not all(0 < number < math.inf for number in (self.seconds, *self.speedup)):
+            raise ValueError("times and their ratios are positive")
+
+    @classmethod
+    def of(cls, times: Sequence[float], baseline: Sequence[float]) -> "Timing":
+        ratios = [theirs / own for theirs, own in zip(baseline, times)]
+        low, median, high = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
+        slower, faster = np.quantile(ratios, (0.25, 0.75)).tolist()
+        return cls(median, (low, high), Ratio.median_of(ratios), (slower, faster), len(times))
+
+    @property
+    def spread(self) -> float:
+        return (self.quartiles[1] - self.quartiles[0]) / self.seconds
+
+    def repeated(self, count: int) -> "Timing":
+        low, high = self.quartiles
+        return replace(self, seconds=count * self.seconds, quartiles=(count * low, count * high))
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "seconds": self.seconds,
+            "quartiles": self.quartiles,
+            "spread": self.spread,
+            "speedup": self.speedup.value,
+            "speedup_interval": self.speedup[1:],
+            "speedup_quartiles": self.speedup_quartiles,
+            "verdict": self.speedup.verdict,
+            "rounds": self.rounds,
+        }
+
+
+def rounds(calls: Mapping[K, Call], seconds: float, clock: Clock = time.perf_counter) -> dict[K, list[float]]:
+    """Each call's time in each round."""
+
+    def sample(call: Call, repeats: int, warmed: bool) -> float:
+        if warmed:
+            call()
+        start = clock()
+        for _ in range(repeats):
+            call()
+        return max(clock() - start, 1e-9) / repeats
+
+    first = {key: sample(call, 1, warmed=True) for key, call in calls.items()}
+    # The rival before leaves its own data in the caches. Only a short call feels that.
+    warmed = min(first.values()) < _LONG_CALL_SECONDS
     samples: dict[K, list[float]] = {key: [] for key in calls}
-    order, shuffler, collecting = list(calls), random.Random(0), gc.isenabled()
+    order, deadline, collecting = list(calls), clock() + seconds, gc.isenabled()
     gc.disable()
     try:
-        deadline = clock() + seconds
-        repeats = {key: math.ceil(_SAMPLE_SECONDS / _sample(call, 1, clock)) for key, call in calls.items()}
-        while len(samples[order[0]]) < least_rounds or clock() < deadline:
-            shuffler.shuffle(order)
+        while len(samples[order[0]]) < LEAST_ROUNDS or clock() < deadline:
+            random.shuffle(order)
             for key in order:
-                samples[key].append(_sample(calls[key], repeats[key], clock))
+                samples[key].append(sample(calls[key], math.ceil(_SAMPLE_SECONDS / first[key]), warmed))
     finally:
         if collecting:
             gc.enable()
     return samples
+
+
+def compare(calls: Mapping[K, Call], seconds: float, clock: Clock = time.perf_counter) -> dict[K, Timing]:
+    """The first call is the baseline."""
+    samples = rounds(calls, seconds, clock)
+    return {key: Timing.of(times, next(iter(samples.values()))) for key, times in samples.items()}
 
 
 def race(
@@ -57,30 +150,37 @@ def race(
     seconds: float,
     heat_size: int,
     clock: Clock = time.perf_counter,
-) -> dict[K, float]:
-    """The time of each rival, from heats and then a final of the front-runners and the `seeded`.
+) -> dict[K, Timing]:
+    """Heats against the first rival, and then a final of the front-runners and the `seeded`.
 
     The least of many noisy times is too low, and would make every other look bad. So the winner's time
     always comes from the final, where its luck in the heats no longer counts.
     """
+    baseline, *others = rivals
     ready: dict[K, Call] = {}
 
-    def run(field: Sequence[K], seconds: float, least_rounds: int) -> dict[K, float]:
+    def run(field: Sequence[K], seconds: float) -> dict[K, Timing]:
         # Each rival holds its own copy of the weights, so only those in this race are kept.
-        for key in ready.keys() - field:
+        for key in ready.keys() - {baseline, *field}:
             del ready[key]
-        ready.update({key: prepare(key) for key in field if key not in ready})
-        return interleave(ready, seconds, least_rounds, clock)
+        ready.update({key: prepare(key) for key in dict.fromkeys([baseline, *field]) if key not in ready})
+        return compare(ready, seconds, clock)
 
-    heats: dict[K, float] = {}
-    for start in range(0, len(rivals), heat_size):
-        field = rivals[start : start + heat_size]
-        heats |= run(field, seconds / 2 * len(field) / len(rivals), _HEAT_ROUNDS)
-    finalists = list(dict.fromkeys([*sorted(heats, key=heats.__getitem__)[:_FRONT_RUNNERS], *seeded]))
+    def ranking(timings: Mapping[K, Timing]) -> list[K]:
+        return sorted(timings, key=lambda key: timings[key].speedup, reverse=True)
+
+    heats: dict[K, Timing] = {}
+    for start in range(0, len(others), heat_size):
+        field = others[start : start + heat_size]
+        heats |= run(field, seconds / 2 * len(field) / len(others))
+    finalists = [*ranking(heats)[:_FRONT_RUNNERS], *seeded]
     while True:
-        final = run(finalists, seconds / 2, _FINAL_ROUNDS)
-        drift = statistics.median(final[key] / heats[key] for key in final)
-        times = {key: final.get(key, heats[key] * drift) for key in rivals}
-        if (winner := min(times, key=times.__getitem__)) in final:
-            return times
+        final = run(finalists, seconds / 2)
+        # The others are placed by how far they were behind the finalists.
+        luck = statistics.median(
+            t.speedup.value / heats.get(key, t).speedup.value for key, t in final.items()
+        )
+        placed = {key: replace(t, speedup=Ratio(*(luck * x for x in t.speedup))) for key, t in heats.items()}
+        if (winner := ranking(placed | final)[0]) in final:
+            return placed | final
         finalists.append(winner)

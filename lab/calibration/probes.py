@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 import shapewise as sw
+from shapewise.lab.terminal import status
 from shapewise.lab.timing import Call, rounds
 from shapewise.machine.profile import Rates
 from shapewise.machine.target import Target
@@ -62,7 +63,7 @@ def _loop(lanes: int, threads: int, sums: int, step: str) -> sw.Program:
 
 def _fastest(calls: Mapping[int, Call]) -> dict[int, float]:
     """The lower quartile, since a busy neighbour only ever slows a loop down."""
-    times = rounds(calls, _SECONDS * len(calls), 4, time.perf_counter)
+    times = rounds(calls, _SECONDS * len(calls))
     return {threads: float(np.quantile(each, 0.25)) for threads, each in times.items()}
 
 
@@ -77,9 +78,9 @@ def _warn_if_busy(call: Call, threads: int) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def measure_rates(target: Target, report: Callable[[str], None]) -> Rates:
+def measure_rates(target: Target) -> Rates:
     lanes, counts = target.lanes, sorted({1, min(4, target.cores), max(1, target.cores // 2), target.cores})
-    report("arithmetic")
+    status("arithmetic", logged=True)
     zeros, fma = np.zeros(64, np.float32), "%next# = simd.fma %sum#, %sum#, %sum# : VECTOR"
     loops = {n: _loop(lanes, n, _SUMS, fma) for n in counts}
     seconds = _fastest({n: partial(loops[n], zeros, np.array([1, _FMA_STEPS])) for n in counts})
@@ -87,7 +88,7 @@ def measure_rates(target: Target, report: Callable[[str], None]) -> Rates:
 
     _warn_if_busy(partial(loops[target.cores], zeros, np.array([10, _FMA_STEPS])), target.cores)
 
-    report("the cost of a thread")
+    status("the cost of a thread", logged=True)
     steps = 1_000  # long enough that the other threads take their tasks
     seconds = _fastest({n: partial(loops[n], zeros, np.array([1, steps])) for n in counts[:2]})
     work = [2 * n * steps * _SUMS * lanes / rate for n, rate in zip(counts[:2], per_second["flops"])]
@@ -106,7 +107,7 @@ def measure_rates(target: Target, report: Callable[[str], None]) -> Rates:
         "memory": lambda n: data.nbytes // n,
     }
     for level, share in shares.items():
-        report(f"bandwidth of {level}")
+        status(f"bandwidth of {level}", logged=True)
         sizes, step_bytes = {}, 4 * lanes * _STREAMS
         for n in counts:
             # An odd number of cache lines keeps the streams out of each other's cache sets.

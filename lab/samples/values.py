@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
+from numpy.random import Generator
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import Shapes, SwOp
@@ -25,15 +26,16 @@ _INDEX_ROLES = ("offset", "beams", "kv_lengths", "group_ids", "row_counts", "ids
 
 
 def drawer(
-    value: SSAValue, element: Element, shapes: Mapping[SSAValue, Shape], rng: np.random.Generator
+    value: SSAValue, element: Element, shapes: Mapping[SSAValue, Shape], rng: Generator, off_centre: bool
 ) -> Draw:
+    """Floats have a mean of 0 and a size near 1, which a norm leaves alone, unless they are `off_centre`."""
     uses = [(op, role, _operand_shapes(op, shapes)) for op, role in _uses(value)]
     if element is BOOL:
         return lambda count: rng.random(count) > _HIDDEN_SHARE
     if element.is_float:
         if any(_wants_positive(op, role) for op, role, _ in uses):
             return lambda count: rng.uniform(0.5, 1.5, count)
-        return _floats(*uses[0], rng) if uses else rng.standard_normal
+        return _floats(*uses[0], rng, off_centre) if uses else rng.standard_normal
     if (layout := panels_of(value.type)) and layout.format:
         return lambda count: rng.integers(0, _SMALL_HALF, count)
     low, high = element.limits
@@ -65,7 +67,8 @@ def _uses(value: SSAValue) -> Iterator[tuple[SwOp, str]]:
                 if roles == ["table"] or isinstance(op, ConcatOp) or (is_cast and keeps_kind):
                     pending.append(op.output)
                 elif isinstance(op, LayoutOp | IotaOp):
-                    pending += [op.output] * ("source" in roles)  # the others give only their sizes
+                    if "source" in roles:  # the others give only their sizes
+                        pending.append(op.output)
                 else:
                     yield from ((op, role) for role in roles)
 
@@ -78,7 +81,8 @@ def _feeds_a_computed_index(uses: Iterable[tuple[SwOp, str, Shapes]]) -> bool:
             for user, role in _uses(op.output):
                 if role in _INDEX_ROLES:
                     return True
-                pending += [user] * (user not in pending)
+                if user not in pending:
+                    pending.append(user)
     return False
 
 
@@ -87,19 +91,20 @@ def _wants_positive(op: SwOp, role: str) -> bool:
     return role == "row_scales" or (kind, role) in (("div", "b"), ("pow", "a"), ("log", "a"), ("sqrt", "a"))
 
 
-def _floats(op: SwOp, role: str, shapes: Shapes, rng: np.random.Generator) -> Draw:
+def _floats(op: SwOp, role: str, shapes: Shapes, rng: Generator, off_centre: bool) -> Draw:
     """Weights and scales are sized to keep a product's results near 1, so that no chain overflows."""
+    gain = 0.5 if off_centre else 1
     if role == "mask":
         return lambda count: np.where(rng.random(count) > _HIDDEN_SHARE, rng.standard_normal(count), -np.inf)
     if role == "scales":
         weights = element_of(op.named_operands["w"])
         spread = math.sqrt(max(1, shapes["w"][-1])) * (1 if weights.is_float else 2 ** (weights.bits - 2))
-        return lambda count: rng.uniform(0.5, 1.5, count) / spread
+        return lambda count: rng.uniform(0.5, 1.5, count) * gain / spread
     if isinstance(op, MatmulOp) and role == "b" and len(shapes["b"]) <= 2:
-        return lambda count: rng.standard_normal(count) / math.sqrt(max(1, shapes["a"][-1]))
+        return lambda count: rng.standard_normal(count) * gain / math.sqrt(max(1, shapes["a"][-1]))
     if role == "w" and "scales" not in shapes:
-        return lambda count: rng.standard_normal(count) / math.sqrt(max(1, shapes["w"][-1]))
-    return rng.standard_normal
+        return lambda count: rng.standard_normal(count) * gain / math.sqrt(max(1, shapes["w"][-1]))
+    return lambda count: rng.normal(0.25, 0.25, count) if off_centre else rng.standard_normal(count)
 
 
 def _range(role: str, shapes: Shapes) -> tuple[int, int]:
@@ -119,7 +124,7 @@ def _range(role: str, shapes: Shapes) -> tuple[int, int]:
     return 0, shapes["scores"][3] if "scores" in shapes else shapes["k" if "k" in shapes else "b"][2]
 
 
-def _indices(role: str, low: int, high: int, rng: np.random.Generator) -> Draw:
+def _indices(role: str, low: int, high: int, rng: Generator) -> Draw:
     def skewed_runs(count: int) -> Array:
         popularity = rng.permutation(1 / np.arange(1, high + 2) ** 1.5)
         ids = np.sort(rng.choice(high + 1, count, p=popularity / popularity.sum()))

@@ -18,7 +18,7 @@ from shapewise.runtime.arguments import Layout, admit, conform
 from shapewise.runtime.calls.variants import Variants, lowered
 from shapewise.runtime.export.entry import entry_text
 from shapewise.runtime.export.header import header_text
-from shapewise.runtime.export.interface import Interface, check_name
+from shapewise.runtime.export.interface import Interface
 
 MAX_BOUND_BYTES = 1 << 30  # code reaches its data by 32-bit offsets
 _MEMORY_PER_BOUND_BYTE = 16  # they pass through LLVM as text
@@ -34,7 +34,6 @@ def export(
     target: str = "host",
 ) -> tuple[bytes, str]:
     """The object code and the header. `shapes` are the arguments' sizes to plan for; any others run too."""
-    check_name(name)
     variants, machine = Variants(module, "native", target), find_target(target)
     bound = {i: admit(a, constants[a.name]) for i, a in enumerate(variants.arguments) if a.name in constants}
     for index, argument in enumerate(variants.arguments):

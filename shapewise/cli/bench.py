@@ -2,130 +2,113 @@
 
 import argparse
 import json
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from shapewise.cli import options, passes
-from shapewise.dialects.elements import Array
-from shapewise.dialects.errors import ShapewiseError
-from shapewise.lab import bench, report
-from shapewise.lab.bench import Measure
-from shapewise.lab.cases import file_cases
-from shapewise.lab.units import duration
+from rich.text import Text
+
+from shapewise.cli import measuring, options, subjects
+from shapewise.lab.bench import Bench, Result, league
+from shapewise.lab.compiled import cold_bytes
+from shapewise.lab.journal import Journal
+from shapewise.lab.subjects import Subject
+from shapewise.lab.terminal import Cell, counted, duration, print_table, say
+from shapewise.lab.timing import Ratio
 from shapewise.machine.host import host_cpu_name, usable_threads
-from shapewise.passes.planning.policies import load_policy
-from shapewise.passes.planning.policy import Policy
-from shapewise.storage.arrays import load_arrays
+
+_SECONDS = 3
+_COLOURS = {"faster": "green", "slower": "red", "no difference found": "dim"}
+_INPUTS_SHOWN = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "source",
-        metavar="FILE_OR_MODEL",
-        help="a .mlir or .onnx file; or a language model: a Hugging Face name, a folder or a GGUF file",
-    )
+    add("subjects", nargs="+", metavar="SUBJECT", help=f"{subjects.HELP}; a folder of IR files")
     add("--policy", action="append", metavar="P", help="repeat it to compare each with the first")
-    options.add_threads(parser)
-    add("--seconds", type=options.seconds, default=3.0, metavar="S", help="how long to time (default: 3)")
     add("--json", action="store_true", help="print JSON")
-    options.add_shapes(parser)
-    add("--inputs", metavar="PATH", help="arguments by name from a .npz or .safetensors file")
-    passes.add_arguments(parser)
-    options.add_weights(parser)
-    tokens = options.integer_in(1, 2**24)
-    add("--prompt-tokens", type=tokens, default=128, metavar="N", help="for a language model (default: 128)")
-    add("--new-tokens", type=tokens, default=32, metavar="N", help="for a language model (default: 32)")
+    measuring.add_arguments(parser, None, "each subject (default: 3)")
 
 
 def run(args: argparse.Namespace) -> int:
-    specs = options.policies_by_name(args.policy) if args.policy else {load_policy(None).name: None}
-    policies = {name: load_policy(spec, args.threads) for name, spec in specs.items()}
-    path = Path(args.source)
-    is_model = path.suffix.lower() == ".gguf" or not (
-        path.is_file() or path.suffix.lower() in (".mlir", ".onnx")
+    policies = options.policies_by_name(args.policy, args.threads)
+    seconds = _SECONDS if args.seconds is None else args.seconds
+    sizes: dict[str, str] = {}
+
+    def measure(subject: Subject, journal: Journal) -> list[Result]:
+        sizes[subject.source] = _sizes(subject, args)
+        return Bench(journal, args.threads, seconds, subjects.model_options(args)).results(subject, policies)
+
+    results, is_complete = measuring.measure_each(
+        args, subjects.read(args, args.subjects, timed=True), measure
     )
-    is_onnx = path.suffix.lower() == ".onnx"
-    if (is_model or is_onnx) and (args.passes or args.load):
-        raise argparse.ArgumentError(None, "-p and --load are for IR; `shapewise import` writes a model's")
-    if is_model and (args.shapes or args.inputs):
-        raise argparse.ArgumentError(None, "a language model takes --prompt-tokens, not --shape or --inputs")
-    try:
-        subject, measures = (_model if is_model else _onnx if is_onnx else _program)(args, policies)
-    except ModuleNotFoundError as error:
-        raise ShapewiseError(str(error)) from None
     threads = usable_threads(args.threads)
     if args.json:
-        results = [
-            {"policy": policy, "measure": measure.name, **measure.summary(policy)}
-            for measure in measures
-            for policy in policies
+        facts = {"source": " ".join(args.subjects), "inputs": "; ".join(sizes.values())}
+        found = {"cpu": host_cpu_name(), "threads": threads, "results": [r.as_json() for r in results]}
+        standings = [
+            {"policy": s.policy, "speedup": s.speedup.value, "speedup_interval": s.speedup[1:]}
+            for s in league(results)
         ]
-        facts = {"source": args.source, "inputs": subject, "cpu": host_cpu_name(), "threads": threads}
-        print(json.dumps(facts | {"results": results}, indent=1))
-    else:
-        print(f"{args.source}: {subject}; {threads} thread{'s' * (threads > 1)}\n")
-        _print_table(measures, list(policies))
-    return 0
+        print(json.dumps(facts | found | {"league": standings}, indent=1))
+        return 0 if is_complete else 1
+    what = "{}: {}".format(*sizes.popitem()) if len(sizes) == 1 else counted(len(sizes), "subject")
+    say(f"{what}; {counted(threads, 'thread')} on {host_cpu_name()}", "")
+    _print_results(results)
+    if len(policies) > 1:
+        say("", f"speedup: over {results[0].policy}, round by round, with its 95% interval.")
+    if len(policies) > 1 and len(sizes) > 1:
+        _print_league(results)
+    return 0 if is_complete else 1
 
 
-def _status(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def _sizes(subject: Subject, args: argparse.Namespace) -> str:
+    if subject.model:
+        tokens = f"{args.prompt_tokens:,} prompt tokens, {args.new_tokens:,} new ones"
+        return f"{subject.model.nbytes / 1e6:,.0f} MB of weights, {tokens}, {counted(args.batch, 'sequence')}"
+    arrays = {a.name: subject.inputs[a.name] for a in subject.arguments if a.shape and not a.constant}
+    shown = [f"{name} {'x'.join(map(str, array.shape))}" for name, array in arrays.items()]
+    shown[_INPUTS_SHOWN:] = ["..."] if shown[_INPUTS_SHOWN:] else []
+    return ", ".join([*shown, "cold weights"] if cold_bytes(subject) else shown)
 
 
-def _sizes(inputs: Mapping[str, Array]) -> str:
-    shown = [f"{name} {'x'.join(map(str, array.shape))}" for name, array in inputs.items() if array.ndim]
-    return ", ".join(shown[:4] + ["..."] * (len(shown) > 4))
+def _speedup(ratio: Ratio) -> list[Cell]:
+    return [Text(text, _COLOURS[ratio.verdict]) for text in (str(ratio), ratio.verdict)]
 
 
-def _program(args: argparse.Namespace, policies: Mapping[str, Policy]) -> tuple[str, list[Measure]]:
-    stages = passes.chosen_passes(args)
-    (case,) = file_cases([Path(args.source)], [args.shapes])
-    case = replace(case, given=Path(args.inputs)) if args.inputs else case
-    inputs, calls = case.inputs(), {}
-    for name, policy in policies.items():
-        module = passes.transformed(case.module, stages, policy=policy, threads=args.threads)
-        calls[name] = bench.program_call(replace(case, module=module), inputs, policy, args.threads)
-    return _sizes(inputs), bench.time_calls(calls, args.seconds)
+def _print_results(results: Sequence[Result]) -> None:
+    short = measuring.short_names(result.source for result in results)
+
+    def rows() -> Iterator[list[Cell]]:
+        for result in results:
+            timing, is_first = result.timing, result.policy == results[0].policy
+            name = f"{short[result.source] if len(short) > 1 else ''} {result.phase}".strip()
+            speed = (
+                f"{result.tokens / timing.seconds:,.1f} tokens/s"
+                if result.tokens
+                else duration(timing.seconds)
+            )
+            figures = [f"{result.kernels:,}", speed, f"{timing.spread:.0%}", f"{timing.rounds:,}"]
+            yield [
+                name if is_first else "",
+                result.policy,
+                *figures,
+                *([] if is_first else _speedup(timing.speedup)),
+            ]
+
+    start = 0 if len(short) > 1 or results[0].phase else 1
+    headers = ["subject", "policy", "kernels", "median", "spread", "rounds", "speedup", ""]
+    print_table(headers[start:], (row[start:] for row in rows()), words=(0, 1 - start, 7 - start))
 
 
-def _onnx(args: argparse.Namespace, policies: Mapping[str, Policy]) -> tuple[str, list[Measure]]:
-    given = load_arrays(args.inputs) if args.inputs else {}
-    calls, inputs = bench.onnx_calls(Path(args.source), given, args.shapes, policies, args.threads)
-    _status("compiling, and then timing")
-    return _sizes(inputs), bench.time_calls(calls, args.seconds)
-
-
-def _model(args: argparse.Namespace, policies: Mapping[str, Policy]) -> tuple[str, list[Measure]]:
-    from shapewise.models import load
-
-    _status(f"loading {args.source}")
-    context = args.prompt_tokens + args.new_tokens + 1
-    model = load(args.source, args.weights, context=context, threads=args.threads)
-    models = {name: model.with_policy(policy) for name, policy in policies.items()}
-    measures = bench.time_models(models, args.prompt_tokens, args.new_tokens, args.seconds, _status)
-    sizes = f"{args.prompt_tokens:,} prompt tokens, {args.new_tokens:,} new ones"
-    return f"{model.nbytes / 1e6:,.0f} MB of weights, {sizes}", measures
-
-
-def _print_table(measures: Sequence[Measure], policies: Sequence[str]) -> None:
-    headers = [
-        h for m in measures for h in (f"{m.name} tokens/s" if m.tokens else "time", "spread", "speedup")
-    ]
-    table = report.new_table("policy", *headers, words=(0,))
-    for policy in policies:
-        cells = []
-        for measure in measures:
-            found = measure.summary(policy)
-            speedup = "{:.2f} ({:.2f} to {:.2f})".format(found["speedup"], *found["speedup_quartiles"])
-            speed = f"{found['tokens_per_second']:,.1f}" if measure.tokens else duration(found["seconds"])
-            cells += [speed, f"{found['spread']:.0%}", "" if policy == policies[0] else speedup]
-        table.add_row(policy, *cells)
-    console = report.plain_console()
-    console.print(table)
-    legend = f"Medians of {found['rounds']:,} interleaved rounds; the spread covers their middle half."
-    console.print(
-        f"\n{legend}\nspeedup: over {policies[0]}, round by round, with its quartiles.", style="dim"
-    )
+def _print_league(results: Sequence[Result]) -> None:
+    short, rows = measuring.short_names(result.source for result in results), []
+    for standing in league(results):
+        worst, where = standing.worst.timing.speedup.value, short[standing.worst.source]
+        counts = [str(standing.verdicts.count(verdict)) for verdict in _COLOURS]
+        figures = (
+            ["1"]
+            if standing.policy == results[0].policy
+            else [_speedup(standing.speedup)[0], *counts, f"{worst:.2f} on {where} {standing.worst.phase}"]
+        )
+        rows.append([standing.policy, f"{standing.kernels:,}", *figures])
+    say("", f"League table: the geometric mean of the speedups over {results[0].policy}", "")
+    print_table(["policy", "kernels", "speedup", "faster", "slower", "unclear", "worst"], rows, words=(0, 6))

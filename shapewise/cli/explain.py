@@ -8,30 +8,21 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
-
-from shapewise.cli import options, passes
-from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.sizes import Shape
+from shapewise.cli import options, subjects
+from shapewise.lab.compiled import Compiled
 from shapewise.lab.explanation import Explanation, explain, widening_text
-from shapewise.lab.samples import solve_inputs
 from shapewise.machine.profile import Profile
 from shapewise.machine.target import TARGETS, find_target, target_of
-from shapewise.mlir import new_context
-from shapewise.mlir.compile import read_program
-from shapewise.mlir.parser import parse_module
-from shapewise.mlir.text import load_text, path_or_stdin
 
 _INDENT = 14
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an IR file, or - for standard input")
+    parser.add_argument("subject", metavar="SUBJECT", help=subjects.HELP)
     options.add_policy(parser)
     options.add_threads(parser)
     options.add_target(parser)
-    options.add_shapes(parser)
-    passes.add_arguments(parser)
+    subjects.add_arguments(parser)
     parser.add_argument("--all", action="store_true", help="list every candidate and every widened index")
     parser.add_argument("--json", action="store_true", help="print a list with one object for each decision")
 
@@ -72,25 +63,14 @@ def _profile_text(profile: Profile) -> str:
     return f"the shipped profile, measured on {profile.cpu}" if is_shipped else f"the profile {profile.name}"
 
 
-def _sizes_of_a_run(module: ModuleOp, given: Mapping[str, tuple[int, ...]]) -> list[Shape] | None:
-    """Those that `run`, `sweep` and `tune` make up. IR that cannot be run is still explained."""
-    try:
-        return solve_inputs(module, {}, given)
-    except ShapewiseError:
-        if given:
-            raise
-        return None
-
-
 def run(args: argparse.Namespace) -> int:
-    text, name = load_text(path_or_stdin(args.file))
-    module = read_program(parse_module(new_context(), text, name))
-    module = passes.transformed(module, passes.chosen_passes(args), **options.planning(args))
-    shapes = _sizes_of_a_run(module, args.shapes)
+    subject = subjects.read_one(args, args.subject)[-1]
+    compiled = Compiled(subject, args.policy, args.threads, args.target)
+    module, name = compiled.module, subject.name
     target = (
         target_of(module, args.threads) if args.target == "host" else find_target(args.target, args.threads)
     )
-    explanations, other_widenings = explain(module, (text, name), args.policy, args.threads, target, shapes)
+    explanations, other_widenings = explain(compiled)
     if args.json:
         print(
             json.dumps(

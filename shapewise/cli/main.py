@@ -63,7 +63,7 @@ def describe(error: Exception) -> str:
             line = str(error) if error.location else f"error: {error.message}"
         case MemoryError():
             line = f"error: out of memory. {error}".rstrip()
-        case OSError():
+        case OSError() | ModuleNotFoundError():
             line = f"error: {error}"
         case _:
             line = f"error: internal error, a bug in shapewise: {type(error).__name__}: {error} "

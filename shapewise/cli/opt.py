@@ -4,6 +4,8 @@ import argparse
 import re
 import sys
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
@@ -14,19 +16,22 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import ShrinkException
 from xdsl.xdsl_opt_main import xDSLOptMain
 
+from shapewise.cli import subjects
 from shapewise.cli.diagnostics import expectations, verify_diagnostics
 from shapewise.cli.main import describe
-from shapewise.cli.passes import add_arguments as add_passes
 from shapewise.cli.passes import chosen_passes
 from shapewise.dialects.errors import ShapewiseError, blaming, error_at, location_of, unknown_name
 from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import LOOPS, tensor_functions
+from shapewise.lab.compiled import Compiled
+from shapewise.lab.subjects import kind_of
 from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target, record_target, target_of
 from shapewise.mlir import new_context, verify_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text, path_or_stdin
 from shapewise.passes.own_passes import apply_pass
 from shapewise.passes.verifier import verify_ops
+from shapewise.runtime.calls.recording import located_text
 from shapewise.storage.files import write_atomically
 from shapewise.universe import FROM_LINALG, PASSES
 
@@ -50,7 +55,7 @@ class _StockTool(xDSLOptMain):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _StockTool().register_all_arguments(parser)
-    add_passes(parser)
+    subjects.add_arguments(parser)
     parser.add_argument(
         "--verify-diagnostics", action="store_true", help="require just the errors that comments expect"
     )
@@ -72,12 +77,8 @@ def run(args: argparse.Namespace) -> int:
     passes = chosen_passes(args)
     if args.input_file in (None, "-") and sys.stdin.isatty():
         print("reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
-    text, name = load_text(path_or_stdin(args.input_file or "-"))
-    outputs, line = [], 0
     try:
-        for chunk in text.split(_SEPARATOR) if args.split_input_file else [text]:
-            outputs.append(_process(tool, "\n" * line + chunk, name, passes))
-            line += chunk.count("\n")
+        outputs = [_process(tool, text, name, passes) for text, name in _texts(args)]
     except ShapewiseError as error:
         if isinstance(error.__cause__, ShrinkException):
             return int(not args.shrink)
@@ -88,6 +89,19 @@ def run(args: argparse.Namespace) -> int:
     else:
         write_atomically(Path(args.output_file), output)
     return int(args.shrink)
+
+
+def _texts(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Each piece of IR, with its name. IR that is given no sizes may be any that xdsl-opt reads."""
+    word = args.input_file or "-"
+    if kind_of(word) != "ir" or args.shape or args.input or args.inputs:
+        for subject in subjects.read(args, [word]):
+            yield located_text(Compiled(replace(subject, passes=()), "default").annotated()), subject.name
+        return
+    (text, name), line = load_text(path_or_stdin(word)), 0
+    for chunk in text.split(_SEPARATOR) if args.split_input_file else [text]:
+        yield "\n" * line + chunk, name
+        line += chunk.count("\n")
 
 
 def _sort_targets(tool: _StockTool) -> None:

@@ -3,21 +3,21 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from shapewise.dialects.base import BUILT_IN_POLICIES
 from shapewise.dialects.plan import MAX_THREADS
 from shapewise.machine.target import TARGET_NAMES
+from shapewise.passes.planning.policies import load_policy
+from shapewise.passes.planning.policy import Policy
 
 
 def add_policy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--policy",
-        help=f"{', '.join(BUILT_IN_POLICIES)}, a .json from tune, or a .py file that defines choose() or "
-        "fuse() (default: $SHAPEWISE_POLICY)",
+        help=f"{', '.join(BUILT_IN_POLICIES)}, a .py file, or a .json from tune (default: $SHAPEWISE_POLICY)",
     )
 
 
@@ -40,58 +40,6 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def planning(args: argparse.Namespace) -> dict[str, Any]:
-    """What `--policy`, `--threads` and `--target` say, as the options of sw-plan."""
-    return {
-        "policy": args.policy,
-        "threads": args.threads,
-        "target": None if args.target == "host" else args.target,
-    }
-
-
-def add_shapes(parser: argparse.ArgumentParser) -> None:
-    """`args.shapes` maps an argument's name to its shape."""
-    parser.add_argument(
-        "--shape",
-        dest="shapes",
-        action=Assignments,
-        convert=_shape,
-        metavar="NAME=4x256",
-        help="the shape of an argument whose type has a ?",
-    )
-
-
-def add_shape_lists(parser: argparse.ArgumentParser) -> None:
-    """`shape_sets` reads them."""
-    parser.add_argument(
-        "--shape",
-        dest="shapes",
-        action=Assignments,
-        convert=_shape,
-        repeats=True,
-        metavar="NAME=4x256",
-        help="the shape of an argument whose type has a ?; repeat a name for several sizes",
-    )
-
-
-def shape_sets(lists: Mapping[str, list[tuple[int, ...]]]) -> list[dict[str, tuple[int, ...]]]:
-    """The first shapes of all names go together, then the second. One that is given once always holds."""
-    count = max(map(len, lists.values()), default=1)
-    for name, shapes in lists.items():
-        if len(shapes) not in (1, count):
-            message = (
-                f"--shape gives {name!r} {len(shapes)} shapes and another {count}; give each 1 or {count}"
-            )
-            raise argparse.ArgumentError(None, message)
-    return [{name: shapes[i % len(shapes)] for name, shapes in lists.items()} for i in range(count)]
-
-
-def add_seed(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--seed", type=integer_in(0, 2**64 - 1), default=0, metavar="N", help="the seed of made-up inputs"
-    )
-
-
 def add_weights(parser: argparse.ArgumentParser) -> None:
     """`args.weights` is what `models.load` takes."""
     choices = {"int8": "int8", "int4": "int4", "none": None}
@@ -110,10 +58,17 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def policies_by_name(policies: Sequence[str]) -> dict[str, str | None]:
-    """A file goes by its stem, unless that would be ambiguous."""
-    stems: dict[str, str | None] = {Path(policy).stem: policy for policy in policies}
-    return stems if len(stems) == len(set(policies)) else {policy: policy for policy in policies}
+def policies_by_name(specs: Sequence[str] | None, threads: int | None) -> dict[str, Policy]:
+    """A file goes by its stem, unless that would be ambiguous. With none, it is the ambient one."""
+    if not specs:
+        return {Path((ambient := load_policy(None, threads)).name).stem: ambient}
+    stems = {Path(spec).stem: spec for spec in specs}
+    named = stems if len(stems) == len(set(specs)) else {spec: spec for spec in specs}
+    return {name: load_policy(spec, threads) for name, spec in named.items()}
+
+
+def limit(word: str) -> int | None:
+    return None if word == "all" else integer_in(1, 10_000)(word)
 
 
 def seconds(word: str) -> float:
@@ -130,35 +85,3 @@ def integer_in(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return convert
-
-
-class Assignments(argparse.Action):
-    """A repeatable `--flag NAME=VALUE`, gathered in a dict; of lists, if a name `repeats`."""
-
-    def __init__(
-        self, *arguments: Any, convert: Callable[[str], Any] = str, repeats: bool = False, **options: Any
-    ) -> None:
-        super().__init__(*arguments, **options)
-        self.default = {}
-        self.convert, self.repeats = convert, repeats
-
-    def __call__(
-        self, parser: Any, namespace: argparse.Namespace, text: Any, option: str | None = None
-    ) -> None:
-        name, _, value = text.removeprefix("%").partition("=")
-        earlier = getattr(namespace, self.dest)
-        if name in earlier and not self.repeats:
-            raise argparse.ArgumentError(self, f"{name!r} is given twice")
-        try:
-            if not name or not value:
-                raise ValueError
-            value = [*earlier.get(name, ()), self.convert(value)] if self.repeats else self.convert(value)
-            setattr(namespace, self.dest, earlier | {name: value})
-        except ValueError:
-            raise argparse.ArgumentError(self, f"expected {self.metavar}, not {text!r}") from None
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[0-9]+([x,][0-9]+)*", text):
-        raise ValueError
-    return tuple(map(int, re.split("[x,]", text)))

@@ -4,23 +4,17 @@ import argparse
 import dataclasses
 import inspect
 import re
-import runpy
 from collections.abc import Callable, Mapping, Sequence
 
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
-from shapewise.dialects.errors import ShapewiseError, blaming, unknown_name
-from shapewise.mlir import new_context, verify_program
-from shapewise.passes.own_passes import apply_pass
-from shapewise.passes.verifier import verify_ops
+from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.lab.subjects import LOADED, run_file
 from shapewise.universe import PASSES, UNIVERSE
 
 Passes = Mapping[str, Callable[[], type[ModulePass]]]
-
-_LOADED = "shapewise_loaded"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,30 +45,11 @@ def chosen_passes(args: argparse.Namespace) -> list[ModulePass]:
     return [stage for p in passes for stage in (p.stages() if hasattr(p, "stages") else [p])]
 
 
-def transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:
-    """A copy after the passes. Those of ours that leave one of the `options` open take it from here."""
-    if not passes:
-        return module
-    module, context = module.clone(), new_context()
-    for stage, following in zip(passes, [*passes[1:], None]):
-        if stage.name in PASSES:
-            given = {name: value for name, value in options.items() if getattr(stage, name, "") is None}
-            stage = dataclasses.replace(stage, **given)
-        apply_pass(stage, context, module)
-        try:
-            (verify_ops if following and following.name not in PASSES else verify_program)(module)
-        except ShapewiseError as error:
-            raise ShapewiseError(f"after pass {stage.name}: {error.message}", error.location) from None
-    return module
-
-
 def _load(files: Sequence[str]) -> Passes:
     found: dict[str, type[ModulePass]] = {}
     for file in dict.fromkeys(files):
-        with blaming(f"loading {file}", file):
-            names = runpy.run_path(file, run_name=_LOADED)
-        classes = [v for v in names.values() if isinstance(v, type) and issubclass(v, ModulePass)]
-        own = [c for c in dict.fromkeys(classes) if c.__module__ == _LOADED and not inspect.isabstract(c)]
+        classes = [v for v in run_file(file).values() if isinstance(v, type) and issubclass(v, ModulePass)]
+        own = [c for c in dict.fromkeys(classes) if c.__module__ == LOADED and not inspect.isabstract(c)]
         if not (own := [c for c in own if isinstance(getattr(c, "name", None), str)]):
             raise ShapewiseError(f"{file} defines no subclass of xDSL's ModulePass with a name and apply()")
         for pass_type in own:

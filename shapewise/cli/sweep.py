@@ -1,76 +1,119 @@
 """`shapewise sweep`"""
 
 import argparse
+import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from shapewise.cli import measuring, options
-from shapewise.lab import plot, report
-from shapewise.lab.results import Result
-from shapewise.machine.target import find_target
-from shapewise.storage.files import write_atomically
+from shapewise.cli import measuring, options, passes, subjects
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.lab import grids, plot, sweep_tables
+from shapewise.lab.journal import Journal
+from shapewise.lab.subjects import Subject
+from shapewise.lab.sweep import Contest, Sweep, other_uses
+from shapewise.lab.terminal import say
+from shapewise.storage.files import check_writable, write_atomically
+
+
+def add_sweeping(parser: argparse.ArgumentParser) -> None:
+    """The flags that `tune` has too."""
+    add = parser.add_argument
+    kinds = "; ".join(f"{kind} ({', '.join(grids.axes_of(kind))})" for kind in grids.KINDS)
+    add("subjects", nargs="*", metavar="SUBJECT", help=f"{subjects.HELP}; a folder of IR files")
+    add(
+        "--grid",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("KIND", "AXIS=A,B"),
+        help=f"one of: {kinds}",
+    )
+    add("--limit", type=options.limit, default=12, metavar="N", help="choices to time (default: 12), or all")
+    add("--only", choices=("plans", "fusions"), help="leave out the other kind of decision")
+    add("--journal", type=Path, metavar="FILE", help="keep the times here, and reuse those that it holds")
+    measuring.add_arguments(parser, 1.0, "each problem (default: 1)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    measuring.add_arguments(parser)
+    add_sweeping(parser)
     add = parser.add_argument
-    add(
-        "--policy",
-        action="append",
-        metavar="P",
-        help="judge it beside the default; repeatable (default: fused, unfused, $SHAPEWISE_POLICY)",
-    )
-    add("--plans", action="store_true", help="list every plan that was timed")
-    formats = parser.add_mutually_exclusive_group()
-    for name in ("csv", "json"):
-        formats.add_argument(
-            f"--{name}", dest="format", action="store_const", const=name, help=f"write {name.upper()}"
-        )
+    add("--policy", action="append", metavar="P", help="judge it beside the default; repeatable")
+    add("--plans", action="store_true", help="list every choice that was timed")
     add(
         "-o",
         "--output",
         type=Path,
         metavar="FILE",
-        help="write to a file: CSV for .csv, JSON for .json, else the table",
+        help="write CSV to a .csv, JSON to a .json, else the table",
     )
     add(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="draw where fusing wins and each policy errs (.png, .svg, .pdf)",
+        "--plot", type=Path, metavar="FILE", help="draw where fusing wins and policies err (.png, .svg, .pdf)"
     )
+    formats = parser.add_mutually_exclusive_group()
+    for name in ("csv", "json"):
+        formats.add_argument(
+            f"--{name}", dest="format", action="store_const", const=name, help=f"write {name}"
+        )
 
 
-def _text(results: Sequence[Result], form: str | None, every_plan: bool) -> str:
-    if form == "csv":
-        return report.as_csv(results)
-    if form == "json":
-        return report.as_json(results, find_target())
-    return report.as_table(results, every_plan)
+def sweep(
+    args: argparse.Namespace, policies: Sequence[str], for_table: bool = False
+) -> tuple[list[Contest], bool]:
+    """The contests, and whether all could be measured. A table needs each problem once, in every use."""
+    if not args.subjects and not args.grid:
+        message = "give IR files or other subjects, or a grid such as: --grid attention length=16,64"
+        raise argparse.ArgumentError(None, message)
+    loaded = options.policies_by_name(["default", *policies], args.threads)
+    listed = subjects.read(args, args.subjects, timed=True)
+    short = measuring.short_names(subject.source for subject in listed)
+    listed = [replace(subject, source=short[subject.source]) for subject in listed]
+    if for_table:
+        listed += [use for subject in listed for use in other_uses(subject)]
+    chosen, seen = passes.chosen_passes(args), set[str]()
+    for kind, *words in args.grid:
+        listed += [replace(subject, passes=chosen) for subject in grids.grid_subjects(kind, words)]
+
+    def measure(subject: Subject, journal: Journal) -> Iterator[Contest]:
+        sweeper = Sweep(loaded, journal, args.threads, args.limit, args.seconds, args.only)
+        if not (contests := sweeper.contests(subject)):
+            say(f"note: {subject.name} leaves a policy nothing to choose", file=sys.stderr)
+        yield from sweeper.measured(subject, [c for c in contests if not (for_table and c.key in seen)])
+        seen.update(contest.key for contest in contests)
+
+    contests, is_complete = measuring.measure_each(args, listed, measure)
+    if not contests:
+        raise ShapewiseError("nothing was measured")
+    return contests, is_complete
+
+
+def _text(contests: Sequence[Contest], form: str, every_choice: bool) -> str:
+    if form in ("csv", "json"):
+        return sweep_tables.as_csv(contests) if form == "csv" else sweep_tables.as_json(contests)
+    sweep_tables.print_tables(contests, every_choice, text := io.StringIO())
+    return text.getvalue()
 
 
 def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.output, args.plot)):
-        measuring.check_writable(path)
+        check_writable(path)
     if args.plot:
         plot.check_plottable(args.plot)
-    ambient = filter(None, [os.environ.get("SHAPEWISE_POLICY")])
-    policies = ["default", *(args.policy or ["fused", "unfused", *ambient])]
-    results, complete = measuring.measure(args, options.policies_by_name(policies))
+    usual = ["fused", "unfused", os.environ.get("SHAPEWISE_POLICY") or "default"]
+    contests, is_complete = sweep(args, args.policy or usual)
 
     # Neither a closed pipe nor a full disk may lose what took minutes to measure.
     try:
         if args.output:
-            write_atomically(
-                args.output, _text(results, args.format or args.output.suffix[1:].lower(), args.plans)
-            )
+            form = args.format or args.output.suffix[1:].lower()
+            write_atomically(args.output, _text(contests, form, args.plans))
         if args.plot:
-            plot.draw(results, args.plot)
+            plot.draw(contests, args.plot)
     finally:
         if args.format and not args.output:
-            sys.stdout.write(_text(results, args.format, args.plans))
+            sys.stdout.write(_text(contests, args.format, args.plans))
         else:
-            report.print_tables(results, report.plain_console(), args.plans)
-    return 0 if complete else 1
+            sweep_tables.print_tables(contests, args.plans)
+    return 0 if is_complete else 1

@@ -4,24 +4,19 @@ import argparse
 import warnings
 from pathlib import Path
 
-from shapewise.cli import measuring
+from shapewise.cli.sweep import add_sweeping, sweep
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.lab import report
-from shapewise.lab.results import PlanResult
+from shapewise.lab.sweep_tables import print_tables
+from shapewise.lab.terminal import say
 from shapewise.machine.target import find_target
 from shapewise.passes.planning.table import Table, read_table
-from shapewise.storage.files import write_atomically
+from shapewise.storage.files import check_writable, write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    measuring.add_arguments(parser)
+    add_sweeping(parser)
     parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        required=True,
-        metavar="TABLE.json",
-        help="the table to write, or to add to",
+        "-o", "--output", type=Path, required=True, metavar="TABLE.json", help="to make or add to"
     )
 
 
@@ -42,18 +37,18 @@ def _table_so_far(path: Path) -> Table:
 def run(args: argparse.Namespace) -> int:
     if args.output.suffix != ".json":
         raise ShapewiseError(f"--policy knows a table by its suffix, so {args.output} must end in .json")
-    measuring.check_writable(args.output)
+    check_writable(args.output)
     _table_so_far(args.output)  # fail before measuring
-    results, complete = measuring.measure(args, {"default": "default"}, every_use=True)
-    if not complete:
+    contests, is_complete = sweep(args, [], for_table=True)
+    if not is_complete:
         raise ShapewiseError(f"{args.output} was not written, because some problems could not be measured")
     table = _table_so_far(args.output)  # afresh, since another tune may have added to it meanwhile
-    for result in results:
-        if isinstance(result, PlanResult):
-            table.plans[result.problem.key] = result.problem, result.best
-        else:
-            table.answers |= {fusion.key: (fusion, fuse) for fusion, fuse in result.best.answers}
+    for contest in contests:
+        table.plans |= {problem.key: (problem, plan) for problem, plan in contest.winner.plans}
+        table.answers |= {fusion.key: (fusion, fused) for fusion, fused in contest.winner.answers}
     write_atomically(args.output, table.text())
-    report.print_tables(results, report.plain_console())
-    print(f"\nSaved the best choices. Use them with --policy {args.output}")
+    print_tables(contests)
+    beaten = sum(contest.winner != contest.choices[0] for contest in contests)
+    say("", f"The default was clearly beaten in {beaten} of {len(contests)}, and is kept in the others.")
+    say(f"Use the table with --policy {args.output}")
     return 0

@@ -5,6 +5,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 from numpy.lib import format as npy
@@ -60,8 +61,10 @@ def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
                 npy.write_array(member, array, allow_pickle=False)
 
 
-def converted(array: Array, argument: Argument) -> Array:
-    """The array in the argument's dtype. Only NumPy's default types, and indices, are converted."""
+def converted(array: Array | int | float, argument: Argument) -> Array:
+    """The array in the argument's dtype. Only numbers, NumPy's default types and indices are converted."""
+    if not isinstance(array, np.ndarray):
+        return _scalar(array, argument)
     element, found, name = argument.element, array.dtype.newbyteorder("="), argument.name
     if found == element.dtype and array.dtype.isnative:
         return array
@@ -82,6 +85,13 @@ def converted(array: Array, argument: Argument) -> Array:
         raise ShapewiseError(f"argument '{name}' holds {value}, which does not fit in {element}")
     warnings.warn(f"argument '{name}' was converted from {found} to {element}", ConversionNote, stacklevel=2)
     return result
+
+
+def _scalar(number: int | float, argument: Argument) -> Array:
+    if argument.element.is_float or isinstance(number, int):
+        with suppress(ArithmeticError), np.errstate(over="raise"):
+            return np.array(number, argument.element.dtype)
+    raise ShapewiseError(f"argument '{argument.name}': {number} is no value of {argument.element}")
 
 
 class ConversionNote(UserWarning):

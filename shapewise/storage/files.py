@@ -58,3 +58,11 @@ def write_pair(first: Path, first_data: bytes, last: Path, last_data: bytes) -> 
             stream.flush()
         if last.is_file():
             last.resolve().unlink()
+
+
+def check_writable(path: Path) -> None:
+    """To fail before long work rather than after it."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ShapewiseError(
+            f"cannot write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}"
+        )

@@ -5,16 +5,7 @@ import json
 import pytest
 from front_door import example, shapewise
 
-from shapewise.lab.bench import Measure
-
 QUICK = "--seconds", 0, "--threads", 1
-
-
-def test_a_speedup_is_taken_round_by_round():
-    drift = [1, 2, 4, 8, 16]
-    found = Measure("decode", {"a": drift, "b": [t / 2 for t in drift]}, tokens=10).summary("b")
-    assert (found["seconds"], found["quartiles"], found["spread"]) == (2, [1, 4], 1.5)
-    assert (found["tokens_per_second"], found["speedup"], found["speedup_quartiles"]) == (5, 2, [2, 2])
 
 
 def test_each_policy_plans_its_own_program(tmp_path):
@@ -32,7 +23,7 @@ def test_each_policy_plans_its_own_program(tmp_path):
         "loud",
         1,
     )
-    assert second["rounds"] == 5 and second["quartiles"][0] <= second["seconds"] <= second["quartiles"][1]
+    assert second["rounds"] == 6 and second["quartiles"][0] <= second["seconds"] <= second["quartiles"][1]
     assert "x 3x256" in (text := shapewise(*line).out) and "\ndefault " in text
 
 
@@ -44,7 +35,7 @@ def test_an_onnx_model_gets_inputs_whose_sizes_agree(tmp_path):
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "sum.onnx")
     assert "a 1x128x8, b 1x128x8" in shapewise("bench", path, *QUICK).out
     assert "a 2x5x8, b 2x5x8" in shapewise("bench", path, "--shape", "b=2x5x8", *QUICK).out
-    assert "unknown input 'x'" in shapewise("bench", path, "--shape", "x=2", *QUICK).err
+    assert "unknown argument 'x'" in shapewise("bench", path, "--shape", "x=2", *QUICK).err
 
 
 @pytest.mark.slow
@@ -75,7 +66,6 @@ def test_a_language_model_is_timed_in_tokens_a_second(tmp_path):
         ("absent.mlir", 1, "cannot read absent.mlir"),
         ("absent.mlir --policy fussed", 1, "did you mean 'fused'"),
         ("model.gguf --shape x=1", 2, "takes --prompt-tokens"),
-        ("model.onnx -p cse", 2, "are for IR"),
         ("model.gguf --weights int3", 2, "one of int8, int4, none"),
     ],
 )

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 from front_door import command_line, example, one_op, path_with_our_commands, shapewise, shapewise_process
 
-from shapewise.cli import run
 from shapewise.cli.main import COMMANDS
 from shapewise.dialects.printer import print_module
-from shapewise.lab import checking
+from shapewise.lab import compiled
 from shapewise.mlir import read_module
 
 TINY, DECODE, SCALES = map(example, ("tiny_mha", "masked_mha_decode", "grouped_scales"))
@@ -51,7 +50,7 @@ def test_version_and_help():
     [
         ("", 2, "usage: shapewise"),
         ("rnu", 2, "did you mean 'run'"),
-        ("run", 2, "required: FILE"),
+        ("run", 2, "required: SUBJECT"),
         ("run product.mlir --chekc", 2, "did you mean '--check'"),
         ("run product.mlir --backend nunpy", 2, "did you mean 'numpy'"),
         ("run product.mlir --threads 0", 2, "whole number in 1.."),
@@ -116,8 +115,8 @@ def test_one_decode_step_feeds_the_next(here):
 
 def test_loops_on_which_the_backends_differ_fail_the_check(here, monkeypatch):
     assert shapewise("opt", "product.mlir", "-p", "sw-pipeline", "-o", "loops.mlir").status == 0
-    real, factors = run._call, iter([1, 1.001])
-    monkeypatch.setattr(run, "_call", lambda *given: {"result0": real(*given)["result0"] * next(factors)})
+    factors = iter([1, 1.001])
+    monkeypatch.setattr(compiled, "named_outputs", lambda _, __, result: {"result0": result * next(factors)})
     status, out, _ = shapewise("run", "loops.mlir", "--check")
     assert status == 1 and "FAILED" in out
 
@@ -130,10 +129,7 @@ def test_a_check_of_nothing_says_so(here):
 
 
 def test_a_wrong_result_fails_the_check(here, monkeypatch):
-    real = checking.check
-    monkeypatch.setattr(
-        checking, "check", lambda m, i, outputs: real(m, i, {"result0": outputs["result0"] * 1.001})
-    )
+    monkeypatch.setattr(compiled, "named_outputs", lambda _, __, result: {"result0": result * 1.001})
     status, out, err = shapewise("run", "product.mlir", "--check")
     assert status == 1 and "FAILED" in out and "the check failed for result0" in err
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shapewise.cli.main import main
+from shapewise.lab.timing import Ratio, Timing
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -88,3 +89,13 @@ def one_op(op, result, attributes="", **operands):
 
 def _full_type(short):
     return f"tensor<{short}>" if short[0] in "0123456789?" else short
+
+
+def pretended_timings(seconds, doubt=0.01):
+    """What a race would find of these times. The first is the baseline."""
+    (_, first), *_ = seconds.items()
+    found = {}
+    for rival, own in seconds.items():
+        speedup, margin = first / own, 1 + doubt if found else 1
+        found[rival] = Timing(own, (own, own), Ratio(speedup, speedup / margin, speedup * margin))
+    return found

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from front_door import example, shapewise
 
-from shapewise.lab.calibration import Race, regret
-from shapewise.lab.calibration.fitting import fitted, scaled
-from shapewise.lab.calibration.races import fitting_cases
+from shapewise.lab.calibration import fitting_subjects
+from shapewise.lab.calibration.fitting import Race, fitted, regret, scaled
 from shapewise.lowering.kernels.families import family_for
 from shapewise.machine import host
 from shapewise.machine.profile import UNITS, shipped_profile
@@ -51,7 +50,7 @@ def test_a_fit_finds_the_prices_of_another_machine():
     target = find_target("avx2", 2)
     true = target.with_profile(with_prices(SHIPPED, handoff=6, score=3, broadcast=4))
     races, rng = [], np.random.default_rng(0)
-    for case in fitting_cases()[:40]:
+    for case in fitting_subjects()[:40]:
         (decision,) = plan_module(case.module, "default", target=target)
         plans = [candidate.plan for candidate in decision.candidates[:8]]
         kernels = [family_for(decision.problem).work(decision.problem, target, plan) for plan in plans]

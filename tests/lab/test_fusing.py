@@ -6,12 +6,10 @@ import json
 
 import numpy as np
 import pytest
-from front_door import EXAMPLES, example, shapewise
+from front_door import EXAMPLES, example, pretended_timings, shapewise
 
 import shapewise as sw
-from shapewise.lab import sweep, trial
-from shapewise.lab.cases import file_cases
-from shapewise.lab.layers import norm
+from shapewise.lab import sweep
 from shapewise.passes.planning.policies import load_policy
 
 MLP = example("gated_mlp")
@@ -32,7 +30,7 @@ def races(monkeypatch):
     def pretend(rivals, *_):
         ran.append(rivals)
         wrong = {r: sum(fuse == (f.kind == "prologue") for f, fuse in r.answers) for r in rivals}
-        return {rival: 1e-3 * (1 + count) for rival, count in wrong.items()}
+        return pretended_timings({rival: 1e-3 * (1 + count) for rival, count in wrong.items()})
 
     monkeypatch.setattr(sweep, "race", pretend)
     return ran
@@ -59,7 +57,7 @@ def test_explain_shows_the_python_line_of_a_traced_op(tmp_path):
     (tmp_path / "a.mlir").write_text(sw.jit(lambda x: np.exp(x) + 1).ir(x) + "\n")
     first, _ = json.loads(shapewise("explain", tmp_path / "a.mlir", "--json").out)
     assert "np.exp(x) + 1" in first["source"]
-    (tmp_path / "b.mlir").write_text(sw.jit(norm).ir(x, x, x[0]))
+    (tmp_path / "b.mlir").write_text(sw.jit(lambda x: sw.rms_norm(x + x, x[0])).ir(x))
     assert [f["status"] for f in fusions(tmp_path / "b.mlir", "--policy", "fused")] == ["fused"]
 
 
@@ -70,7 +68,11 @@ def test_a_sweep_judges_each_rule_and_keeps_a_journal(races, tmp_path):
     (result,) = report["fusions"]
     best, none = result["choices"][0], next(c for c in result["choices"] if c["choice"] == "fuse none")
     assert (report["results"], best["choice"], none["chosen_by"]) == ([], "no prologue", ["unfused"])
-    assert report["regret"]["unfused"]["worst"] == result["gain"] == none["seconds"] / best["seconds"]
+    assert (
+        report["regret"]["unfused"]["worst"]
+        == result["gain"]
+        == pytest.approx(none["seconds"] / best["seconds"])
+    )
     assert result["policies"]["fused"]["choice"] == "fuse all" and "roofline" in report["regret"]
     rows = list(csv.DictReader(io.StringIO(shapewise(*line, "--policy", roofline, "--csv").out)))
     assert rows[0]["fusions"].startswith("fuse all but: prologue of") and len(races) == 1
@@ -94,7 +96,7 @@ def test_a_table_tuned_on_a_recording_serves_the_recorded_function(tmp_path, mon
 
     with sw.record(tmp_path / "ran"):
         expected = sw.jit(layer, dynamic={"x": [0]}, threads=1)(x)
-    monkeypatch.setattr(sweep, "race", lambda rivals, *_: {r: 1 + i for i, r in enumerate(rivals)})
+    monkeypatch.setattr(sweep, "race", lambda rivals, *_: pretended_timings(dict.fromkeys(rivals, 1)))
     assert shapewise("tune", tmp_path / "ran", "--threads", 1, "-o", tmp_path / "table.json").status == 0
     table, reasons = load_policy(tmp_path / "table.json"), []
 
@@ -110,15 +112,6 @@ def test_a_table_tuned_on_a_recording_serves_the_recorded_function(tmp_path, mon
 
     assert np.array_equal(sw.jit(layer, dynamic={"x": [0]}, threads=1, policy=Listener())(x), expected)
     assert len(reasons) >= 3 and set(reasons) == {"measured fastest, in table.json"}
-
-
-@pytest.mark.slow
-def test_a_choice_is_compiled_as_it_was_surveyed():
-    (case,) = file_cases([MLP], [{"x": (4, 256)}])
-    measured = trial.Trial(case, threads=1)
-    choices = [measured.fusing(lambda fusion, target, answer=answer: answer) for answer in (True, False)]
-    few, many = (len(call.func.profile(*call.args)) for call in map(measured.prepare_fusing, choices))
-    assert few <= 3 and many >= 15
 
 
 def test_a_grid_of_layers_is_drawn(races, tmp_path):

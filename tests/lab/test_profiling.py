@@ -8,16 +8,16 @@ import pytest
 from front_door import example, one_op, shapewise
 
 import shapewise as sw
+from shapewise.lab.compiled import Compiled
 from shapewise.lab.profiling import profile
-from shapewise.lab.samples import make_inputs
+from shapewise.lab.subjects import Subject
 from shapewise.mlir import read_module
 
 SQUARE = "tensor<8x8xf32>"
 
 
 def kernels_of(text, shapes=None, policy=None):
-    module = read_module(text)
-    return profile(module, make_inputs(module, shapes=shapes), policy, 1, "host")
+    return profile(Compiled(Subject("test", read_module(text), shapes=shapes or {}), policy, threads=1))
 
 
 @pytest.mark.parametrize(("rows", "bound"), [(1, "bytes"), (301, "flops")])

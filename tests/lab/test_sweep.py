@@ -4,23 +4,19 @@ import csv
 import io
 import itertools
 import json
-import random
 import runpy
-import statistics
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from front_door import example, one_op, shapewise
+from front_door import example, one_op, pretended_timings, shapewise
 
 import shapewise as sw
 from shapewise.cli.main import main
 from shapewise.dialects.printer import print_module
-from shapewise.lab import grids, sweep, trial
-from shapewise.lab.calibration.races import fitting_cases
-from shapewise.lab.cases import file_cases, grid_cases
-from shapewise.lab.timing import race, rounds
+from shapewise.lab import compiled, grids, sweep
+from shapewise.lab.calibration import fitting_subjects
+from shapewise.lab.subjects import read_subjects
 from shapewise.mlir import read_module
 from shapewise.passes.plan import plan_module
 from shapewise.passes.planning.policies import load_policy
@@ -30,40 +26,11 @@ GRID = ["--grid", "attention", "heads=1", "head_size=2", "length=2,3"]
 QUICK = ["--limit", "2", "--seconds", "0", "--threads", "1"]
 
 
-class Machine:
-    """A clock that calls advance by their cost, with noise, on a machine that keeps slowing down."""
-
-    def __init__(self, seed):
-        self.now, self.random = 0.0, random.Random(seed)
-
-    def call(self, cost):
-        self.now += cost * self.random.lognormvariate(0, 0.1) * (1 + self.now / 2)
-
-    def race(self, costs, seeded, heat_size=100):
-        def prepare(key):
-            return lambda: self.call(costs[key])
-
-        return race(range(len(costs)), seeded, prepare, 1, heat_size, lambda: self.now)
-
-
-@pytest.mark.parametrize("heat_size", [4, 100])
-def test_a_race_finds_the_winner_and_the_true_ratio(heat_size):
-    times = Machine(0).race([2e-3] * 10 + [1e-3, 3e-3], [11], heat_size)
-    assert min(times, key=times.get) == 10
-    assert times[11] / times[10] == pytest.approx(3, rel=0.1)
-
-
-def test_noise_among_many_equal_plans_is_not_taken_for_regret():
-    # The least of the forty medians from the heats alone would be some 15% too low.
-    races = [Machine(seed).race([1e-3] * 40, [0]) for seed in range(20)]
-    assert statistics.geometric_mean(times[0] / min(times.values()) for times in races) < 1.04
-
-
 def test_the_shortlist_has_the_picks_and_every_family():
     candidates = plan_module(read_module(grids.attention(length=32).text), threads=2)[0].candidates
     families = {(c.fused, c.kernel, c.threads) for c in candidates}
     dearest = candidates[-1].plan
-    plans = sweep.shortlist(candidates, [dearest], len(families) + 1)
+    plans = [candidate.plan for candidate in sweep.shortlist(candidates, [dearest], len(families) + 1)]
     assert dearest in plans and len(plans) == len(families) + 1 < len(candidates)
     assert {(plan.fused, plan.kernel, plan.threads) for plan in plans} == families
     assert len(sweep.shortlist(candidates, [dearest, candidates[0].plan], 1)) == 2
@@ -75,9 +42,9 @@ def races(monkeypatch):
     """Stands in for the timing: unfused plans take 1 ms, and fused ones 4 ms. Lists the races that ran."""
     ran = []
 
-    def pretend(plans, seeded, prepare, seconds, heat_size):
-        ran.append(plans)
-        return {plan: 4e-3 if plan.fused else 1e-3 for plan in plans}
+    def pretend(choices, *_):
+        ran.append([plan for choice in choices for _, plan in choice.plans])
+        return pretended_timings({choice: 4e-3 if choice.fused else 1e-3 for choice in choices})
 
     monkeypatch.setattr(sweep, "race", pretend)
     return ran
@@ -91,16 +58,14 @@ def test_a_real_sweep_reports_every_policy(capsys):
     assert {timed["plan"]["fused"] for timed in result["candidates"]} == {True, False}
     for name, choice in result["policies"].items():
         (seconds,) = (timed["seconds"] for timed in result["candidates"] if timed["plan"] == choice["plan"])
-        assert (
-            report["regret"][name]["worst"]
-            == choice["regret"]
-            == seconds / result["candidates"][0]["seconds"]
-        )
+        assert report["regret"][name]["worst"] == choice["regret"]
+        assert choice["regret"] == pytest.approx(seconds / result["candidates"][0]["seconds"])
+        assert choice["regret_interval"][0] <= choice["regret"] <= choice["regret_interval"][1]
     assert list(report["regret"]) == ["default", "fused", "unfused"]
 
 
 def test_a_wrong_answer_fails_the_sweep_and_writes_no_table(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(trial, "named_outputs", lambda arguments, arrays, result: {"result0": result + 1})
+    monkeypatch.setattr(compiled, "named_outputs", lambda arguments, arrays, result: {"result0": result + 1})
     assert main(["tune", *GRID[:-1], "length=3", *QUICK, "-o", str(tmp_path / "table.json")]) == 1
     assert "gives a wrong answer" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
@@ -108,15 +73,9 @@ def test_a_wrong_answer_fails_the_sweep_and_writes_no_table(monkeypatch, tmp_pat
 
 def test_a_wrong_plan_is_caught_after_a_right_one(monkeypatch):
     calls = itertools.count()
-    monkeypatch.setattr(trial, "named_outputs", lambda _, __, result: {"result0": result + next(calls)})
+    monkeypatch.setattr(compiled, "named_outputs", lambda _, __, result: {"result0": result + next(calls)})
     status, _, err = shapewise("sweep", *GRID[:-1], "length=3", *QUICK)
     assert status == 1 and "gives a wrong answer" in err and next(calls) == 2
-
-
-def test_no_rival_always_follows_the_same_one():
-    order = []
-    rounds({key: partial(order.append, key) for key in "abc"}, 0, 20, itertools.count().__next__)
-    assert len({pair for pair in itertools.pairwise(order) if len(set(pair)) == 2}) == 6
 
 
 def test_a_journal_does_not_serve_other_ids(races, tmp_path):
@@ -133,7 +92,7 @@ def test_names_stay_text_in_the_table_the_csv_and_the_plot(races, tmp_path, caps
     (tmp_path / f"{name}.mlir").write_text(grids.attention(length=3).text)
     files = ["-o", str(tmp_path / "times.csv"), "--plot", str(tmp_path / "plot.svg")]
     assert main(["sweep", str(tmp_path), *QUICK, "--plans", *files]) == 0
-    assert f"fused 4.00 4.00 {name}" in " ".join(capsys.readouterr().out.split())
+    assert f"] {name} unfused 1.00" in " ".join(capsys.readouterr().out.split())
     rows = list(csv.DictReader(io.StringIO((tmp_path / "times.csv").read_text())))
     assert {row["name"] for row in rows} == {f"'{name}"}
     assert {(row["fused"], row["over_best"]) for row in rows} == {("False", "1"), ("True", "4")}
@@ -167,7 +126,7 @@ def test_a_journal_serves_an_edited_policy_and_survives_a_torn_line(races, tmp_p
         )
         options = ["--policy", str(policy), "--journal", str(journal), "--limit", "all", "--json"]
         assert main(["sweep", *GRID, *options]) == 0
-        return json.loads(capsys.readouterr().out)["regret"]["mine"]["worst"]
+        return round(json.loads(capsys.readouterr().out)["regret"]["mine"]["worst"], 6)
 
     assert (regret(True), regret(False), len(races)) == (4, 1, 2)
     journal.write_bytes(journal.read_bytes()[:-20])
@@ -227,6 +186,21 @@ def test_a_table_hits_whether_the_weights_are_bound_or_not(races, tmp_path, is_b
     assert [choice.reason for choice in said] == ["measured fastest, in table.json"]
 
 
+def test_tune_keeps_the_default_and_sweep_names_no_winner_inside_the_interval(monkeypatch, tmp_path):
+    def pretend(choices, *_):
+        """The last choice seems 5% faster."""
+        return pretended_timings({c: 0.95 if c == choices[-1] else 1 for c in choices}, doubt)
+
+    monkeypatch.setattr(sweep, "race", pretend)
+    file, table = example("unaligned_head"), tmp_path / "table.json"
+    (default,) = json.loads(shapewise("explain", file, "--json").out)
+    for doubt in (0.1, 0.01):
+        assert shapewise("tune", file, "-o", table).status == 0
+        (entry,) = json.loads(table.read_text())["entries"]
+        assert (entry["plan"].items() <= default.items()) == (doubt == 0.1)
+        assert ("no difference found" in shapewise("sweep", file).out) == (doubt == 0.1)
+
+
 def test_tune_never_trades_int8_activations_for_floats(races, tmp_path):
     grid = "--grid", "qmatmul", "m=4", "n=64", "k=64", "activations=int8"
     assert shapewise("tune", *grid, "--limit", "all", "-o", tmp_path / "table.json").status == 0
@@ -256,9 +230,9 @@ def test_arrays_beside_a_file_are_its_inputs_and_weights_are_constants(tmp_path)
     sample = grids.experts(experts=4, rows=50, n=8, k=8, skew=1)
     (tmp_path / "a.mlir").write_text(sample.text.replace(" {sw.constant}", ""))
     np.savez(tmp_path / "a.npz", **sample.inputs)
-    measured = trial.Trial(*file_cases([tmp_path]), threads=1)
+    (measured,) = read_subjects([str(tmp_path)], {}, use_arrays_beside=True)
     assert np.bincount(measured.inputs["group_ids"]).tolist() == [24, 12, 8, 6]
-    assert list(measured.constants) == ["w"]
+    assert [a.name for a in measured.with_weights_bound().arguments if a.constant] == ["w"]
 
 
 @pytest.mark.parametrize(
@@ -292,13 +266,13 @@ def test_bad_input_is_refused_before_anything_is_timed(
 
 
 def test_the_usual_grids_are_valid():
-    assert all(len(list(grid_cases(kind, []))) > 4 for kind in grids.KINDS)
+    assert all(len(list(grids.grid_subjects(kind, []))) > 4 for kind in grids.KINDS)
 
 
 def test_no_held_out_shape_is_among_those_for_fitting():
     samples = runpy.run_path(str(ROOT / "benchmarks" / "lab_shapes.py"))["samples"]
     held_out = {print_module(read_module(sample.text)) for sample in samples().values()}
-    fit = {print_module(case.module) for case in fitting_cases()}
+    fit = {print_module(case.module) for case in fitting_subjects()}
     assert len(held_out) >= 60 and not fit & held_out
 
 

@@ -112,7 +112,7 @@ def test_a_journal_opens_whole(release, tmp_path):
     records = [json.loads(line) for line in (release / "journal.jsonl").read_text().splitlines()[1:]]
     assert len(records) >= 2
     for record in records:
-        assert list(journal.get(record["key"]).values()) == [t["seconds"] for t in record["timings"]]
+        assert [timing.seconds for timing in journal.records[record["key"]].values()] == [t["seconds"] for t in record["timings"]]
 
 
 @pytest.mark.parametrize("line", (SECOND / "flags.txt").read_text().splitlines(), ids=lambda s: s.split()[0])

@@ -1,0 +1,194 @@
+"""A subject under one policy, compiled as a user's own call would be: its decisions, its answer, its call."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from itertools import cycle
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from shapewise.dialects.elements import Array
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.signature import entry_function, set_examples
+from shapewise.lab.checking import Comparison, Reference, named_outputs
+from shapewise.lab.samples import solve_inputs, with_own_caches
+from shapewise.lab.subjects import Subject
+from shapewise.lab.timing import Call
+from shapewise.machine.memory import require_memory
+from shapewise.machine.target import find_target
+from shapewise.mlir import new_context, verify_program
+from shapewise.passes.decisions import Decisions, listening
+from shapewise.passes.own_passes import apply_pass
+from shapewise.passes.planning.policies import PolicySpec, load_policy
+from shapewise.passes.verifier import verify_ops
+from shapewise.runtime.arguments import Layout, admit, layout_of, unpacked
+from shapewise.runtime.calls.dispatch import Dispatcher
+from shapewise.runtime.calls.program import Program
+from shapewise.runtime.calls.variants import Variants, annotate
+
+_COLD_CACHES = 3  # so many times the last cache's size are read before a cold weight is read again
+_MOST_COPIES = 4096
+_LOGIT_TOLERANCE = 1e-4
+_ROUNDING_MARGIN = 2.5
+_CHECKED_TOKENS = 64
+
+Check = Callable[["Compiled", Mapping[str, Array]], list[Comparison]]
+
+
+class Compiled:
+    """Nothing is compiled until it is asked for."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        policy: PolicySpec,
+        threads: int | None = None,
+        target: str = "host",
+        backend: str = "native",
+    ) -> None:
+        self.subject, self.threads, self.target, self.backend = subject, threads, target, backend
+        self.module, self.policy = subject.module, load_policy(policy, threads)
+        if subject.passes and subject.text:
+            named_target = None if target == "host" else target
+            self.module = _transformed(
+                subject.module, subject.passes, policy=policy, threads=threads, target=named_target
+            )
+        elif subject.passes:
+            self.policy = replace(self.policy, passes=(*subject.passes, *self.policy.passes))
+        self.variants = Variants(self.module, backend, target)
+        self.arguments = self.variants.arguments
+        if added := {a.name for a in self.arguments} - {a.name for a in subject.arguments}:
+            raise ShapewiseError(f"the passes added the argument '{min(added)}', which has no input")
+        self.bound = [
+            i for i, a in enumerate(self.arguments) if (a.constant or a.panels) and not a.is_updated
+        ]
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        """Those of the call, found without making up its values."""
+        given = self.subject.given
+        shapes = solve_inputs(self.subject.module, given, self.subject.shapes)
+        by_name = {argument.name: shape for argument, shape in zip(self.subject.arguments, shapes)}
+        return [
+            layout_of(a, admit(a, given[a.name])) if a.name in given else Layout(by_name[a.name], a.strides)
+            for a in self.arguments
+        ]
+
+    def annotated(self) -> ModuleOp:
+        """The IR before the pipeline, with the call's sizes and strides written into it."""
+        function = entry_function(module := self.module.clone())
+        annotate(function, self.arguments, self.layouts, self.bound)
+        set_examples(function, [layout.shape for layout in self.layouts])
+        return module
+
+    def specialize(self) -> tuple[ModuleOp, Decisions]:
+        """The IR that a call lowers, and what was decided on the way there. It runs nothing."""
+        with listening() as decisions:
+            return self.variants.specialized(self.layouts, self.bound, self.policy, self.threads), decisions
+
+    @cached_property
+    def decisions(self) -> Decisions:
+        return self.specialize()[1]
+
+    @property
+    def kernel_count(self) -> int:
+        program, arrays = self.program(self.subject.inputs)
+        return len(program.profile(*arrays))
+
+    def program(self, inputs: Mapping[str, Array]) -> tuple[Program, list[Array]]:
+        """With its weights bound, and the other arguments."""
+        weights = {i: admit(self.arguments[i], inputs[self.arguments[i].name]) for i in self.bound}
+        program = Program(Dispatcher(self.variants, self.policy, self.threads, weights))
+        return program, [inputs[argument.name] for argument in program.arguments]
+
+    def outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The results and the updated caches, or a model's logits. The inputs stay as they are."""
+        if self.subject.model:  # its caches are large, and each call writes the same places
+            program, arrays = self.program(inputs)
+            return {f"{self.subject.phase}_logits": program(*arrays)}
+        program, arrays = self.program(own := with_own_caches(self.arguments, inputs))
+        return named_outputs(self.arguments, own, program(*arrays))
+
+    def call(self) -> Call:
+        """Compiled, and ready to be timed. Where weights must be cold, it goes round copies of them."""
+        calls = []
+        with listening() as decisions:
+            for inputs in self._cold_inputs() or [self.subject.inputs]:
+                program, arrays = self.program(inputs)
+                calls.append(partial(program, *arrays))
+                calls[-1]()
+        vars(self).setdefault("decisions", decisions)
+        turns = cycle(calls)
+        return calls[0] if len(calls) == 1 else lambda: next(turns)()
+
+    def _cold_inputs(self) -> list[dict[str, Array]]:
+        inputs = self.subject.inputs
+        held = [a for i, a in enumerate(self.arguments) if i in self.bound or a.is_updated or not self.bound]
+        size = sum(inputs[argument.name].nbytes * min(1, argument.element.bits / 8) for argument in held)
+        count = min(math.ceil(cold_bytes(self.subject) / max(1, size)), _MOST_COPIES)
+        if count < 2:
+            return []
+        require_memory(int(3 * count * size), "timing it with cold weights")
+        return [inputs | {a.name: np.copy(unpacked(a, inputs[a.name])) for a in held} for _ in range(count)]
+
+
+def cold_bytes(subject: Subject) -> float:
+    return min(subject.model_bytes, _COLD_CACHES * find_target().l3_bytes) if subject.model_bytes else 0
+
+
+def _transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:
+    """A copy after the passes. Those of ours that leave one of the `options` open take it from here."""
+    module, context = module.clone(), new_context()
+    for stage, following in zip(passes, [*passes[1:], None]):
+        if stage.name.startswith("sw-"):
+            stage = replace(stage, **{k: v for k, v in options.items() if getattr(stage, k, "") is None})
+        apply_pass(stage, context, module)
+        try:
+            (verify_ops if following and not following.name.startswith("sw-") else verify_program)(module)
+        except ShapewiseError as error:
+            raise ShapewiseError(f"after pass {stage.name}: {error.message}", error.location) from None
+    return module
+
+
+def checker(subject: Subject, inputs: Mapping[str, Array]) -> Check:
+    """What holds a policy's outputs for these inputs to the right ones, those before any pass."""
+    if not subject.model:
+        reference = Reference(subject.module, inputs)
+        return lambda compiled, outputs: reference.check(outputs)
+
+    # A model is too large for the float64 reference. It reads its own text, since noise makes it erratic.
+    length, plain = min(_CHECKED_TOKENS, subject.model.context), replace(subject, passes=())
+    writer = subject.model.with_policy("default")
+    text = list(writer.generate([1], length, temperature=0.8, seed=0, stop_at_eos=False))
+    expected = _logits(Compiled(plain, "default"), text)
+
+    def error(compiled: Compiled) -> float:
+        distance = np.linalg.norm(_logits(compiled, text) - expected)
+        return float(
+            np.nan_to_num(distance / np.linalg.norm(expected - expected.mean(-1)[:, None]), nan=np.inf)
+        )
+
+    # `unfused` leaves activations as floats, so its error is what rounding them can do.
+    rounding = cache(lambda: error(Compiled(plain, "unfused")))
+
+    def check(compiled: Compiled, outputs: Mapping[str, Array]) -> list[Comparison]:
+        found = error(compiled)
+        bound = _LOGIT_TOLERANCE + (_ROUNDING_MARGIN * rounding() if found > _LOGIT_TOLERANCE else 0)
+        return [Comparison(name, found, bound) for name in outputs]
+
+    return check
+
+
+def _logits(compiled: Compiled, text: Sequence[int]) -> Array:
+    """Those of each call, as a model's phase reads the text from its start."""
+    inputs = compiled.subject.inputs
+    program, _ = compiled.program(inputs)
+    rows, size = inputs["ids"].shape
+    logits = []
+    for offset in range(0, len(text), size):
+        step = {"ids": np.tile(np.resize(text[offset:], size), (rows, 1)), "offsets": np.full(rows, offset)}
+        logits.append(program(*(step.get(a.name, inputs[a.name]) for a in program.arguments)))
+    return np.concatenate(logits)
