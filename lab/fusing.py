@@ -1,4 +1,4 @@
-"""Interim."""
+"""Reading and changing a policy's answers about fusions."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace

@@ -303,7 +303,8 @@ def _of_onnx(
         inputs[label] = _stand_in(label, shape, dtype, int(dtype.kind not in "iu" or "mask" in label.lower()))
         if dtype.kind not in "biu" and "mask" not in label.lower():
             stand_ins.append(inputs[label])
-    return _of_trace(name, *prepared.traced(inputs), stand_ins)
+    traced, arrays = prepared.traced(inputs)
+    return _of_trace(name, traced, arrays, stand_ins)
 
 
 def _phases(word: str, options: ModelOptions) -> Iterator[Subject]:

@@ -4,17 +4,18 @@ import json
 import os
 import warnings
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import platformdirs
 
+from shapewise.dialects.errors import unknown_name
 from shapewise.machine.host import host_cpu_name
 
-FORMAT = 1
+_LEVELS = ("l2", "l3", "memory")
 _MAX_BYTES = 1 << 20
 
 UNITS = {
@@ -48,6 +49,13 @@ class Rates:
     """`flops`, and bytes read from `l1`, `l2`, `l3` and `memory`, for each number of threads."""
     handoff_seconds: float
 
+    def __post_init__(self) -> None:
+        counts = {name: len(rates) for name, rates in self.per_second.items()}
+        if not self.threads or counts != dict.fromkeys(("flops", "l1", *_LEVELS), len(self.threads)):
+            raise ValueError("each rate needs a value for each number of threads")
+        _check_numbers((name, rate) for name, rates in self.per_second.items() for rate in rates)
+        _check_numbers([("threads", min(self.threads)), ("handoff_seconds", self.handoff_seconds)])
+
     def crowding(self, name: str, threads: int) -> float:
         """How many times slower each of that many threads is than one alone."""
         at = max(0, bisect_right(self.threads, threads) - 1)
@@ -56,9 +64,7 @@ class Rates:
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    name: str
-    """Its path, or `shipped`."""
-    format: int
+    format: Literal[1]
     cpu: str
     target: str
     nanoseconds: Mapping[str, float]
@@ -66,8 +72,17 @@ class Profile:
     nanoseconds_per_byte: Mapping[str, float]
     """By level, for one core. A byte pays for each level that it has to come through."""
     rates: Rates
-    prefetch: Mapping[str, int]
+    prefetch: Mapping[str, int] = field(default_factory=dict)
     """Always the shipped distances: they shape the code, where the rest only chooses plans."""
+    name: str = "shipped"
+    """Or its path."""
+
+    def __post_init__(self) -> None:
+        if unknown := self.nanoseconds.keys() - UNITS.keys():
+            raise ValueError(unknown_name("price", min(unknown), UNITS))
+        if self.nanoseconds_per_byte.keys() != set(_LEVELS):
+            raise ValueError(f"nanoseconds_per_byte must price {', '.join(_LEVELS)}")
+        _check_numbers([*self.nanoseconds.items(), *self.nanoseconds_per_byte.items()])
 
     def text(self) -> str:
         fields = {name: value for name, value in asdict(self).items() if name not in ("name", "prefetch")}
@@ -78,7 +93,7 @@ class Profile:
 @cache
 def shipped_profile(name: str) -> Profile:
     fields = json.loads((Path(__file__).parent / "profiles" / f"{name}.json").read_bytes())
-    return Profile("shipped", **fields | {"rates": Rates(**fields["rates"])})
+    return Profile(**fields | {"rates": Rates(**fields["rates"])})
 
 
 def own_profile_path() -> Path:
@@ -101,35 +116,32 @@ def _read(path: Path, target_name: str, shipped: Profile, modified: int, size: i
     try:
         if size > _MAX_BYTES or not path.is_file():
             raise ValueError("it is no profile")
-        fields = json.loads(path.read_bytes())
-        if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
-            raise ValueError(f"it has format {fields['format']!r:.20}, not {FORMAT}")
-        _check_like(json.loads(shipped.text()), fields, "the file")
-        if (there := (fields["cpu"], fields["target"])) != (here := (host_cpu_name(), target_name)):
+        saved = _validated(path.read_bytes())
+        if (there := (saved.cpu, saved.target)) != (here := (host_cpu_name(), target_name)):
             raise ValueError("it was measured on {!r:.40} ({!r:.40}), not on {} ({})".format(*there, *here))
-        rates = Rates(**fields["rates"])
-        if {len(values) for values in rates.per_second.values()} != {len(rates.threads)}:
-            raise ValueError("each rate needs a value for each number of threads")
-        return Profile(str(path), **fields | {"rates": rates}, prefetch=shipped.prefetch)
-    except (OSError, ValueError, RecursionError) as error:
-        reason = f"it is not valid JSON: {error}" if isinstance(error, json.JSONDecodeError) else error
-        message = f"the profile {path} is not used: {reason}; run `shapewise calibrate` again"
-        warnings.warn(message, stacklevel=1)
+        # A price that is newer than the file is the shipped one.
+        prices = {**shipped.nanoseconds, **saved.nanoseconds}
+        return replace(saved, name=str(path), nanoseconds=prices, prefetch=shipped.prefetch)
+    except (OSError, ValueError) as error:
+        warnings.warn(
+            f"the profile {path} is not used: {error}; run `shapewise calibrate` again", stacklevel=1
+        )
         return shipped
 
 
-def _check_like(model: object, value: Any, name: str) -> None:
-    """A profile has just the fields of the shipped one, so a new unit needs no schema."""
-    if isinstance(model, dict) and isinstance(value, dict):
-        for key in sorted(model.keys() ^ value.keys()):
-            raise ValueError(f"{name} {'lacks' if key in model else 'has the unknown field'} {key!r:.40}")
-        for key in model:
-            _check_like(model[key], value[key], key)
-    elif isinstance(model, list) and isinstance(value, list) and value:
-        for item in value:
-            _check_like(model[0], item, name)
-    elif isinstance(model, int | float):
-        if type(value) not in (int, float) or not 1e-15 < value < 1e18:
-            raise ValueError(f"{name} must be a positive number of a likely size, not {value!r:.40}")
-    elif not (isinstance(model, str) and isinstance(value, str)):
-        raise ValueError(f"{name} cannot be {value!r:.40}")
+def _validated(data: bytes) -> Profile:
+    from pydantic import TypeAdapter, ValidationError  # late, since most users have no profile
+
+    try:
+        return TypeAdapter(Profile).validate_json(data.decode(json.detect_encoding(data)))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(
+            ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+        ) from None
+
+
+def _check_numbers(numbers: Iterable[tuple[str, float]]) -> None:
+    for name, number in numbers:
+        if not 1e-15 < number < 1e18:
+            raise ValueError(f"{name} must be a positive number of a likely size, not {number}")

@@ -95,12 +95,12 @@ def test_a_saved_profile_steers_the_plans(saved):
     ("old", "new", "reason"),
     [
         ('"cpu": "', '"cpu": "other ', "it was measured on 'other"),
-        ('"format": 1', '"format": 2', "it has format 2"),
-        ('"tile"', '"tyle"', "nanoseconds lacks 'tile'"),
+        ('"format": 1', '"format": 2', "format: Input should be 1"),
+        ('"tile"', '"tyle"', "unknown price 'tyle'; did you mean 'tile'"),
         ('"tile": ', '"tile": -', "tile must be a positive number"),
-        ('"tile": ', '"tile": NaN, "old": ', "has the unknown field 'old'"),
+        ('"tile": ', '"tile": NaN, "kernel": ', "tile must be a positive number"),
         ('"threads": [', '"threads": [1, ', "a value for each number of threads"),
-        ("}\n", "", "not valid JSON"),
+        ("}\n", "", "Invalid JSON"),
     ],
 )
 def test_a_damaged_or_foreign_profile_is_named_and_not_used(saved, old, new, reason):
@@ -108,6 +108,15 @@ def test_a_damaged_or_foreign_profile_is_named_and_not_used(saved, old, new, rea
     decisions, err = explained()
     assert err.count("\n") == 1 and f"{saved} is not used" in err and reason in err
     assert decisions[0]["profile"] == "shipped"
+
+
+def test_a_price_that_is_newer_than_the_profile_is_the_shipped_one(saved):
+    fields = json.loads(saved.read_text())
+    del fields["nanoseconds"]["tile"]
+    saved.write_text(json.dumps(fields), encoding="utf-8-sig")
+    target = find_target()
+    assert target.profile.name == str(saved) and target.profile.nanoseconds["handoff"] > 1e6
+    assert target.profile.nanoseconds["tile"] == TARGETS[target.name].profile.nanoseconds["tile"]
 
 
 def test_a_named_target_is_the_same_on_every_host(saved, monkeypatch):
