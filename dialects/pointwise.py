@@ -127,7 +127,10 @@ class ReduceOp(RowOp):
 
 @irdl_op_definition
 class SoftmaxOp(RowOp):
+    """A row of -inf gives zeros or, if it is `plain`, NaN as exp(x - max(x)) / sum does."""
+
     name = "sw.softmax"
+    plain = option("plain", flag, False)
     traits = traits_def(Pure())
 
     def check_types(self) -> None:

@@ -14,7 +14,7 @@ from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import BOOL, F32, FLOATS, INTEGERS, Element, element_of
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.mods import check_mods
-from shapewise.dialects.options import finite_number, integers_from, option
+from shapewise.dialects.options import finite_number, integers_from, one_of, option
 from shapewise.dialects.sizes import shape_of
 
 DYNAMIC = {"scale": ((F32,), ()), "softcap": ((F32,), ()), "window": (INTEGERS, (2,))}
@@ -36,6 +36,8 @@ class ScoringOp(SwOp):
     scale = option("scale", finite_number, None)
     softcap = option("softcap", finite_number, None)
     window = option("window", integers_from(-1, count=2), (-1, -1))
+    spelled = option("spelled", one_of("softmax", "plain", "guarded"), "")
+    """It treats NaN and infinities as two products around this kind of softmax would."""
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
 
     def scale_for(self, head_size: int) -> float:
@@ -64,6 +66,9 @@ class ScoringOp(SwOp):
         self.expect("mask", (BOOL, *FLOATS))
         if self.softcap is not None and self.softcap < 1e-30:
             raise ShapewiseError(f"softcap must be positive, not {self.softcap}")
+        edges = {"causal", "window", "dynamic_window", "kv_lengths", "offset"}
+        if self.spelled and edges & {*self.attributes, *self.named_operands}:
+            raise ShapewiseError("spelled attention has no cache, causal, window or kv_lengths")
         for name, (elements, shape) in DYNAMIC.items():
             self.expect(clause := f"dynamic_{name}", elements)
             if (value := getattr(self, clause)) and (

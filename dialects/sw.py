@@ -2,7 +2,8 @@
 
 from xdsl.ir import Dialect, Operation
 
-from shapewise.dialects import attention, fusion, glue, pointwise, products
+# Importing `canonicalization` gives the ops their patterns.
+from shapewise.dialects import attention, canonicalization, fusion, glue, pointwise, products  # noqa: F401
 from shapewise.dialects.panels import PanelsAttr
 from shapewise.dialects.plan import PlanAttr
 

@@ -9,69 +9,41 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from shapewise.dialects.attention import AttentionOp, HeadMatmulOp, MaskedSoftmaxOp
-from shapewise.dialects.elements import F32
+from shapewise.dialects.elements import F32, element_of
 from shapewise.dialects.panels import weight_panels
 from shapewise.dialects.products import DequantizeOp, MatmulOp, QMatmulOp
+from shapewise.dialects.rewriting import Rewrite
 from shapewise.dialects.signature import tensor_functions
 from shapewise.dialects.sizes import shape_of
 from shapewise.machine.target import target_of
 from shapewise.passes.pack_weights import packed_width
-from shapewise.passes.rewriting import Rewrite, apply_once, tensor
 
 
-class SplitAttention(RewritePattern):
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: AttentionOp, rewriter: PatternRewriter) -> None:
-        if not op.plan or op.plan.fused:
-            return
-        rewrite = Rewrite(op, rewriter)
-        add, lengths = rewrite.add_planned, op.kv_lengths
-        *rows, head_size = shape_of(op.q.type)
-        scores_type = tensor((*rows, shape_of(op.k.type)[2]), F32)
-        scoring = {
-            name: op.attributes.get(name) for name in ("causal", "window", "softcap")
-        } | op.clause_values
+def _split_attention(op: AttentionOp) -> None:
+    rewrite, planned = Rewrite(op), {"plan": op.pinned, "reason": op.reason or None}
+    scoring: dict[str, object] = {"scale": op.explicit_scale(shape_of(op.q.type)[3]), "mods": op.mods}
+    scoring |= {name: op.attributes.get(name) for name in ("causal", "window", "softcap", "spelled")}
+    scoring |= op.clause_values
+    product = planned | {"kv_lengths": op.kv_lengths}
 
-        scores = add(HeadMatmulOp, scores_type, op.q, op.k, kv_lengths=lengths, transpose_b=True)
-        weights = add(
-            MaskedSoftmaxOp,
-            scores_type,
-            scores,
-            *op.mod_inputs,
-            mods=op.mods,
-            scale=op.explicit_scale(head_size),
-            **scoring,
-        )
-        scores.name_hint, weights.name_hint = "scores", "weights"
-        rewrite.finish(add(HeadMatmulOp, op.result.type, weights, op.v, kv_lengths=lengths))
+    scores = rewrite.add(HeadMatmulOp, op.q, op.k, element=F32, transpose_b=True, **product)
+    weights = rewrite.add(MaskedSoftmaxOp, scores, *op.mod_inputs, **scoring, **planned)
+    scores.name_hint, weights.name_hint = "scores", "weights"
+    rewrite.finish(rewrite.add(HeadMatmulOp, weights, op.v, element=element_of(op.result), **product))
 
 
-@dataclass
-class SplitQMatmul(RewritePattern):
-    panel_width: int
+def _split_qmatmul(op: QMatmulOp, panel_width: int) -> None:
+    rewrite, planned = Rewrite(op), {"plan": op.pinned, "reason": op.reason or None}
+    columns, depth = op.weight_shape
+    panels = weight_panels(packed_width(op) or panel_width, F32, columns, depth, None)
+    factors = {"zero_points": op.zero_points, "group_size": op.group_size}
+    operands = filter(None, [op.w, op.scales])
 
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: QMatmulOp, rewriter: PatternRewriter) -> None:
-        if not op.plan or op.plan.fused:
-            return
-        rewrite = Rewrite(op, rewriter)
-        add, width = rewrite.add_planned, packed_width(op) or self.panel_width
-        columns, depth = op.weight_shape
-        floats = tensor((columns, depth), F32, weight_panels(width, F32, columns, depth, None))
-
-        weights = add(
-            DequantizeOp,
-            floats,
-            op.w,
-            *filter(None, [op.scales]),
-            zero_points=op.zero_points,
-            group_size=op.group_size,
-        )
-        weights.name_hint = "dequantized"
-        rewrite.finish(add(MatmulOp, op.result.type, op.x, weights, bias=op.bias, transpose_b=True))
+    weights = rewrite.add(DequantizeOp, *operands, element=F32, panels=panels, **factors, **planned)
+    weights.name_hint = "dequantized"
+    rewrite.finish(rewrite.add(MatmulOp, op.x, weights, bias=op.bias, transpose_b=True, **planned))
 
 
 @dataclass(frozen=True)
@@ -80,4 +52,10 @@ class DecomposePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in tensor_functions(op):
-            apply_once(function, SplitAttention(), SplitQMatmul(target_of(op).panel_width))
+            for whole in list(function.body.block.ops):
+                if not isinstance(whole, AttentionOp | QMatmulOp) or not whole.plan or whole.plan.fused:
+                    continue
+                if isinstance(whole, AttentionOp):
+                    _split_attention(whole)
+                else:
+                    _split_qmatmul(whole, target_of(op).panel_width)

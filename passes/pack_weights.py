@@ -13,18 +13,17 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import Rewriter
 
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.glue import TransposeOp
 from shapewise.dialects.panels import Panels, panels_of, weight_panels
 from shapewise.dialects.products import MatmulOp, PackOp, WeightedOp
+from shapewise.dialects.rewriting import Rewrite, tensor
 from shapewise.dialects.signature import TRANSPOSED, annotate_argument, tensor_functions
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.kernels.product.describe import is_bound_once, packs_weights
 from shapewise.machine.target import target_of
-from shapewise.passes.rewriting import Rewrite, tensor
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,10 @@ def _pack(function: FuncOp, packing: _Packing, first_user: WeightedOp, all_users
             annotate_argument(function, value.index, TRANSPOSED, True)
         function.replace_argument_type(value, packed_type, Rewriter())
         return function.args[value.index]
-    rewrite = Rewrite(first_user, PatternRewriter(first_user))
+    rewrite = Rewrite(first_user)
     if packing.transposed:
-        value = rewrite.add(TransposeOp, tensor(shape, element), value, permutation=(1, 0))
-    return rewrite.add(PackOp, packed_type, value)
+        value = rewrite.add(TransposeOp, value, permutation=(1, 0))
+    return rewrite.add(PackOp, value, panels=packing.layout)
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,17 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from shapewise.dialects.attention import MAX_HEAD_SIZE, AttentionOp
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import ShapewiseError, error_at
 from shapewise.dialects.glue import PadOp, SliceOp
 from shapewise.dialects.panels import round_up
+from shapewise.dialects.rewriting import Rewrite
 from shapewise.dialects.signature import tensor_functions
 from shapewise.dialects.sizes import shape_of
-from shapewise.passes.rewriting import Rewrite, apply_once, tensor
 
 MAX_MULTIPLE = 1024
 
@@ -30,39 +29,31 @@ def _head_size(value: SSAValue) -> int:
     return shape_of(value.type)[3]
 
 
-def _with_head_size(value: SSAValue, size: int) -> Attribute:
-    return tensor((*shape_of(value.type)[:3], size), element_of(value))
-
-
-@dataclass
-class PadHeads(RewritePattern):
-    multiple: int | None
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: AttentionOp, rewriter: PatternRewriter) -> None:
-        multiple = self.multiple or (op.plan.pad if op.plan else 1)
-        sizes = {value: round_up(_head_size(value), multiple) for value in (op.q, op.k, op.v)}
-        if max(sizes.values()) > MAX_HEAD_SIZE:
-            raise error_at(op, f"padding to a multiple of {multiple} takes a head size past {MAX_HEAD_SIZE}")
-        rewrite = Rewrite(op, rewriter)
-        padded = {
-            value: rewrite.add(PadOp, _with_head_size(value, size), value)
-            for value, size in sizes.items()
-            if size != _head_size(value)
-        }
-        if not padded:
-            return
-        result = rewrite.add(
-            AttentionOp,
-            _with_head_size(op.result, sizes[op.v]) if op.v in padded else op.result.type,
-            *(padded.get(value, value) for value in (op.q, op.k, op.v)),
-            *op.mod_inputs,
-            mods=op.mods,
-            **{**op.clause_values, **op.attributes, "scale": op.explicit_scale(_head_size(op.q))},
-        )
-        if op.v in padded:
-            result = rewrite.add(SliceOp, _with_head_size(op.result, _head_size(op.v)), result)
-        rewrite.finish(result)
+def _pad_heads(op: AttentionOp, multiple: int) -> None:
+    sizes = {value: round_up(_head_size(value), multiple) for value in (op.q, op.k, op.v)}
+    if max(sizes.values()) > MAX_HEAD_SIZE:
+        raise error_at(op, f"padding to a multiple of {multiple} takes a head size past {MAX_HEAD_SIZE}")
+    rewrite = Rewrite(op)
+    padded = {
+        value: rewrite.add(PadOp, value, shape=(*shape_of(value.type)[:3], size))
+        for value, size in sizes.items()
+        if size != _head_size(value)
+    }
+    if not padded:
+        return
+    *rows, value_size = shape_of(op.result.type)
+    result = rewrite.add(
+        AttentionOp,
+        *(padded.get(value, value) for value in (op.q, op.k, op.v)),
+        *op.mod_inputs,
+        element=element_of(op.result),
+        shape=(*rows, sizes[op.v] if op.v in padded else value_size),
+        mods=op.mods,
+        **{**op.clause_values, **op.attributes, "scale": op.explicit_scale(_head_size(op.q))},
+    )
+    if op.v in padded:
+        result = rewrite.add(SliceOp, result, shape=(*rows, _head_size(op.v)))
+    rewrite.finish(result)
 
 
 @dataclass(frozen=True)
@@ -76,4 +67,6 @@ class PadHeadsPass(ModulePass):
         if self.multiple is not None and (self.multiple is True or not 1 <= self.multiple <= MAX_MULTIPLE):
             raise ShapewiseError(f"{self.name}: multiple must be in 1..{MAX_MULTIPLE}, not {self.multiple}")
         for function in tensor_functions(op):
-            apply_once(function, PadHeads(self.multiple))
+            for attention in list(function.body.block.ops):
+                if isinstance(attention, AttentionOp):
+                    _pad_heads(attention, self.multiple or (attention.plan.pad if attention.plan else 1))

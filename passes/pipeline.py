@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from shapewise.machine.target import Target
+from shapewise.passes.canonicalize import CanonicalizeTensorsPass
 from shapewise.passes.decisions import Decisions, listening
 from shapewise.passes.decompose import DecomposePass
 from shapewise.passes.fuse_kernels import FuseKernelsPass
@@ -16,13 +17,14 @@ from shapewise.passes.pack_weights import PackWeightsPass
 from shapewise.passes.pad_heads import PadHeadsPass
 from shapewise.passes.plan import PlanPass
 from shapewise.passes.planning.policies import PolicySpec, load_policy
-from shapewise.passes.raising.attention import RaisePass
+from shapewise.passes.raising import RaisePass
 from shapewise.passes.widen_indices import WidenIndicesPass
 
 
 def stages(policy: PolicySpec, threads: int | None, target: Target | str | None) -> list[ModulePass]:
     return [
         OwnPassesPass(policy),
+        CanonicalizeTensorsPass(),
         RaisePass(),
         PlanPass(policy, threads, target),  # type: ignore[arg-type]
         DecomposePass(),

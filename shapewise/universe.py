@@ -10,9 +10,9 @@ FROM_LINALG = "sw-from-linalg"
 PASSES = {
     FROM_LINALG: "shapewise.linalg.convert:FromLinalgPass",
     "sw-own-passes": "shapewise.passes.own_passes:OwnPassesPass",
-    "sw-raise": "shapewise.passes.raising.attention:RaisePass",
+    "sw-raise": "shapewise.passes.raising:RaisePass",
     "sw-plan": "shapewise.passes.plan:PlanPass",
-    "sw-fuse": "shapewise.passes.raising.attention:FusePass",
+    "sw-fuse": "shapewise.passes.raising:FuseAttentionPass",
     "sw-decompose": "shapewise.passes.decompose:DecomposePass",
     "sw-pad-heads": "shapewise.passes.pad_heads:PadHeadsPass",
     "sw-pack-weights": "shapewise.passes.pack_weights:PackWeightsPass",

@@ -1,88 +1,254 @@
-"""sw-fuse: where the plan says so, make one op of a group.
+"""A product, any pointwise work, a softmax and a second product are one `sw.attention`."""
 
-Spelled-out attention becomes `sw.attention`, whose scores never reach memory, and an addition
-becomes the bias of its product. Whether that pays is the planner's call: no plan, no change.
-"""
+import math
+from functools import cache
+from typing import Any
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from xdsl.ir import SSAValue
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+from shapewise.dialects.attention import MAX_HEAD_SIZE, AttentionOp
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.elements import BOOL, F32, element_of
+from shapewise.dialects.glue import BroadcastOp, ReshapeOp
+from shapewise.dialects.panels import panels_of
+from shapewise.dialects.plan import PlanAttr
+from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
+from shapewise.dialects.products import MatmulOp
+from shapewise.dialects.rewriting import Rewrite, number_of, producer
+from shapewise.dialects.sizes import Shape, is_one, shape_of
+from shapewise.passes.raising.heads import HeadViews, padded
+from shapewise.passes.raising.matching import (
+    KnownShapes,
+    NearMiss,
+    noting_misses,
+    operands_of,
+    require,
+    steering,
+    users_of,
+)
+from shapewise.passes.raising.scores import DOT, Term, cast, scoring_of
 
-from shapewise.dialects.attention import AttentionOp
-from shapewise.dialects.elements import element_of
-from shapewise.dialects.errors import location_of
-from shapewise.dialects.glue import ReshapeOp, TransposeOp
-from shapewise.dialects.signature import tensor_functions
-from shapewise.dialects.sizes import Shape, shape_of
-from shapewise.passes.decisions import Note, report
-from shapewise.passes.planning.describe import real_shapes
-from shapewise.passes.raising.groups import AttentionGroup
-from shapewise.passes.raising.patterns import Group, find_groups
-from shapewise.passes.rewriting import Rewrite, apply_once, tensor
-
-
-def _reshaped(rewrite: Rewrite, value: SSAValue, shape: Shape) -> SSAValue:
-    if shape == shape_of(value.type):
-        return value
-    return rewrite.add(ReshapeOp, tensor(shape, element_of(value)), value)
-
-
-def _last_axes_swapped(rewrite: Rewrite, value: SSAValue) -> SSAValue:
-    """Merges with the transpose that made `value`, if one did."""
-    axes = tuple(range(len(shape_of(value.type))))
-    source, order = value, axes
-    if isinstance(value.owner, TransposeOp):
-        source, order = value.owner.source, value.owner.permutation
-    order = (*order[:-2], order[-1], order[-2])
-    *leading, rows, columns = shape_of(value.type)
-    swapped = tensor((*leading, columns, rows), element_of(value))
-    if order == axes and source.type == swapped:
-        return source
-    return rewrite.add(TransposeOp, swapped, source, permutation=order)
+_MAX_STEPS = 64  # that are searched from a softmax back to its product
 
 
-def _attention(rewrite: Rewrite, group: AttentionGroup) -> SSAValue:
-    def lifted(value: SSAValue, transposed: bool = False) -> SSAValue:
-        value = _last_axes_swapped(rewrite, value) if transposed else value
-        return _reshaped(rewrite, value, group.lift(shape_of(value.type)))
-
-    operands = lifted(group.q), lifted(group.k, group.k_is_transposed), lifted(group.v, group.v_is_transposed)
-    # A mask of any other rank already broadcasts along the right axes.
-    mask = lifted(group.mask) if group.mask and len(shape_of(group.mask.type)) == 3 else group.mask
-    shape = shape_of(rewrite.old.output.type)
-    result_type = tensor(group.lift(shape), element_of(rewrite.old.output))
-    result = rewrite.add(AttentionOp, result_type, *operands, mask=mask, scale=group.scale)
-    return _reshaped(rewrite, result, shape)
-
-
-@dataclass
-class FuseGroup(RewritePattern):
-    groups: Mapping[Operation, Group]
-    """By their last ops."""
-
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if group := self.groups.get(op):
-            rewrite = Rewrite(group.ops[-1], rewriter, origin=group.ops[0])
-            rewrite.finish(_attention(rewrite, group))
+def raise_attention(softmax: SoftmaxOp, shapes: KnownShapes) -> None:
+    if not (products := _products_before(softmax)):
+        return
+    with noting_misses(products[0], "attention"):
+        after, is_guarded = _ops_after(softmax, shapes)
+        misses = []
+        for first in products:
+            rewrite = Rewrite(after[-1], origin=first)
+            try:
+                group = _Group(
+                    [first, *_ops_between(first, softmax, shapes), softmax, *after], rewrite, shapes
+                )
+                spelled = "guarded" if is_guarded else "plain" if softmax.plain else "softmax"
+                return shapes.replace(rewrite, group.attention(softmax.source, spelled))
+            except NearMiss as miss:
+                rewrite.discard_unused()
+                misses.append(miss)
+        raise misses[0]
 
 
-@dataclass(frozen=True)
-class RaisePass(ModulePass):
-    name = "sw-raise"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        real = real_shapes(op)
-        for function in tensor_functions(op):
-            groups, misses = find_groups(function, real if real.keys() >= set(function.args) else None)
-            report(*(Note(location_of(first), text) for first, text in misses.items()))
-            apply_once(function, FuseGroup({group.ops[-1]: group for group in groups}))
+def _products_before(softmax: SoftmaxOp) -> list[MatmulOp]:
+    """Those that reach it through pointwise ops and reshapes, the nearest first."""
+    values = [softmax.source]
+    for value in values:
+        if isinstance(op := value.owner, ElementwiseOp | ReshapeOp) and len(values) < _MAX_STEPS:
+            inputs = op.inputs if isinstance(op, ElementwiseOp) else [op.source]
+            values += [x for x in dict.fromkeys(inputs) if x not in values and element_of(x).is_float]
+    return [value.owner for value in values if isinstance(value.owner, MatmulOp)]
 
 
-@dataclass(frozen=True)
-class FusePass(RaisePass):
-    name = "sw-fuse"
+def _check_step(op: Any, scores: SSAValue, shapes: KnownShapes) -> None:
+    if isinstance(op, ReshapeOp):
+        keeps_matrices = op.source is scores and shapes[op.result][-2:] == shapes[scores][-2:]
+        require(keeps_matrices, "a reshape mixes the queries or the keys with other axes")
+    else:
+        is_alike = shapes.at_call(op.result) == shapes.at_call(scores)
+        require(is_alike, "a mask may broadcast the scores to a larger shape")
+
+
+def _ops_between(first: MatmulOp, softmax: SoftmaxOp, shapes: KnownShapes) -> list[SwOp]:
+    ops: list[SwOp] = [first]
+    for op in ops:
+        for user in dict.fromkeys(use.operation for use in op.output.uses if use.operation is not softmax):
+            require(isinstance(user, ElementwiseOp | ReshapeOp), "the scores have a second user")
+            require(len(ops) < _MAX_STEPS, "too many ops work on the scores")
+            _check_step(user, op.output, shapes)
+            if user not in ops:
+                ops.append(user)
+    return ops[1:]
+
+
+def _ops_after(softmax: SoftmaxOp, shapes: KnownShapes) -> tuple[list[SwOp], bool]:
+    """Up to the second product and the reshapes after it; and whether one puts zeros in the place of NaN."""
+    ops: list[SwOp] = []
+    weights, is_guarded = softmax.output, False
+    while True:
+        users = users_of(weights)
+        if guard := next((op for op in users if _is_guard(op, weights)), None):
+            users, is_guarded = users - {guard.a.owner}, True
+        require(len(users) <= 1, "the softmax has a second user")
+        user = next(iter(users), None)
+        is_cast = isinstance(user, ElementwiseOp) and user.kind == "cast" and element_of(user.result).is_float
+        if not (guard or is_cast or isinstance(user, ReshapeOp)):
+            break
+        _check_step(user, weights, shapes)
+        ops.append(user)  # type: ignore[arg-type]
+        weights = ops[-1].output
+    if not isinstance(user, MatmulOp) or user.a is not weights or not weights.has_one_use():
+        raise NearMiss("the softmax is not the left operand of a matmul")
+    require(not user.bias, "the second matmul has a bias")
+    is_alike = shapes.at_call(user.result)[:-1] == shapes.at_call(weights)[:-1]
+    require(is_alike, "the values may broadcast the weights to a larger batch")
+    ops.append(user)
+    while isinstance(view := ops[-1].output.get_user_of_unique_use(), ReshapeOp) and not set(
+        view.sized_by
+    ) & {op.output for op in ops}:
+        if shapes[view.result][-2:] != shapes[view.source][-2:]:
+            break
+        ops.append(view)
+    return ops, is_guarded
+
+
+def _is_guard(op: Any, weights: SSAValue) -> bool:
+    """`where(isnan(weights), 0, weights)`"""
+    if not isinstance(op, ElementwiseOp) or op.kind != "where" or op.inputs[2] is not weights:
+        return False
+    return number_of(op.b) == 0 and op.a.has_one_use() and operands_of(op.a, "ne") == (weights, weights)
+
+
+class _Group:
+    """The ops of one attention. Its `leading` axes are those before [L, D]: a batch and heads, or fewer."""
+
+    def __init__(self, ops: list[SwOp], rewrite: Rewrite, shapes: KnownShapes) -> None:
+        self.ops, self.rewrite, self.shapes = ops, rewrite, shapes
+        self.first, self.second = (op for op in ops if isinstance(op, MatmulOp))
+        operands = self.first.a, self.first.b, self.second.b
+        require(all(len(shape_of(x.type)) >= 2 for x in operands), "q, k or v is a vector")
+        require(not any(panels_of(x.type) for x in operands), "k or v is packed")
+        self.views = HeadViews(rewrite, shapes, operands)
+        # Front ends flatten batch and heads around a product. The fullest spelling tells them apart again.
+        spellings = [shapes[op.output][:-2] for op in ops]
+        if (flat := producer(self.first.a, ReshapeOp)) and shapes[flat.source][-2:] == shapes[flat.result][
+            -2:
+        ]:
+            is_whole = shapes.at_call(flat.result)[:-2] == shapes.at_call(self.first.result)[:-2]
+            spellings += [shapes[flat.source][:-2]] if is_whole else []
+        spellings = [axes for axes in spellings if all(isinstance(n, int) and n > 0 for n in axes[1:])]
+        require(spellings, "the head count is dynamic")
+        fullest = max(spellings, key=len)
+        self.leading = fullest if len(fullest) <= 2 else (fullest[0], math.prod(fullest[1:]))
+        self.lone_axis_is_batch = False
+
+    def attention(self, scores: SSAValue, spelled: str) -> SSAValue:
+        (q, k, v), scale = self._heads()
+        inputs, options = scoring_of(self._score(scores), scale)
+        named = steering(self.ops)
+        if any(op.plan and op.plan.kernel == "rowwise" for op in self.ops) and named["plan"].plan:
+            # Each op was planned alone, so no plan fits the whole.
+            named |= {"plan": PlanAttr((("threads", named["plan"].plan.threads),)), "reason": None}
+        old = self.rewrite.old.output
+        result = self.rewrite.add(
+            AttentionOp, q, k, v, *inputs, element=element_of(old), **options, spelled=spelled, **named
+        )
+        shape = self._lifted((*self.leading, *self.shapes[old][-2:]))
+        return self.views.reshaped(self.shapes.record(result, shape), self.shapes[old])
+
+    def _lifted(self, shape: Shape) -> Shape:
+        return (shape[0], 1, *shape[1:]) if self.lone_axis_is_batch and len(shape) == 3 else padded(shape, 4)
+
+    def _spread(self, value: SSAValue, operand: SSAValue, user: SwOp) -> SSAValue:
+        """A view of an operand of `user`, with the leading axes in full."""
+        full = self.shapes[user.output][:-2]
+        if padded(self.shapes.at_call(operand), len(full) + 2)[:-2] != self.shapes.at_call(user.output)[:-2]:
+            value = self.views.broadcast(value, full)
+        own = padded(self.shapes[value], len(full) + 2)
+        return self.views.reshaped(value, own if self._is_leading(full) else (*self.leading, *own[-2:]))
+
+    def _is_leading(self, axes: Shape) -> bool:
+        """All the group's values have as many matrices, and only the first of the leading axes is dynamic."""
+        return len(axes) == len(self.leading) and axes[1:] == self.leading[1:]
+
+    def _heads(self) -> tuple[list[SSAValue], float]:
+        """q, k and v, and the factor that was taken off the first two."""
+        first, second, views, shapes = self.first, self.second, self.views, self.shapes
+        (q, q_factor), (k, k_factor), v = views.unscaled(first.a), views.unscaled(first.b), second.b
+        k = k if first.transpose_b else views.with_last_axes_swapped(k)
+        v = views.with_last_axes_swapped(v) if second.transpose_b else v
+        q, k, v = (
+            self._spread(q, first.a, first),
+            self._spread(k, first.b, first),
+            self._spread(v, second.b, second),
+        )
+        is_grouped = False
+        if self.leading and isinstance(self.leading[-1], int) and self.leading[-1] > 0:
+            keys, values = (views.unrepeated(x, len(self.leading) - 1) for x in (k, v))
+            if keys and values and shapes[keys][-3] == shapes[values][-3]:
+                k, v, is_grouped = keys, values, True
+        self.lone_axis_is_batch = len(self.leading) == 1 and not is_grouped
+        heads = [views.reshaped(x, self._lifted(shapes[x])) for x in (q, k, v)]
+        sizes = [shape_of(x.type)[3] for x in heads]
+        require(all(isinstance(size, int) for size in sizes), "a head size is dynamic")
+        require(
+            all(1 <= size <= MAX_HEAD_SIZE for size in sizes), f"a head size is not in 1..{MAX_HEAD_SIZE}"
+        )
+        require(all(isinstance(shape_of(x.type)[1], int) for x in heads), "the head count is dynamic")
+        if len(set(map(element_of, heads))) > 1:
+            heads = [
+                x if element_of(x) is F32 else self.rewrite.elementwise("cast", x, element=F32) for x in heads
+            ]
+        return heads, q_factor * k_factor
+
+    def _score(self, scores: SSAValue) -> Term:
+        @cache
+        def term(value: SSAValue, user: SwOp | None) -> Term:
+            op = value.owner
+            if op is self.first:
+                bias = self.first.bias and cast(term(self.first.bias, self.first), F32)
+                return cast(Term("add", (DOT, bias), F32) if bias else DOT, element_of(value))
+            if isinstance(op, ReshapeOp) and op in self.ops:
+                return term(op.source, None)
+            if (number := number_of(value)) is not None:
+                return Term("number", (), element_of(value), number)
+            is_inside = op in self.ops or (element_of(value) is BOOL and self._is_outer(value))
+            if isinstance(op, ElementwiseOp) and (
+                is_inside or (user not in self.ops and self._is_outer(value))
+            ):
+                operands = (term(x, None if x.owner in self.ops else op) for x in op.inputs)
+                return Term(op.kind, tuple(operands), element_of(value))
+            assert user
+            return Term("input", (), element_of(value), self._extra(value, user))
+
+        return term(scores, None)
+
+    def _is_outer(self, value: SSAValue) -> bool:
+        """Whether it is computed, for this use alone, from rows and columns. It then need not be stored."""
+
+        def is_line(value: SSAValue) -> bool:
+            return any(map(is_one, padded(shape_of(value.type), 2)[-2:]))
+
+        op = producer(value, ElementwiseOp)
+        if not op or is_line(value) or not value.has_one_use() or len(shape_of(value.type)) > 2:
+            return False
+        return all(is_line(x) or self._is_outer(x) for x in op.inputs)
+
+    def _extra(self, value: SSAValue, user: SwOp) -> SSAValue:
+        """A mask, or an operand of the mods, with axes that broadcast to [B, H, Lq, Lk]."""
+        if broadcast := producer(value, BroadcastOp):
+            value = broadcast.source
+        if not hasattr(value.type, "shape"):
+            return self.rewrite.elementwise("cast", value)
+        if len(shape_of(value.type)) <= 2:
+            return value
+        full = self.shapes[user.output][:-2]
+        *axes, rows, columns = padded(self.shapes[value], len(full) + 2)
+        if self._is_leading(full):
+            return self.views.reshaped(value, self._lifted((*axes, rows, columns)))
+        is_by_batch = len(self.leading) == 2 and math.prod(full[1:]) == self.leading[1]
+        if all(map(is_one, axes[1:] if is_by_batch else axes)):
+            return self.views.reshaped(value, (axes[0], 1, rows, columns))
+        value = self._spread(value, value, user)
+        return self.views.reshaped(value, self._lifted(self.shapes[value]))

@@ -131,8 +131,11 @@ class _Scoring:
         if "mask" in self.given and (mask := self._part("mask", where)).dtype == np.bool_:
             hidden = hidden | ~mask
         elif "mask" in self.given:
-            hidden, scores = hidden | (mask == -np.inf), scores + mask.astype(np.float64)
-        return normalized(np.where(hidden, -np.inf, scores))
+            scores = scores + mask.astype(np.float64)
+            if not self.op.spelled:
+                hidden = hidden | (mask == -np.inf)
+        weights = normalized(np.where(hidden, -np.inf, scores), self.op.spelled == "plain")
+        return np.where(np.isnan(weights), 0, weights) if self.op.spelled == "guarded" else weights
 
 
 def _attend(scoring: _Scoring, row: int, shape: Shape, q: Array, keys: Read, values: Read) -> Iterator[Block]:

@@ -23,17 +23,17 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def normalized(scores: Array) -> Array:
-    """Softmax along the last axis, with zeros for a row of -inf."""
+def normalized(scores: Array, plain: bool) -> Array:
+    """Softmax along the last axis. A row of -inf gives zeros or, if it is `plain`, NaN."""
     top = scores.max(axis=-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(top == -np.inf, 0, top))
     total = weights.sum(axis=-1, keepdims=True)
-    return weights / np.where(total == 0, 1, total)
+    return weights / (total if plain else np.where(total == 0, 1, total))
 
 
 def softmax(op: SoftmaxOp, shape: Shape, source: Array) -> Iterator[Block]:
     for rows in tiles(shape[:-1], shape[-1]):
-        weights = normalized(source[rows].astype(np.float64))
+        weights = normalized(source[rows].astype(np.float64), op.plain)
         yield Block(rows, weights, weights)
 
 

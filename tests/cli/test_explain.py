@@ -55,9 +55,11 @@ def test_a_group_is_one_decision_and_a_near_miss_says_why_it_is_not(explain, tmp
     file = EXAMPLES / "spelled_out_attention.mlir"
     (decision,) = explain(file, "--json", "--policy", "fused")
     assert (decision["op"], decision["fused"], decision["notes"]) == ("sw.attention", True, [])
-    scores = "tensor<1x12x512x512xf32>"
-    second_user = f"%again = sw.softmax %weights : ({scores}) -> {scores}\nfunc.return"
-    (tmp_path / "miss.mlir").write_text(file.read_text().replace("func.return", second_user))
+    scores, heads = "tensor<1x12x512x512xf32>", "tensor<1x12x512x64xf32>"
+    again = f"%more = sw.matmul %weights, %k : ({scores}, {heads}) -> {heads}\n"
+    both = f'%both = sw.elementwise %out, %more {{kind = "add"}} : ({heads}, {heads}) -> {heads}\n'
+    text = file.read_text().replace("func.return %out", f"{again}{both}func.return %both")
+    (tmp_path / "miss.mlir").write_text(text)
     assert "not fused as attention: the softmax has a second user" in explain(tmp_path / "miss.mlir")
 
 

@@ -6,13 +6,14 @@ heads lie side by side, once from end to end.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeAlias
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.kernels.attention.heads import Attention, Head, key_blocks
 from shapewise.lowering.kernels.attention.schedule import Schedule, head_schedule
-from shapewise.lowering.kernels.attention.scoring import HEADROOM, LOWEST, hide_outside, reciprocal
+from shapewise.lowering.kernels.attention.scoring import HEADROOM, LOWEST, hide_outside
 from shapewise.lowering.kernels.attention.survey import Span, Survey
 from shapewise.lowering.loops.buffers import scratch, temporary
 from shapewise.lowering.loops.builder import Builder
@@ -50,10 +51,10 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
     state_size = round_up(sizes.value_size, b.lanes) + 2 * b.lanes
     splits = schedule.splits_for(keys, b.min, b.max)
     work = keys // splits * schedule.tiles * height * (sizes.head_size + sizes.value_size)
-    partial = None
+    of_splits = None
     if b.range(splits).high > 1:
-        partial = temporary(b, (batches, schedule.splits, heads, rows, state_size)).permuted(0, 2, 3, 1, 4)
-        partial = partial.window((), (batches, heads, rows, splits, state_size))
+        of_splits = temporary(b, (batches, schedule.splits, heads, rows, state_size)).permuted(0, 2, 3, 1, 4)
+        of_splits = of_splits.window((), (batches, heads, rows, splits, state_size))
 
     grid = (batches, ceil_div(all_tiles, schedule.tiles), splits)
     with b.parallel("attention", grid, schedule.threads, work) as (batch, part, split):
@@ -80,7 +81,7 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
             return ahead
 
         first, end = _keys_of(b, tile_at(0), tile_at(count - 1))
-        if partial:
+        if of_splits:
             share = ceil_div(b.max(end - first, 0), splits)
             first, end = first + split * share, b.min(end, first + (split + 1) * share)
         for tile in tiles():
@@ -93,15 +94,15 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
                     tile.attend(span, share_of_next_block(i, stop))
         for tile in tiles():
             with b.loop(0, b.min(height, rows - tile.row)) as i:
-                if partial:
+                if of_splits:
                     stage_row(
-                        b, tile.states[i], state_size, partial[batch, tile.head.number, tile.row + i, split]
+                        b, tile.states[i], state_size, of_splits[batch, tile.head.number, tile.row + i, split]
                     )
                 else:
                     _finish(b, tile.head, tile.row + i, tile.states[i].with_unit_axis(0))
-    if partial:
+    if of_splits:
         with b.parallel("merge splits", (batches, heads, rows), 1, 1) as (batch, number, row):
-            _finish(b, Head(b, attention, schedule, batch, number), row, partial[batch, number, row])
+            _finish(b, Head(b, attention, schedule, batch, number), row, of_splits[batch, number, row])
 
 
 def _keys_of(b: Builder, first: "_Tile", last: "_Tile") -> tuple[Size, Size]:
@@ -121,12 +122,14 @@ def _finish(b: Builder, head: Head, row: Size, splits: View) -> None:
         factor = head.attention.scoring.weight(state.maximum.load(0), maximum.value)
         total.value = state.total.load(0).fma(factor, total.value)
         state.maximum.store(0, factor)
-    scale = reciprocal(total.value)
+    scale = head.attention.scoring.reciprocal(total.value, head.length)
     for at, count in vectors(b, head.attention.heads.value_size):
         mixed = Variable(b.splat(0))
         with b.loop(0, splits.shape[0]) as split:
             state = _State(b, splits[split])
             mixed.value = state.sums.load(at).fma(state.maximum.load(0), mixed.value)
+        if head.attention.scoring.spelled == "guarded":
+            mixed.value = head.guarded(mixed.value, total.value, partial(View.load, at=at, count=count))
         head.attention.out.store((*head.point(row), at), 3, count, mixed.value * scale)
 
 

@@ -11,7 +11,7 @@ from shapewise.dialects.plan import Plan
 from shapewise.lowering.kernels.attention.heads import Attention, Head, key_blocks
 from shapewise.lowering.kernels.attention.schedule import Schedule, queries_schedule
 from shapewise.lowering.kernels.attention.score_tile import ScoreTile
-from shapewise.lowering.kernels.attention.scoring import HEADROOM, LOWEST, reciprocal
+from shapewise.lowering.kernels.attention.scoring import HEADROOM, LOWEST
 from shapewise.lowering.kernels.attention.survey import Span, Survey
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
@@ -206,10 +206,16 @@ class _Task:
     def finish(self, tile: Size, row: Size) -> None:
         b, head, size = self.b, self.head, self.heads.value_size
         out, rows = head.attention.out, b.min(self.width, head.rows - row)
+        if self.scoring.spelled == "guarded":
+            with b.loop(0, rows, b.lanes) as lane:
+                total = self.totals[tile].load(lane)
+                with b.when((~total.equals(total)).any()), b.loop(0, size) as channel:
+                    sums = self.outputs[tile, channel]
+                    sums.store(lane, head.guarded(sums.load(lane), total, lambda value: value.splat(channel)))
 
         def transpose_into(lines: Rows, length: int) -> None:
             with b.loop(0, rows, b.lanes) as lane:
-                scale = reciprocal(self.totals[tile].load(lane))
+                scale = self.scoring.reciprocal(self.totals[tile].load(lane), head.length)
                 some = [lines(lane + i) for i in range(b.lanes)]
                 store_columns(
                     b, some, length, lambda at: self.outputs[tile, b.min(at, size - 1)].load(lane) * scale

@@ -1,6 +1,6 @@
 """The operands of fused attention, seen one head at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from shapewise.dialects.panels import ceil_div
@@ -9,6 +9,7 @@ from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.ports import Sink
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical, static
+from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
 
 
@@ -91,3 +92,12 @@ class Head:
 
     def value(self, key: Size) -> View:
         return self.attention.v[self._slot(key), self.kv_head, key]
+
+    def guarded(self, sums: Vec, total: Vec, load: Callable[[View], Vec]) -> Vec:
+        """A guard makes a row's weights zeros if they are NaN. Zero times a value may still be NaN."""
+        b, result, is_nan = self.b, Variable(sums), ~total.equals(total)
+        with b.when(is_nan.any()):
+            result.value = is_nan.where(0, sums)
+            with b.loop(0, self.length) as key:
+                result.value = is_nan.where(load(self.value(key)).fma(0, result.value), sums)
+        return result.value

@@ -65,6 +65,7 @@ def _scoring(values: Values, op: ScoringOp, causal: str, head_size: int, shape: 
         mask=given["mask"].broadcast(shape) if "mask" in given else None,
         score_mod=mod_of(values, op, F32, shape),
         mask_mod=mod_of(values, op, BOOL, shape),
+        spelled=op.spelled,
         in_base_two=not adds and max(abs(op.scale or 0), op.softcap or 0) < 1e30,
     )
 

@@ -40,6 +40,8 @@ class Scoring:
     """Broadcast to all the points."""
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
+    spelled: str = ""
+    """The op's attribute."""
     in_base_two: bool = False
     """Scores are scaled by log2(e) early, for free. What is added to them forbids it: it may overflow."""
 
@@ -55,6 +57,10 @@ class Scoring:
     @property
     def has_masks(self) -> bool:
         return bool(self.mask or self.mask_mod)
+
+    @property
+    def adds_mask(self) -> bool:
+        return bool(self.mask and self.mask.element.is_float)
 
     @property
     def _unit(self) -> float:
@@ -75,8 +81,8 @@ class Scoring:
         return self.cap(self.score_mod.at(point, KEY_AXIS, count, dots) if self.score_mod else dots)
 
     def under_mask(self, score: Vec, mask: Vec) -> Vec:
-        if self.mask and self.mask.element.is_float:
-            return mask.equals(HIDDEN).where(HIDDEN, score + mask)
+        if self.adds_mask:
+            return score + mask if self.spelled else mask.equals(HIDDEN).where(HIDDEN, score + mask)
         return only_where(~mask.equals(0), score)
 
     def masked(self, score: Vec, point: Sequence[Size], count: Size) -> Vec:
@@ -97,10 +103,11 @@ class Scoring:
     def end_key(self, b: Builder, position: Size, length: Size) -> Size:
         return length if self.after is None else b.clamp(position + self.after + 1, 0, length)
 
-
-def reciprocal(total: Vec) -> Vec:
-    """What normalises weights with this total; 0 for a row with no visible key."""
-    return total.equals(0).where(0, 1 / total)
+    def reciprocal(self, total: Vec, keys: Size) -> Vec:
+        """What normalises weights with this total. A row that sees no key is zeros, or NaN if it is plain."""
+        if self.spelled == "plain":
+            return (total.like(keys) > 0).where(1 / total, 0)
+        return (total > 0 if self.spelled == "guarded" else ~total.equals(0)).where(1 / total, 0)
 
 
 def only_where(is_shown: Vec, scores: Vec) -> Vec:

@@ -6,7 +6,7 @@ heads and batch rows that share them.
 
 from dataclasses import dataclass
 
-from shapewise.dialects.elements import I16
+from shapewise.dialects.elements import I16, I32
 from shapewise.dialects.panels import ceil_div
 from shapewise.lowering.kernels.attention.heads import Attention, Head
 from shapewise.lowering.kernels.attention.schedule import Schedule
@@ -14,12 +14,15 @@ from shapewise.lowering.kernels.attention.scoring import HIDDEN, hide_outside
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, Truth, identical
+from shapewise.lowering.loops.staging import Rows, vectors
 from shapewise.lowering.loops.vectors import Variable
 from shapewise.lowering.loops.views import View
 
 _FIRST, _END, _UNMASKED = range(3)
 """What is noted of a tile's block: where its visible keys start and end, and how many need no masking."""
 _WORK_PER_SCORE = 8
+_TAME = 1e36
+"""If the squares in each lane of q and k sum to less, no score overflows."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,44 @@ class Survey:
             end_row = b.min(first_row + schedule.tile_rows, rows) if self.rows_differ else rows
             with b.loop(0, ceil_div(keys, schedule.block)) as block:
                 self._note(head, first_row, end_row, block * schedule.block, self.notes[(*point, block)])
+        if self.scoring.spelled:
+            self.is_tame = temporary(b, (batch, heads), I16)
+            work = keys * (attention.heads.head_size + attention.heads.value_size) * b.lanes
+            with b.parallel("survey heads", (batch, heads), schedule.threads, work) as point:
+                self._note_tameness(Head(b, attention, schedule, *point), grid[2])
+
+    def _notes_of(self, head: Head, tile: Size) -> View:
+        point = head.batch, head.number, tile
+        return self.notes[[at if varies else 0 for at, varies in zip(point, self.varies)]]
+
+    def _note_tameness(self, head: Head, tiles: Size) -> None:
+        """Spelled out, a hidden key still spreads NaN: by zero times its value, or by -inf plus its score.
+
+        So keys are skipped only in a head that is tame: small enough to give neither.
+        """
+        b, scoring, block = self.b, self.scoring, self.schedule.block
+        skips, squares = Variable(b.splat(0, I32)), Variable(b.splat(0))
+        with b.loop(0, tiles) as tile, b.loop(0, ceil_div(head.length, block)) as number:
+            first, end = map(self._notes_of(head, tile)[number].load_index, (_FIRST, _END))
+            skips.value += b.select(end - first < b.min(block, head.length - number * block), 1, 0)
+
+        def add_squares(row_at: Rows, rows: Size) -> None:
+            with b.loop(0, rows) as row:
+                line, of_row = row_at(row), Variable(b.splat(0))
+                for at, count in vectors(b, line.shape[0]):
+                    part = line.load(at, count)
+                    of_row.value = part.fma(part, of_row.value)
+                squares.value += of_row.value
+
+        with b.when((skips.value > 0).any()):
+            add_squares(head.value, head.length)
+            if scoring.adds_mask:
+                add_squares(head.key, head.length)
+                add_squares(head.query, head.rows)
+        scale = scoring.dot_scale(b)
+        is_wild = (~(squares.value * (scale * scale + 1) < _TAME)).any()
+        may_be_anything = scoring.adds_mask and scoring.score_mod
+        self.is_tame[head.batch].store_index(head.number, 0 if may_be_anything else b.select(is_wild, 0, 1))
 
     def _note(self, head: Head, first_row: Size, end_row: Size, start: Size, note: View) -> None:
         b, block = self.b, self.schedule.block
@@ -104,9 +145,11 @@ class Survey:
                 b.min(end, head.end_key(row + schedule.tile_rows - 1)),
             )
         if self.scoring.has_masks:
-            point = (head.batch, head.number, row // schedule.tile_rows)
-            note = self.notes[[at if varies else 0 for at, varies in zip(point, self.varies)]][block]
+            note = self._notes_of(head, row // schedule.tile_rows)[block]
             first, last, unmasked = map(note.load_index, (_FIRST, _END, _UNMASKED))
+            if self.scoring.spelled:
+                is_tame = self.is_tame[head.batch].load_index(head.number) > 0
+                first, last = b.select(is_tame, first, 0), b.select(is_tame, last, schedule.block)
             start, end = (
                 b.max(start, block * schedule.block + first),
                 b.min(end, block * schedule.block + last),

@@ -138,7 +138,7 @@ class RowBody(Body):
             return weights
 
         total = self._fold(op.source, row, b.splat(0), operator.add, weigh)
-        scale = total.equals(0).where(0, 1 / total)
+        scale = 1 / total if op.plain else total.equals(0).where(0, 1 / total)
 
         def weight(lanes: Lanes, known: Known) -> Vec:
             return (

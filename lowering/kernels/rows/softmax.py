@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from shapewise.dialects.elements import F32
-from shapewise.lowering.kernels.attention.scoring import LOWEST, Scoring, hide_outside, reciprocal
+from shapewise.lowering.kernels.attention.scoring import LOWEST, Scoring, hide_outside
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical
 from shapewise.lowering.loops.lanes import across_lanes
@@ -60,8 +60,9 @@ def _softmax_row(
             if keeps_weights:
                 out.store(start + at, weights, count)
         total.value += part.value
-    scale = reciprocal(across_lanes(total.value, Vec.__add__))
+    scale = scoring.reciprocal(across_lanes(total.value, Vec.__add__), size)
 
     for at, count in b.tiles(size, b.lanes):
         weights = out.load(at, count) if keeps_weights else scoring.weight(score(at, count), maximum)
-        out.store(at, weights * scale, count)
+        weights = weights * scale
+        out.store(at, (scale > 0).where(weights, 0) if scoring.spelled == "guarded" else weights, count)
