@@ -1,4 +1,4 @@
-"""Attention as people spell it. Each function takes NumPy or torch as `xp`, then q, k, v, a bias and a mask."""
+"""Attention as people spell it. Each function takes NumPy or torch, then q, k, v, a bias and a mask."""
 
 import numpy as np
 
@@ -132,7 +132,7 @@ def arguments(queries=5, keys=7, dtype=np.float32):
 
 
 def hostile_arguments(queries=5, keys=7):
-    """The last two thirds of the keys are hidden, and each head has its own trouble there. Row 1 sees nothing."""
+    """Two thirds of the keys are hidden, and each head has its own trouble there. Row 1 sees nothing."""
     q, k, v, bias, shown = arguments(queries, keys)
     bias[..., keys // 3 :], shown[:, keys // 3 :] = -np.inf, False
     bias[:, :, 1], shown[1] = -np.inf, False
