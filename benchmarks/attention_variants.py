@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 from typing import Any
 
 import numpy as np
 from engines import Variants
-from race import interleaved, race, workers
+from race import race, workers
 
 import shapewise as sw
+from shapewise.lab.timing import compare
 from shapewise.machine.host import available_cores
 
 HEADS, LENGTH, HEAD_SIZE, DOCUMENTS, WINDOW = 8, 2048, 64, 16, 256
@@ -75,8 +75,8 @@ def flex(work: Variant, threads: int) -> Variants:
 
 def ratios(*calls: Callable[[], Any]) -> list[float]:
     """The time of each later call over that of the first."""
-    first, *others = interleaved(calls, rounds=5, seconds=0.03)
-    return [median(np.divide(times, first)) for times in others]
+    _, *later = compare(dict(enumerate(calls)), 0.15 * len(calls)).values()
+    return [1 / timing.speedup.value for timing in later]
 
 
 def skipping(threads: int) -> Iterator[tuple[str, bool]]:

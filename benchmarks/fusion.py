@@ -8,14 +8,14 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 import numpy as np
 from engines import Variants
-from race import interleaved, race, workers
+from race import race, workers
 
 import shapewise as sw
+from shapewise.lab.timing import compare
 from shapewise.machine.host import available_cores
 
 WIDTH, HEAD = 4096, 128
@@ -114,15 +114,15 @@ def overheads(threads: int) -> bool:
     weights, bias = sw.pack_weights(rng.standard_normal((1024, 1024), np.float32) / 32), x[0].copy()
     plain = sw.jit(lambda x: sw.qmatmul(x, weights), threads=threads)
     whole = sw.jit(lambda x, residual: residual + sw.gelu(sw.qmatmul(x, weights) + bias), threads=threads)
-    alone, fused = interleaved([lambda: plain(x), lambda: whole(x, residual)], 31, 0.03)
+    timings = compare({"fused": lambda: whole(x, residual), "alone": lambda: plain(x)}, 2)
     tiny, a, b = sw.jit(lambda a, b: np.tanh(a * b + 1)), x[:2, :4].copy(), x[0, :4].copy()
-    (calls,) = interleaved([lambda: tiny(a, b)], 9, 0.03)
+    timings |= compare({"tiny": lambda: tiny(a, b)}, 0.3)
     findings = {
         "A bias, GELU and residual, over a 256 x 1024 x 1024 product": (
-            median(np.divide(fused, alone)),
+            timings["alone"].speedup.value,
             1.05,
         ),
-        "A traced call on tiny arrays, us": (median(calls) * 1e6, 10),
+        "A traced call on tiny arrays, us": (timings["tiny"].seconds * 1e6, 10),
     }
     print("| What | Measured | At most |\n|---|--:|--:|")
     for what, (value, limit) in findings.items():

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import engines
 import numpy as np
 from fresh import first_call, in_fresh_process
-from race import interleaved
 from workloads import Attention, QMatmul
 
 import shapewise as sw
 from shapewise.dialects.panels import round_up
+from shapewise.lab.timing import compare
 
 
 class Finding(NamedTuple):
@@ -33,9 +33,9 @@ class Finding(NamedTuple):
         return self.value <= self.limit if self.is_ceiling else self.value >= self.limit
 
 
-def _ratio(first: Callable[[], Any], second: Callable[[], Any], rounds: int = 9) -> float:
+def _ratio(first: Callable[[], Any], second: Callable[[], Any], count: int = 9) -> float:
     """The first's time over the second's, round by round, so that drift cancels."""
-    return median(a / b for a, b in zip(*interleaved([first, second], rounds, 0.004)))
+    return compare({1: first, 2: second}, 0.008 * count)[2].speedup.value
 
 
 def head_sizes(threads: int) -> Iterator[Finding]:
@@ -59,7 +59,7 @@ def row_counts(threads: int) -> Iterator[Finding]:
         x, *weights = QMatmul(64, 2048, 2048, bits, group).inputs()
         packed = sw.pack_weights(*weights, bits=bits, group_size=group)
         calls = [partial(sw.qmatmul, x[:m], packed, activations=activations) for m in range(1, 65)]
-        times = [median(samples) for samples in interleaved(calls, 7, 0.002)]
+        times = [timing.seconds for timing in compare(dict(enumerate(calls)), 1).values()]
         rivals = {m: min(range(m + 1, 64), key=times.__getitem__) for m in range(63)}
         suspects = sorted(rivals, key=lambda m: times[rivals[m]] / times[m])[:8]
         ratio, m = max((_ratio(calls[m], calls[rivals[m]], 31), m) for m in suspects)
@@ -93,8 +93,8 @@ def overheads(threads: int) -> Iterator[Finding]:
         "qmatmul": partial(sw.qmatmul, x, packed),
         "grouped_matmul": partial(sw.grouped_matmul, x, experts, np.arange(2)),
     }
-    for name, times in zip(calls, interleaved(list(calls.values()), 101, 0.02)):
-        yield Finding(f"microseconds of a tiny {name} call", median(times) * 1e6, 10)
+    for name, timing in compare(calls, 2 * len(calls)).items():
+        yield Finding(f"microseconds of a tiny {name} call", timing.seconds * 1e6, 10)
 
     def run(cache: str) -> float:
         command = [sys.executable, "-m", "shapewise", "run", str(engines.EXAMPLES / "tiny_mha.mlir")]

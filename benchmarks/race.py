@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from statistics import median
@@ -37,9 +37,10 @@ def burst(call: Callable[[], Any], seconds: float = BURST_SECONDS) -> float:
     return median(times)
 
 
-def interleaved(calls: Sequence[Callable[[], Any]], rounds: int, seconds: float) -> list[list[float]]:
-    """For each call, its time in each round."""
-    return [list(times) for times in zip(*([burst(call, seconds) for call in calls] for _ in range(rounds)))]
+def flat(result: Any) -> Any:
+    """One result or several, as one vector."""
+    results = result if isinstance(result, tuple | list) else [result]
+    return np.concatenate([np.asarray(each, np.float64).ravel() for each in results])
 
 
 def _serve(label: str, engine: Engine, threads: int, pipe: Connection) -> None:
@@ -53,7 +54,7 @@ def _serve(label: str, engine: Engine, threads: int, pipe: Connection) -> None:
         calls, notes = {}, []
         try:
             for name, call in engine(work, threads):
-                result = np.asarray(call(), np.float64).reshape(answer.shape)
+                result = flat(call()).reshape(answer.shape)
                 error = np.linalg.norm(result - answer) / np.linalg.norm(answer)
                 if error <= work.tolerance:
                     calls[name] = call

@@ -23,6 +23,7 @@ from shapewise.dialects.errors import ShapewiseError, blaming, unknown_name
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QuantizedOp
 from shapewise.dialects.signature import CONSTANT, Argument, annotate_argument, arguments_of, entry_function
 from shapewise.dialects.sizes import UNKNOWN, shape_of
+from shapewise.dialects.symbols import Guards
 from shapewise.lab.samples import NamedShapes, make_inputs
 from shapewise.lab.terminal import status
 from shapewise.machine.memory import require_memory
@@ -57,6 +58,8 @@ class Subject:
     """What `-p` lists."""
     text: tuple[str, str] | None = None
     """The IR, with the name of its file, if that is what the subject is."""
+    guards: Guards = field(default_factory=Guards)
+    """The sizes that a traced program is right for."""
     axes: Mapping[str, str] = field(default_factory=dict)
     """Its place in a grid."""
     model_bytes: float = 0
@@ -198,7 +201,8 @@ def _of_trace(
         if argument.name in traced.constants or isinstance(given[argument.name], PanelArray):
             annotate_argument(function, index, CONSTANT, True)
     shapes = {label: x.shape for label, x in arrays.items() if any(x is other for other in stand_ins)}
-    return Subject(name, module, {label: x for label, x in given.items() if label not in shapes}, shapes)
+    real = {label: x for label, x in given.items() if label not in shapes}
+    return Subject(name, module, real, shapes, guards=traced.guards)
 
 
 def _stand_in(name: str, shape: Sequence[int], dtype: Any, value: int = 1) -> Array:
@@ -260,7 +264,7 @@ def _traced(jitted: Any, args: Any, kwargs: Any) -> tuple[Traced, dict[str, Arra
     trace, given = jitted._trace(args, kwargs)
     dispatcher = trace.dispatcher
     constants = {argument.name: array for argument, array in dispatcher._constants._held}
-    return Traced(dispatcher.variants.module, constants, {}), {
+    return Traced(dispatcher.variants.module, constants, {}, trace.guards), {
         a.name: x for a, x in zip(dispatcher.arguments, given)
     }
 

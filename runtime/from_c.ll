@@ -1,4 +1,4 @@
-; The way in from C, for an exported program. execution/export/entry.py fills in each $$name.
+; The way in from C, for an exported program. runtime/export/entry.py fills in each $$name.
 
 ; The last call's arena, since fresh pages cost more than small kernels. Its size is in its word 7.
 @kept_arena = internal global ptr null

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
@@ -24,13 +24,16 @@ def layer_ir(source: str | os.PathLike[str], weights: str | None, sizes: Mapping
         raise ShapewiseError(f"tokens must be from 1 to the context, {context}, not {tokens}")
     model = load(source, weights)
     model.context = context
-    return {name: _layer(model.phase(name, prompt_tokens=1, chunk=tokens)) for name in ("prefill", "decode")}
+    return {
+        name: _layer(model.phase(name, prompt_tokens=1, chunk=tokens), model.nbytes)
+        for name in ("prefill", "decode")
+    }
 
 
-def _layer(phase: Phase) -> str:
+def _layer(phase: Phase, model_bytes: int) -> str:
     """A step's program starts with the function of its first layer."""
     layer = read_module(phase.function.ir(*phase.arguments)).body.block.first_op
     assert isinstance(layer, FuncOp)
     layer.detach()
     layer.sym_name = StringAttr("main")
-    return located_text(ModuleOp([layer]))
+    return located_text(ModuleOp([layer], {"sw.model_bytes": IntegerAttr(model_bytes, 64)}))

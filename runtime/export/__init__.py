@@ -9,6 +9,7 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument, arguments_of
 from shapewise.dialects.sizes import UNKNOWN, Shape, shape_of
+from shapewise.dialects.symbols import Guards
 from shapewise.lowering.llvm.module import emit_module
 from shapewise.machine.memory import require_memory
 from shapewise.machine.target import find_target
@@ -29,11 +30,12 @@ def export(
     name: str,
     constants: Mapping[str, Array],
     shapes: Sequence[Shape],
+    guards: Guards,
     policy: PolicySpec = None,
     threads: int | None = None,
     target: str = "host",
 ) -> tuple[bytes, str]:
-    """The object code and the header. `shapes` are the arguments' sizes to plan for; any others run too."""
+    """The object code and the header. It is planned for `shapes`, and runs at any that pass the `guards`."""
     variants, machine = Variants(module, "native", target), find_target(target)
     bound = {i: admit(a, constants[a.name]) for i, a in enumerate(variants.arguments) if a.name in constants}
     for index, argument in enumerate(variants.arguments):
@@ -49,7 +51,7 @@ def export(
 
     text, manifest = emit_module(function, machine, "internal")
     result_shapes = [shape_of(result) for result in function.function_type.outputs]
-    interface = Interface(name, machine, arguments, stored, result_shapes, manifest)
+    interface = Interface(name, machine, arguments, stored, result_shapes, manifest, guards)
     return jit.object_code(entry_text(interface, text), machine), header_text(interface)
 
 

@@ -1,12 +1,15 @@
 """The functions that C calls. They do for `measure` and `run` what runtime/native.py does in the JIT."""
 
 import hashlib
+import operator
 import re
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from string import Template
 
 from shapewise.dialects.sizes import UNKNOWN
+from shapewise.dialects.symbols import Guards, value_of
 from shapewise.lowering.llvm import memory
 from shapewise.lowering.llvm.manifest import ALIGNMENT, ARENA_BYTES, THREAD_LIMIT, TIMES
 from shapewise.lowering.llvm.shared import byte_array
@@ -15,7 +18,7 @@ from shapewise.runtime import pool
 from shapewise.runtime.export.interface import CODES, Interface, dynamic_axes
 from shapewise.runtime.native import KEPT_ARENA_BYTES
 
-_NEGATIVE, _OUT_OF_MEMORY = map(list(CODES).index, ("NEGATIVE", "OUT_OF_MEMORY"))
+_NUMBERS = {code: number for number, code in enumerate(CODES)}
 
 
 def entry_text(interface: Interface, program: str) -> str:
@@ -28,7 +31,7 @@ def entry_text(interface: Interface, program: str) -> str:
         alignment=ALIGNMENT,
         kept_bytes=KEPT_ARENA_BYTES,
         ARENA_BYTES=ARENA_BYTES,
-        OUT_OF_MEMORY=_OUT_OF_MEMORY,
+        OUT_OF_MEMORY=_NUMBERS["OUT_OF_MEMORY"],
         last_own_code=len(CODES) - 1,
     )
     parts = [program, pool.pool_text(interface.target, "weak hidden", prefix), from_c, _main(interface)]
@@ -40,6 +43,32 @@ def entry_text(interface: Interface, program: str) -> str:
         for index, array in interface.bound.items()
     ]
     return "\n".join([text, *data])
+
+
+@dataclass(frozen=True)
+class _Integer:
+    """An i64 with the arithmetic that `value_of` needs."""
+
+    w: Writer
+    value: Value
+
+    def _operand(self, other: "_Integer | int") -> Value:
+        return constant("i64", other) if isinstance(other, int) else other.value
+
+    def __add__(self, other: "_Integer | int") -> "_Integer":
+        return _Integer(self.w, self.w.binary("add", self.value, self._operand(other)))
+
+    def __mul__(self, other: "_Integer | int") -> "_Integer":
+        return _Integer(self.w, self.w.binary("mul", self.value, self._operand(other)))
+
+    def __floordiv__(self, other: "_Integer | int") -> "_Integer":
+        w, divisor = self.w, self._operand(other)
+        with w.unless(w.compare("icmp sgt", divisor, 0)):
+            w.do(f"ret i32 {_NUMBERS['OTHER_SIZES']}")
+        borrow = w.binary("ashr", w.binary("srem", self.value, divisor), 63)
+        return _Integer(w, w.binary("add", w.binary("sdiv", self.value, divisor), borrow))
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
 class _Entry(Writer):
@@ -57,6 +86,7 @@ class _Entry(Writer):
             shapes[index] = [next(given) if n is UNKNOWN else constant("i64", n) for n in parameter.shape]
             for size in self.sizes[index]:
                 self.refuse_negative(size)
+        self.check_guards(interface.guards, shapes)
         for argument, is_stride, axis, slot in interface.manifest.extents:
             factors = shapes[argument][axis + 1 :] if is_stride else [shapes[argument][axis]]
             self.put(
@@ -64,9 +94,23 @@ class _Entry(Writer):
             )
         self.put(self.frame, TIMES, constant("i64", 0))
 
+    def require(self, condition: Value, code: str) -> None:
+        with self.unless(condition):
+            self.do(f"ret i32 {_NUMBERS[code]}")
+
     def refuse_negative(self, number: Value) -> None:
-        with self.unless(self.compare("icmp sge", number, 0)):
-            self.do(f"ret i32 {_NEGATIVE}")
+        self.require(self.compare("icmp sge", number, 0), "NEGATIVE")
+
+    def check_guards(self, guards: Guards, shapes: dict[int, list[Value]]) -> None:
+        """What a front end assumed of the sizes. In Python, other sizes would get another trace."""
+        sizes: dict[str, _Integer] = {}
+        for argument, axis, name in guards.axes:
+            first = sizes.setdefault(name, _Integer(self, shapes[argument][axis]))
+            self.require(self.compare("icmp eq", first.value, shapes[argument][axis]), "OTHER_SIZES")
+        for (size, test), answer in guards.answers.items():
+            holds, fails = ("eq", "ne") if test is operator.eq else ("sge", "slt")
+            condition = self.compare(f"icmp {holds if answer else fails}", value_of(size, sizes).value, 0)
+            self.require(condition, "OTHER_SIZES")
 
     def word(self, array: Value, index: int) -> Value:
         return memory.element_at(self, "i64", array, constant("i64", index))

@@ -10,6 +10,7 @@ from shapewise.dialects.elements import ELEMENTS, Array, Element
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN, Shape
+from shapewise.dialects.symbols import Guards
 from shapewise.lowering.llvm.manifest import Manifest
 from shapewise.machine.host import is_posix
 from shapewise.machine.target import Target
@@ -18,6 +19,7 @@ CODES = {
     "OK": "success",
     "NEGATIVE": "a size or the number of threads is negative",
     "OUT_OF_MEMORY": "out of memory",
+    "OTHER_SIZES": "the source takes another course at these sizes than at those that it was exported with",
 }
 """The return codes from 0 up. Those of the program's own checks follow."""
 
@@ -58,6 +60,7 @@ class Interface:
     """By argument, as the code reads them."""
     result_shapes: Sequence[Shape]
     manifest: Manifest
+    guards: Guards
 
     def inputs(self) -> dict[int, Parameter]:
         return {

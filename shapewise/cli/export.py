@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     compiled = Compiled(subject, args.policy, args.threads, args.target)
     shapes = [layout.shape for layout in compiled.layouts]
     code, header = export(
-        compiled.module, args.name, bound, shapes, compiled.policy, args.threads, args.target
+        compiled.module, args.name, bound, shapes, subject.guards, compiled.policy, args.threads, args.target
     )
     args.output.mkdir(parents=True, exist_ok=True)
     paths = args.output / f"{args.name}.o", args.output / f"{args.name}.h"

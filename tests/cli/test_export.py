@@ -1,6 +1,7 @@
 """Exports, linked into C programs and run: natively, and for AArch64 under qemu-user."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -217,3 +218,56 @@ def test_arguments_that_cannot_be_exported_are_refused(text, arrays, message):
     np.savez("weights.npz", **arrays)
     status, _, err = try_export(text, "model", *["--inputs=weights.npz"] * bool(arrays))
     assert status == 1 and message in err, err
+
+
+TRACED = """
+import numpy as np
+import shapewise as sw
+
+rng = np.random.default_rng(0)
+packed = sw.pack_weights(rng.standard_normal((24, 64), np.float32), quantize="int4")
+plain, gain = rng.standard_normal((24, 8), np.float32), rng.standard_normal(64, np.float32)
+
+
+@sw.jit(dynamic={"x": [0]})
+def layer(x):
+    y = np.tanh(sw.qmatmul(sw.rms_norm(x, gain), packed)) @ plain
+    return y if x.shape[0] % 4 == 1 and x.shape[0] < 20 else -y
+"""
+
+
+def test_a_traced_function_runs_from_c_with_its_weights_at_the_sizes_that_it_was_traced_for(tmp_path):
+    (tmp_path / "f.py").write_text(TRACED)
+    assert shapewise("export", "f.py:layer", "--shape", "x=5x64", "-o", ".", "--name", "layer").status == 0
+    (x := values((21, 64))).tofile("x")
+    body = """
+        float *x = load("x"), y[21 * 8];
+        assert(layer(x, 6, y, 0) == layer_OTHER_SIZES && layer(x, 21, y, 0) == layer_OTHER_SIZES);
+        assert(!layer(x, 9, y, 0));
+        fwrite(y, 4, 9 * 8, stdout);"""
+    expected = runpy.run_path("f.py")["layer"](x[:9])
+    assert np.allclose(np.frombuffer(run_main(body, ["layer"]), "f4"), expected.ravel(), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_onnx_encoder_runs_from_c_with_its_weights():
+    runtime = pytest.importorskip("onnxruntime")
+    path = pytest.importorskip("huggingface_hub").hf_hub_download(
+        "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    )
+    assert shapewise("export", path, "--shape", "input_ids=1x16", "-o", ".", "--name", "encode").status == 0
+    ids = np.array([[101, 7592, 1010, 2088, 999, 102, 0], [101, 2023, 2003, 1037, 3231, 1012, 102]])
+    inputs = {"input_ids": ids, "attention_mask": np.int64(ids > 0), "token_type_ids": 0 * ids}
+    np.stack(list(inputs.values())).tofile("inputs")
+    body = """
+        int64_t *in = load("inputs");
+        static float out[2 * 7 * 384];
+        assert(!encode(in, 2, 7, in + 14, 2, 7, in + 28, 2, 7, out, 0));
+        fwrite(out, 1, sizeof out, stdout);"""
+    (expected,) = runtime.InferenceSession(path).run(None, inputs)
+    assert np.allclose(np.frombuffer(run_main(body, ["encode"]), "f4"), expected.ravel(), atol=1e-3)
+
+
+def test_a_language_model_is_refused():
+    status, _, err = shapewise("export", "model.gguf", "-o", ".", "--name", "model")
+    assert status == 2 and "cannot be exported" in err
