@@ -32,6 +32,8 @@ TRANSPOSED = "sw.transposed"
 """The argument is packed as [N, K], and its array arrives as [K, N]."""
 DECLARED = "sw.type"
 """At the loop level, the type that the argument had among tensors."""
+MODEL_BYTES = "sw.model_bytes"
+"""On a module that is one layer of a model: the size of all that model's weights."""
 LOOPS = "sw.loops"
 """Marks a function that is lowered."""
 

@@ -21,7 +21,14 @@ from shapewise.dialects.calls import flattened
 from shapewise.dialects.elements import F32, Array
 from shapewise.dialects.errors import ShapewiseError, blaming, unknown_name
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QuantizedOp
-from shapewise.dialects.signature import CONSTANT, Argument, annotate_argument, arguments_of, entry_function
+from shapewise.dialects.signature import (
+    CONSTANT,
+    MODEL_BYTES,
+    Argument,
+    annotate_argument,
+    arguments_of,
+    entry_function,
+)
 from shapewise.dialects.sizes import UNKNOWN, shape_of
 from shapewise.dialects.symbols import Guards
 from shapewise.lab.samples import NamedShapes, make_inputs
@@ -187,7 +194,7 @@ def _of_ir(
     arguments = {argument.name: argument for argument in arguments_of(entry_function(module))}
     arrays = {**(load_arrays(beside) if beside else {}), **given}
     typed = {n: converted(x, arguments[n]) if n in arguments else np.asarray(x) for n, x in arrays.items()}
-    whole = module.attributes.get("sw.model_bytes")
+    whole = module.attributes.get(MODEL_BYTES)
     model_bytes = whole.value.data if isinstance(whole, IntegerAttr) else 0
     return Subject(name, module, typed, shapes, text=text, model_bytes=model_bytes)
 

@@ -56,7 +56,7 @@ def verify_program(module: ModuleOp) -> None:
     if TARGET_ATTRIBUTE in module.attributes:
         target_of(module)
     with _blaming(module):
-        _check_attribute_names(module.attributes, (TARGET_ATTRIBUTE, HOST_ATTRIBUTE))
+        _check_attribute_names(module.attributes, (TARGET_ATTRIBUTE, HOST_ATTRIBUTE, signature.MODEL_BYTES))
     for op in module.ops:
         if not isinstance(op, FuncOp):
             raise error_at(op, "only functions may stand at the top level; put the op in a func.func")

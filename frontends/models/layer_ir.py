@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.signature import MODEL_BYTES
 from shapewise.mlir import read_module
 from shapewise.models.model import CHUNKS, Phase, load
 from shapewise.runtime.calls.recording import located_text
@@ -36,4 +37,4 @@ def _layer(phase: Phase, model_bytes: int) -> str:
     assert isinstance(layer, FuncOp)
     layer.detach()
     layer.sym_name = StringAttr("main")
-    return located_text(ModuleOp([layer], {"sw.model_bytes": IntegerAttr(model_bytes, 64)}))
+    return located_text(ModuleOp([layer], {MODEL_BYTES: IntegerAttr(model_bytes, 64)}))
