@@ -1,4 +1,4 @@
-"""The model. Llama, Mistral, Qwen2 and Qwen3 differ only in which weights and windows they have."""
+"""The model. The families differ only in their config, and in which weights they have."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,70 +6,120 @@ from typing import Any
 import numpy as np
 
 import shapewise as sw
-from shapewise.models.checkpoint import Config
-from shapewise.models.weights import Layer, Linear, Weights
+from shapewise.models.checkpoint import Config, Rope, Router
+from shapewise.models.weights import Layer, Linear, ModelWeights
 
-Traced = Any
-"""A NumPy array, or what stands for one under `sw.jit`."""
+Values = Any
+"""NumPy arrays, or what stands for them under `sw.jit`."""
 
 
-def rotate(x: Traced, cos: Traced, sin: Traced) -> Traced:
-    half = x.shape[-1] // 2
-    a, b = x[..., :half], x[..., half:]
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+def scaled(x: Values, factor: float) -> Values:
+    return x if factor == 1 else x * factor
+
+
+def cos_and_sin(rope: Rope, positions: Values) -> Values:
+    angles = positions.astype(np.float32)[:, None, :, None] * rope.frequencies
+    return scaled(np.cos(angles), rope.scale), scaled(np.sin(angles), rope.scale)
+
+
+def rotate(x: Values, cos: Values, sin: Values) -> Values:
+    half = cos.shape[-1]
+    a, b = x[..., :half], x[..., half : 2 * half]
+    unturned = [x[..., 2 * half :]] if 2 * half < x.shape[-1] else []
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, *unturned], axis=-1)
 
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
     config: Config
-    weights: Weights
+    weights: ModelWeights
     activations: str
 
-    def linear(self, x: Traced, w: Linear) -> Traced:
+    def norm(self, x: Values, gain: Values) -> Values:
+        return x if gain is None else sw.rms_norm(x, gain, self.config.eps)
+
+    def linear(self, x: Values, w: Linear) -> Values:
         return sw.qmatmul(x, w.weights, w.bias, activations=self.activations)
 
-    def heads(self, x: Traced, w: Linear, batch: int, gain: Traced = None) -> Traced:
+    def heads(self, x: Values, w: Linear, gain: Values, batch: int) -> Values:
         """[batch, heads, tokens, head size]"""
-        y = self.linear(x, w).reshape(batch, x.shape[0] // batch, -1, self.config.head_size)
-        y = y.transpose(0, 2, 1, 3)
-        return y if gain is None else sw.rms_norm(y, gain, self.config.eps)
+        config, y = self.config, self.linear(x, w)
+        if config.qk_norm == "all heads":
+            y = self.norm(y, gain)
+        if config.qkv_clip:
+            y = np.clip(y, -config.qkv_clip, config.qkv_clip)
+        y = y.reshape(batch, x.shape[0] // batch, -1, config.head_size).transpose(0, 2, 1, 3)
+        return self.norm(y, gain) if config.qk_norm == "each head" else y
 
-    def layer(self, x, w: Layer, cos, sin, cache, offsets, beams, window):  # type: ignore[no-untyped-def]
-        h, batch = sw.rms_norm(x, w.attention_gain, self.config.eps), offsets.shape[0]
-        q = rotate(self.heads(h, w.q, batch, w.q_gain), cos, sin)
-        k = rotate(self.heads(h, w.k, batch, w.k_gain), cos, sin)
-        seen = (window - 1, 0) if window else None
-        keys, values = cache
-        mixed = sw.cached_attention(
-            q, k, self.heads(h, w.v, batch), keys, values, offsets, beams=beams, window=seen
-        )
-        x = x + self.linear(mixed.transpose(0, 2, 1, 3).reshape(x.shape[0], -1), w.out)
+    def attention(self, x: Values, w: Layer, turn: Values, cache: Values, window: int | None) -> Values:
+        keys, values, offsets, beams = cache
+        q = self.heads(x, w.q, w.q_gain, len(offsets))
+        k = self.heads(x, w.k, w.k_gain, len(offsets))
+        v = self.heads(x, w.v, None, len(offsets))
+        if turn:
+            q, k = rotate(q, *turn), rotate(k, *turn)
+        seen, scale = (window - 1, 0) if window else None, self.config.attention_scale
+        mixed = sw.cached_attention(q, k, v, keys, values, offsets, beams=beams, window=seen, scale=scale)
+        return self.linear(mixed.transpose(0, 2, 1, 3).reshape(x.shape[0], -1), w.out)
 
-        h = sw.rms_norm(x, w.mlp_gain, self.config.eps)
-        return x + self.linear(sw.silu(self.linear(h, w.gate)) * self.linear(h, w.up), w.down)
+    def gated(self, gate: Values, up: Values) -> Values:
+        is_gelu = self.config.activation == "gelu_pytorch_tanh"
+        return (sw.gelu(gate, approximate=True) if is_gelu else sw.silu(gate)) * up
 
-    def hidden(self, ids: Traced, caches: Traced, offsets: Traced, beams: Traced = None) -> Traced:
+    def mlp(self, x: Values, w: Layer) -> Values:
+        return self.linear(self.gated(self.linear(x, w.gate), self.linear(x, w.up)), w.down)
+
+    def experts(self, x: Values, w: Layer, router: Router) -> Values:
+        """Each token is a row for each of the experts that it chooses."""
+        assert w.router
+        scores = sw.qmatmul(x, w.router.weights, w.router.bias)
+        if router.normalizes:
+            best, ids = sw.top_k(scores, router.chosen)
+            shares = sw.softmax(best)
+        else:
+            shares, ids = sw.top_k(sw.softmax(scores), router.chosen)
+
+        def product(rows: Values, matrices: Linear) -> Values:
+            return sw.grouped_matmul(rows, matrices.weights, ids.ravel(), activations=self.activations)
+
+        rows = np.repeat(x, router.chosen, axis=0)
+        y = product(self.gated(product(rows, w.gate), product(rows, w.up)), w.down)
+        return (y.reshape(x.shape[0], router.chosen, -1) * shares[:, :, None]).sum(axis=1)
+
+    def layer(
+        self, x: Values, w: Layer, turn: Values, cache: Values, window: int | None, router: Router | None
+    ) -> Values:
+        y = self.attention(self.norm(x, w.attention_gain), w, turn, cache, window)
+        x = x + scaled(self.norm(y, w.out_gain), self.config.residual_scale)
+        h = self.norm(x, w.mlp_gain)
+        y = self.experts(h, w, router) if router else self.mlp(h, w)
+        return x + scaled(self.norm(y, w.down_gain), self.config.residual_scale)
+
+    def hidden(self, ids: Values, caches: Values, offsets: Values, beams: Values = None) -> Values:
         """The last layer's output for `ids` [batch, tokens]. Row b follows `offsets[b]` cached tokens."""
-        layer = sw.jit(self.layer, inline=False)  # compiled once, however many layers call it
+        config, layer = self.config, sw.jit(self.layer, inline=False)  # compiled once for all equal layers
         positions = offsets[:, None] + np.arange(ids.shape[1], like=ids)
-        angles = positions.astype(np.float32)[:, None, :, None] * self.config.frequencies
-        cos, sin = np.cos(angles), np.sin(angles)
-        x = np.asarray(self.weights.embedding, like=ids)[ids.ravel()]
-        for w, cache, window in zip(self.weights.layers, caches, self.config.windows):
-            x = layer(x, w, cos, sin, cache, offsets, beams, window)
+        turns = {rope: cos_and_sin(rope, positions) for rope in dict.fromkeys(config.ropes) if rope}
+        x = scaled(np.asarray(self.weights.embedding, like=ids)[ids.ravel()], config.embedding_scale)
+        for i, w in enumerate(self.weights.layers):
+            turn = turns[rope] if (rope := config.ropes[i]) else None
+            x = layer(x, w, turn, (*caches[i], offsets, beams), config.windows[i], config.routers[i])
         return x
 
-    def head(self, x: Traced) -> Traced:
-        return self.linear(sw.rms_norm(x, self.weights.gain, self.config.eps), self.weights.head)
+    def head(self, x: Values) -> Values:
+        logits = scaled(
+            self.linear(self.norm(x, self.weights.gain), self.weights.head), self.config.logit_scale
+        )
+        return np.tanh(logits / cap) * cap if (cap := self.config.logit_cap) else logits
 
     def step(
-        self, ids: Traced, caches: Traced, offsets: Traced, rows: Traced = None, beams: Traced = None
-    ) -> Traced:
+        self, ids: Values, caches: Values, offsets: Values, rows: Values = None, beams: Values = None
+    ) -> Values:
         """The logits after each token, or only after those that `rows` picks."""
         x = self.hidden(ids, caches, offsets, beams)
         return self.head(x if rows is None else x[rows])
 
-    def log_probs(self, x: Traced, following: Traced) -> Traced:
+    def log_probs(self, x: Values, following: Values) -> Values:
         """Of the id that follows each row. Only reductions read the logits, so they need not be stored."""
         logits = self.head(x)
         is_following = np.arange(logits.shape[1], like=x) == following[:, None]

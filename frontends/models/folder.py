@@ -1,185 +1,149 @@
 """Reading a model as transformers saves it, from a folder or from the Hugging Face Hub."""
 
 import json
-from functools import partial
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.models import rope
-from shapewise.models.checkpoint import MAX_LAYERS, Checkpoint, Config, Settings, Stored, unsupported
-from shapewise.models.text import Tokenizer, blaming
+from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, reading, unsupported
+from shapewise.models.families import FAMILIES, Family
 from shapewise.storage.arrays import load_arrays
 
-# For each family: its class in transformers, and what that assumes where config.json is silent.
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
-    "mistral": (
-        "MistralForCausalLM",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    ),
-    "qwen2": ("Qwen2ForCausalLM", _QWEN),
-    "qwen3": ("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}),
-}
 _INDEX = "model.safetensors.index.json"
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_SMALL_FILES = ["config.json", "generation_config.json", _INDEX, "chat_template.jinja", *_TEXT_FILES]
+_UNUSED = ("rotary_emb.inv_freq", "vision_tower.", "multi_modal_projector.")
 
 
 def download(name: str) -> Path:
-    """A model that the hub's cache holds whole is used as it is, so a second run needs no network."""
+    """Fetches what the hub's cache lacks, of the revision that it has."""
     import huggingface_hub as hub
 
     try:
         cached = hub.try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and _is_whole(folder := Path(cached).parent):
-            return folder
-        # A model that we lack is refused before its weights are fetched.
-        _read_config(Path(hub.hf_hub_download(name, "config.json")).parent)
-        wanted = ["model*.safetensors", _INDEX, "chat_template.jinja", "generation_config.json", *_TOKENIZER]
-        return Path(hub.snapshot_download(name, allow_patterns=wanted))
+        folder = Path(cached).parent if isinstance(cached, str) else None
+        try:
+            with hub.utils.disable_progress_bars():
+                revision = folder.name if folder else None
+                folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        except OSError as error:
+            if not folder:
+                raise
+            warnings.warn(f"only the cached files of {name} are used: {_hub_failure(error)}", stacklevel=4)
+        if not (folder / "config.json").exists():
+            raise _no_config(hub.list_repo_files(name), f"fetch one with `hf download {name} FILE`, and give")
+        _without_tensors(folder)  # a model that we lack is refused before its weights are fetched
+        if missing := [shard for shard in _shard_names(folder) if not (folder / shard).exists()]:
+            hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
+        return folder
     except ShapewiseError as error:
         raise ShapewiseError(error.message, name) from None
     except Exception as error:
         # The hub's client raises its own errors, and those of HTTP and of the file system.
-        reason = " ".join(str(error).split())[:200]
-        raise ShapewiseError(
-            f"{name!r} is no file or folder, and the hub did not give it: {reason}"
-        ) from None
+        raise ShapewiseError(f"{name!r} is no file or folder, and {_hub_failure(error)}") from None
 
 
-def _is_whole(folder: Path) -> bool:
-    weights = _shard_names(folder) if (folder / _INDEX).exists() else ["model.safetensors"]
-    return all((folder / name).exists() for name in (*weights, *_TOKENIZER))
+def _hub_failure(error: BaseException) -> str:
+    """The client words many a refusal as a lost connection, and keeps the answer as its cause."""
+    cause = error if hasattr(error, "response") else error.__cause__ or error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if type(cause).__name__ == "GatedRepoError":
+        return "the model is gated: accept its terms on the hub, and then run `hf auth login`"
+    if status in (401, 403, 404):
+        return f"the hub has no such model, or it is private or gated (HTTP {status}); see `hf auth login`"
+    return f"the hub did not give it: {str(cause).strip().splitlines()[0]}"
+
+
+def _no_config(files: Iterable[str], advice: str = "give") -> ShapewiseError:
+    if found := sorted(file for file in files if file.lower().endswith(".gguf")):
+        return ShapewiseError(
+            f"it holds no config.json, but GGUF files such as {found[0]!r}; {advice} its path"
+        )
+    return ShapewiseError("it holds no config.json")
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    config, is_tied = _read_config(folder)
-    tensors = {
-        name: Stored(array, array.shape)
-        for name, array in _read_shards(folder).items()
-        if not name.endswith("rotary_emb.inv_freq")  # older files carry what the config says already
-    }
-    if not is_tied and _HEAD not in tensors:
-        raise ShapewiseError(f"tensor {_HEAD!r} is missing, and tie_word_embeddings is not set", str(folder))
-    if is_tied and _HEAD in tensors:
-        head = tensors[_HEAD]
-        if np.array_equal(tensors.setdefault(_EMBEDDING, head).data, head.data):
-            del tensors[_HEAD]
-    return Checkpoint(config, tensors, partial(_read_tokenizer, folder))
+    if not (folder / "config.json").exists():
+        raise ShapewiseError(_no_config(path.name for path in folder.iterdir()).message, str(folder))
+    checkpoint, family, is_tied = _without_tensors(folder)
+    tensors = checkpoint.tensors
+    for shard in _shard_names(folder):
+        if not (folder / shard).exists():
+            has_pickles = any(folder.glob("*.bin"))
+            note = "; .bin files are pickles, which could run any code" if has_pickles else ""
+            raise ShapewiseError(f"the shard {shard!r} is missing{note}", str(folder))
+        with reading(folder / shard):
+            arrays = load_arrays(folder / shard)
+        for name, array in arrays.items():
+            if not any(part in name for part in _UNUSED):
+                tensors[family.renamed(name, {"language_model": ""})] = FileTensor(name, array, array.shape)
+    if not is_tied and "lm_head" not in tensors:
+        raise ShapewiseError(
+            "tensor 'lm_head.weight' is missing, and tie_word_embeddings is not set", str(folder)
+        )
+    if is_tied and (head := tensors.get("lm_head")):
+        embedding = tensors.setdefault("model.embed_tokens", head)
+        if np.array_equal(embedding.data, head.data):
+            del tensors["lm_head"]
+    return checkpoint
 
 
-def _read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
-    if not required and not path.exists():
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that is absent has no entries."""
+    if not path.exists():
         return {}
-    with blaming(path):
+    with reading(path):
         if not isinstance(entries := json.loads(path.read_bytes()), dict):
             raise ShapewiseError("expected a JSON object")
     return entries
 
 
-def _read_config(folder: Path) -> tuple[Config, bool]:
+def _without_tensors(folder: Path) -> tuple[Checkpoint, Family, bool]:
     """Also whether the head is the embedding."""
-    entries = _read_json(folder / "config.json")
-    with blaming(path := folder / "generation_config.json"):
-        end_ids = Settings(_read_json(path, required=False)).ids("eos_token_id")
-    with blaming(folder / "config.json"):
-        if (family := entries.get("model_type")) not in list(_FAMILIES):
-            raise unsupported("the architecture", family, *_FAMILIES)
-        model_class, defaults = _FAMILIES[family]
-        settings = Settings(defaults | entries)
-        settings.only("architectures", "the class", [model_class])
-        settings.only("hidden_act", "the activation", "silu", "swish")
-        if quantization := settings.get("quantization_config"):
-            raise unsupported("the tensor format", quantization.get("quant_method"), "floats and GGUF")
+    given = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json")
+    with reading(folder / "config.json"):
+        if given.get("model_type") == "gemma3":  # with a vision tower, which text does not need
+            given |= given["text_config"] | {"model_type": "gemma3_text", "architectures": None}
+        if (kind := given.get("model_type")) not in list(FAMILIES):
+            raise unsupported("the architecture", kind, *FAMILIES)
+        family = FAMILIES[kind]
+        entries = Entries({**family.defaults, **given})
+        entries.only("architectures", *([f"{name}ForCausalLM"] for name in family.classes), what="the class")
+        block, config = _fp8_block(entries), family.configure(entries)
+        config = replace(config, end_ids=Entries(generation).ids("eos_token_id") or config.end_ids)
 
-        width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-        head_size = settings.size("head_dim", width // heads)
-        config = Config(
-            vocabulary=settings.size("vocab_size"),
-            width=width,
-            mlp_width=settings.size("intermediate_size"),
-            heads=heads,
-            kv_heads=settings.size("num_key_value_heads", heads),
-            head_size=head_size,
-            norms_heads=family == "qwen3",
-            windows=_windows(family, settings),
-            eps=settings.number("rms_norm_eps", 1e-6),
-            frequencies=_frequencies(head_size, entries).astype(np.float32),
-            context=settings.size("max_position_embeddings"),
-            end_ids=end_ids or settings.ids("eos_token_id"),
-        )
-    return config, bool(settings.get("tie_word_embeddings"))
+    def tokenizer() -> Any:
+        from shapewise.models.vocabularies import folder_tokenizer
+
+        return folder_tokenizer(folder, kind, *map(read_json, (folder / name for name in _TEXT_FILES[1:])))
+
+    return Checkpoint(config, {}, tokenizer, block), family, bool(entries.get("tie_word_embeddings"))
 
 
-def _frequencies(head_size: int, entries: dict[str, Any]) -> Any:
-    nested = entries.get("rope_scaling") or entries.get("rope_parameters") or {}
-    if per_layer := [key for key, value in nested.items() if isinstance(value, dict)]:
-        raise unsupported("RoPE for the kind of layer", per_layer[0], "one RoPE for all")
-    settings = Settings(entries | nested)
-    settings.only("partial_rotary_factor", "RoPE with partial_rotary_factor", 1)
-    settings.only("rope_interleaved", "RoPE with rope_interleaved", False)
-    plain = rope.plain_frequencies(head_size, settings.number("rope_theta", 10000))
-    return rope.scaled_frequencies(plain, Settings(nested))
-
-
-def _windows(family: str, settings: Settings) -> tuple[int | None, ...]:
-    """Mistral's window is on every layer, and Qwen's on the later ones, if it is switched on."""
-    layers = settings.size("num_hidden_layers", most=MAX_LAYERS)
-    slides = family == "mistral" or (family != "llama" and settings.get("use_sliding_window"))
-    window = settings.size("sliding_window") if slides and settings.get("sliding_window") else None
-    if family == "mistral" or not window:
-        return (window,) * layers
-    first = settings.get("max_window_layers", 28)
-    kinds = {"full_attention": None, "sliding_attention": window}
-    named = settings.get("layer_types") or [list(kinds)[i >= first] for i in range(layers)]
-    if len(named) != layers:
-        raise ShapewiseError(f"layer_types has {len(named)} entries for {layers} layers")
-    if others := set(named) - kinds.keys():
-        raise unsupported("the kind of layer", min(others), *kinds)
-    return tuple(kinds[kind] for kind in named)
-
-
-def _read_shards(folder: Path) -> dict[str, Any]:
-    if (folder / "model.safetensors").exists():
-        return load_arrays(folder / "model.safetensors")
-    if not (folder / _INDEX).exists():
-        pickles = "; .bin files are pickles, which could run any code" * any(folder.glob("*.bin"))
-        raise ShapewiseError(f"there is neither model.safetensors nor {_INDEX}{pickles}", str(folder))
-    for shard in (shards := _shard_names(folder)):
-        if not (folder / shard).exists():
-            raise ShapewiseError(f"the shard {shard!r} is missing", str(folder))
-    return {name: array for shard in shards for name, array in load_arrays(folder / shard).items()}
+def _fp8_block(entries: Entries) -> tuple[int, int] | None:
+    if not (given := entries.get("quantization_config")):
+        return None
+    if given.get("quant_method") != "fp8":
+        raise unsupported("the tensor format", given.get("quant_method"), "floats", "fp8", "GGUF")
+    options = Entries({"weight_block_size": [128, 128]} | given)
+    options.only("activation_scheme", "dynamic")
+    options.only("fmt", "e4m3")
+    outputs, inputs = options.each("weight_block_size", 2)
+    options.require("weight_block_size", min(options.ids("weight_block_size")) > 0, "positive")
+    return outputs, inputs
 
 
 def _shard_names(folder: Path) -> list[str]:
-    with blaming(folder / _INDEX):
-        names = sorted(set(_read_json(folder / _INDEX)["weight_map"].values()))
+    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
+        return ["model.safetensors"]
+    with reading(folder / _INDEX):
+        names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
         if outside := [name for name in names if Path(name).name != name]:
             raise ShapewiseError(f"the shard {outside[0]!r} is not in the model's own folder")
     return names
-
-
-def _read_tokenizer(folder: Path) -> Tokenizer:
-    if not (path := folder / "tokenizer.json").exists():
-        raise ShapewiseError("text needs a tokenizer, and there is no tokenizer.json", str(folder))
-    with blaming(path):
-        coder = tokenizers.Tokenizer.from_file(str(path))
-    entries = _read_json(path := folder / "tokenizer_config.json", required=False)
-    with blaming(path):
-        template = entries.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in entries.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-    if (own_file := folder / "chat_template.jinja").exists():
-        with blaming(path := own_file):
-            template = path.read_text(encoding="utf-8-sig")
-    return Tokenizer(coder, template, special, str(path))

@@ -1,7 +1,7 @@
 """Reading a model as llama.cpp saves it."""
 
-import re
 import struct
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,13 @@ from typing import Any
 import gguf
 import numpy as np
 
-from shapewise.dialects.elements import BF16, Array
+from shapewise.dialects.elements import BF16
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.lowering.formats.registry import BLOCK_FORMATS
-from shapewise.models.checkpoint import MAX_LAYERS, Checkpoint, Config, Settings, Stored, unsupported
-from shapewise.models.gguf_tokenizer import end_ids, read_tokenizer
-from shapewise.models.rope import plain_frequencies
-from shapewise.models.text import blaming
+from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, reading, unsupported
+from shapewise.models.families import FAMILIES
+from shapewise.models.vocabularies import gguf_end_ids, gguf_tokenizer
 
-_FAMILIES = ("llama", "qwen2", "qwen3")  # llama.cpp files Mistral under llama
 _FLOATS = ("F32", "F16", "BF16")
 _NAMES = {
     "token_embd": "model.embed_tokens",
@@ -25,17 +23,40 @@ _NAMES = {
     "output": "lm_head",
     "blk": "model.layers",
     "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
     "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
+    "post_attention_norm": "attention_output_norm",
     "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "post_ffw_norm": "mlp_output_norm",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "qkv")},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in ("q", "k")},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in ("gate", "up", "down", "gate_up")},
 }
+_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "max_position_embeddings": "context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "is_causal": "attention.causal",
+    "sliding_window": "attention.sliding_window",
+    "sliding_window_pattern": "attention.sliding_window_pattern",
+    "rope_theta": "rope.freq_base",
+    "rope_local_base_freq": "rope.freq_base_swa",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "clip_qkv": "attention.clamp_kqv",
+}
+"""For each key of config.json that GGUF spells differently."""
 
 
 class _Reader(gguf.GGUFReader):
@@ -60,25 +81,28 @@ class _Reader(gguf.GGUFReader):
 
 
 def read_gguf(path: Path) -> Checkpoint:
-    with blaming(path):
+    with reading(path):
         reader = _open(path)
-        entries = {key: field.contents() for key, field in reader.fields.items()}
-        if entries.get("split.no"):
+        given = _contents(reader)
+        if given.get("split.no"):
             raise ShapewiseError("this is a later shard of a model; give the first")
-        if (family := entries.get("general.architecture")) not in _FAMILIES:
-            raise unsupported("the architecture", family, *_FAMILIES)
-        settings = Settings(entries, f"{family}.")
-        if experts := settings.get("expert_count"):
-            raise unsupported("the architecture", f"{family} with {experts} experts", "dense models")
-        found = [*reader.tensors, *_later_shards(path, entries)]
-        tensors = {_renamed(tensor.name): _stored(tensor) for tensor in found}
-        config = _config(settings, entries, tensors)
-    for name, tensor in tensors.items():
-        if family == "llama" and re.search(r"\.[qk]_proj\.", name) and not tensor.shape[0] % config.head_size:
-            # llama.cpp turns neighbours where transformers turns halves, and reorders the rows to suit.
-            rows = np.arange(tensor.shape[0]).reshape(-1, config.head_size // 2, 2)
-            tensors[name] = tensor._replace(rows=rows.transpose(0, 2, 1).ravel())
-    return Checkpoint(config, tensors, partial(_tokenizer_of, path))
+        known = {family.gguf: family for family in FAMILIES.values() if family.gguf}
+        if (architecture := given.get("general.architecture")) not in known:
+            raise unsupported("the architecture", architecture, *known)
+        own = {key.removeprefix(f"{architecture}."): value for key, value in given.items()}
+        # llama.cpp files Llama, Mistral and Mixtral under one name, and Granite MoE once was "granite" too.
+        with_experts = {"llama": FAMILIES["mixtral"], "granite": FAMILIES["granitemoe"]}
+        family = (known | with_experts if own.get("expert_count") else known)[architecture]
+        found = [*reader.tensors, *_later_shards(path, given)]
+        tensors = {family.renamed(tensor.name, _NAMES): _file_tensor(tensor) for tensor in found}
+        config = family.configure(_entries(architecture, own, tensors))
+    # The file's gains include any offset, and each bias that it holds counts.
+    config = replace(config, end_ids=gguf_end_ids(given), gain_offset=0, biases=("",))
+    return Checkpoint(config, tensors, partial(_tokenizer_of, path), None, family.turns_neighbours)
+
+
+def _contents(reader: _Reader) -> dict[str, Any]:
+    return {key: field.contents() for key, field in reader.fields.items()}
 
 
 def _open(path: Path) -> _Reader:
@@ -90,9 +114,8 @@ def _open(path: Path) -> _Reader:
 
 def _tokenizer_of(path: Path) -> Any:
     """Read anew, since only text needs the vocabulary, and it takes tens of megabytes."""
-    with blaming(path):
-        entries = {key: field.contents() for key, field in _open(path).fields.items()}
-        return read_tokenizer(entries, str(path))
+    with reading(path):
+        return gguf_tokenizer(_contents(_open(path)), str(path))
 
 
 def _later_shards(first: Path, entries: dict[str, Any]) -> list[gguf.ReaderTensor]:
@@ -101,54 +124,65 @@ def _later_shards(first: Path, entries: dict[str, Any]) -> list[gguf.ReaderTenso
         name = first.name.replace(f"00001-of-{count:05}", f"{number:05}-of-{count:05}")
         if name == first.name or not first.with_name(name).exists():
             raise ShapewiseError(f"shard {number} of {count} is missing from the folder")
-        with blaming(shard := first.with_name(name)):
+        with reading(shard := first.with_name(name)):
             tensors += _open(shard).tensors
     return tensors
 
 
-def _renamed(name: str) -> str:
-    return ".".join(_NAMES.get(part, part) for part in name.split("."))
-
-
-def _stored(tensor: gguf.ReaderTensor) -> Stored:
+def _file_tensor(tensor: gguf.ReaderTensor) -> FileTensor:
     kind, shape, data = tensor.tensor_type.name, tuple(tensor.shape.tolist()[::-1]), np.asarray(tensor.data)
     if kind in _FLOATS:
-        return Stored(data.view(BF16.dtype) if kind == "BF16" else data, shape)
+        return FileTensor(tensor.name, data.view(BF16.dtype) if kind == "BF16" else data, shape)
     if kind not in BLOCK_FORMATS:
         raise unsupported(f"tensor {tensor.name!r}: the format", kind, *_FLOATS, *BLOCK_FORMATS)
-    return Stored(data, shape, kind)
+    return FileTensor(tensor.name, data, shape, kind)
 
 
-def _config(settings: Settings, entries: dict[str, Any], tensors: dict[str, Stored]) -> Config:
-    if "model.embed_tokens.weight" not in tensors:
+def _entries(architecture: str, own: dict[str, Any], tensors: dict[str, FileTensor]) -> Entries:
+    """With what llama.cpp assumes of each architecture, and its files do not say."""
+    if "model.embed_tokens" not in tensors:
         raise ShapewiseError("tensor 'token_embd.weight' is missing")
-    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    head_size = settings.size("attention.key_length", width // heads)
-    settings.only("attention.causal", "attention.causal =", True)
-    window = settings.size("attention.sliding_window") if settings.get("attention.sliding_window") else None
-    return Config(
-        vocabulary=tensors["model.embed_tokens.weight"].shape[0],
-        width=width,
-        mlp_width=settings.size("feed_forward_length"),
-        heads=heads,
-        kv_heads=settings.size("attention.head_count_kv", heads),
-        head_size=head_size,
-        norms_heads=entries["general.architecture"] == "qwen3",
-        windows=(window,) * settings.size("block_count", most=MAX_LAYERS),
-        eps=settings.number("attention.layer_norm_rms_epsilon"),
-        frequencies=_frequencies(settings, head_size, tensors.pop("rope_freqs.weight", None)),
-        context=settings.size("context_length"),
-        end_ids=end_ids(entries),
+    # A number that is zero is not set.
+    given = {key: value for key, value in own.items() if type(value) not in (int, float) or value}
+    given = {"rope.freq_base": 1e4, "rope.freq_base_swa": 1e4} | given
+    entries = Entries(given, _KEYS)
+    entries.only("expert_gating_func", gguf.ExpertGatingFuncType.SOFTMAX.value, what="the router's gating")
+    if architecture == "granite":
+        entries.only("rope.scaling.finetuned", True)  # else it has no RoPE
+    width_of_head = entries.size("hidden_size") // entries.size("num_attention_heads")
+    head_size = entries.size("head_dim", width_of_head)
+    if architecture == "gemma3" and entries.get("num_hidden_layers") == 62:
+        given["query_pre_attn_scalar"] = width_of_head  # only the largest differs
+    given["vocab_size"] = tensors["model.embed_tokens"].shape[0]
+    given["norm_topk_prob"] = architecture != "olmoe"
+    given["rope_scaling"] = _rope_scaling(entries, tensors)
+    given["rope_scaling"]["partial_rotary_factor"] = (
+        entries.size("rope.dimension_count", head_size) / head_size
     )
+    return entries
 
 
-def _frequencies(settings: Settings, head_size: int, slowing: Stored | None) -> Array:
-    """Llama 3's scaling arrives as a tensor, with a factor for each pair."""
-    settings.only("rope.dimension_count", "RoPE on part of a head: rope.dimension_count =", head_size)
-    settings.only("rope.scaling.attn_factor", "RoPE with rope.scaling.attn_factor =", 1)
-    frequencies = plain_frequencies(head_size, settings.number("rope.freq_base", 10000))
-    if settings.only("rope.scaling.type", "the RoPE variant", "linear", "none") == "linear":
-        frequencies /= settings.number("rope.scaling.factor", settings.get("rope.scale_linear", 1))
-    if slowing and slowing.data.shape != frequencies.shape:
-        raise ShapewiseError(f"tensor 'rope_freqs.weight' must hold {len(frequencies)} floats")
-    return (frequencies / slowing.data if slowing else frequencies).astype(np.float32)
+def _rope_scaling(entries: Entries, tensors: dict[str, FileTensor]) -> dict[str, Any]:
+    """Llama 3 and longrope keep a factor for each pair in a tensor."""
+    entries.only("rope.scaling.yarn_log_multiplier", None)
+    kind = entries.get("rope.scaling.type", "linear")
+    scaling = {
+        "rope_type": "default" if kind == "none" else kind,
+        "factor": entries.get("rope.scaling.factor", entries.get("rope.scale_linear", 1)),
+        "original_max_position_embeddings": entries.get("rope.scaling.original_context_length"),
+        "beta_fast": entries.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": entries.get("rope.scaling.yarn_beta_slow"),
+        "attention_factor": entries.get("rope.scaling.yarn_attn_factor"),
+    }
+    if factors := tensors.pop("rope_freqs", None):
+        scaling["rope_freqs"] = factors.data.tolist()
+    if short := tensors.pop("rope_factors_short", None):
+        tensors.pop("rope_factors_long", None)
+        scale = entries.get("rope.scaling.attn_factor", 1)
+        return scaling | {
+            "rope_type": "longrope",
+            "short_factor": short.data.tolist(),
+            "attention_factor": scale,
+        }
+    entries.only("rope.scaling.attn_factor", 1)
+    return scaling

@@ -8,7 +8,7 @@ from dataclasses import fields
 from functools import cache
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +17,16 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.machine.memory import require_memory
 from shapewise.models.cache import Cache, reusable
-from shapewise.models.checkpoint import MAX_SIZE, Checkpoint
+from shapewise.models.checkpoint import MAX_DIMENSION, Checkpoint
 from shapewise.models.decoder import Decoder
 from shapewise.models.folder import download, read_folder
 from shapewise.models.sampling import Sampling, best_continuation
-from shapewise.models.text import Tokenizer
 from shapewise.models.weights import Progress, pack_checkpoint
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
+
+if TYPE_CHECKING:
+    from shapewise.models.text import Tokenizer
 
 CHUNKS = (256, 64, 16)
 """The tokens in one call of a prefill. Each size is a compile, and the largest bounds the temporaries."""
@@ -56,12 +58,16 @@ def load(
     if weights not in ("int8", "int4", None):
         raise ShapewiseError(unknown_name("weights", weights, ("int8", "int4", "None")))
     if context is not None:
-        context = _whole("context", context, 1, MAX_SIZE)
+        context = _whole("context", context, 1, MAX_DIMENSION)
     threads = None if threads is None else checked_threads(threads)
     if policy is not None:
         load_policy(policy, threads)  # a bad one is refused before the wait, not after it
-    checkpoint = read_checkpoint(source)
+    with _needing_extra():
+        checkpoint = _read(source)
     config = checkpoint.config
+    limit = min((rope.limit for rope in config.ropes if rope and rope.limit), default=MAX_DIMENSION)
+    if context and context > limit:
+        raise ShapewiseError(f"longrope is supported only for the first {limit:,} positions, not {context:,}")
     if context and context > config.context:
         warnings.warn(f"the model was trained on {config.context:,} positions, not {context:,}", stacklevel=2)
     try:
@@ -69,10 +75,20 @@ def load(
     except ShapewiseError as error:
         raise ShapewiseError(error.message, os.fspath(source)) from None
     decoder = Decoder(config, packed, "int8" if weights else "float")
-    return Model(decoder, cache(checkpoint.tokenizer), context or config.context, policy, threads)
+    return Model(decoder, cache(checkpoint.tokenizer), context or min(config.context, limit), policy, threads)
 
 
-def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+@contextmanager
+def _needing_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ShapewiseError(
+            f"this needs {error.name}, from an extra: pip install 'shapewise[models]'"
+        ) from None
+
+
+def _read(source: str | os.PathLike[str]) -> Checkpoint:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ShapewiseError(f"a model is a Hugging Face name, a folder or a GGUF file, not {source!r:.60}")
     if os.path.isdir(source):
@@ -92,7 +108,7 @@ class Model:
     def __init__(
         self,
         decoder: Decoder,
-        tokenizer: Callable[[], Tokenizer],
+        tokenizer: Callable[[], "Tokenizer"],
         context: int,
         policy: PolicySpec | None,
         threads: int | None,
@@ -105,8 +121,9 @@ class Model:
         self._head, self._log_probs = jit(decoder.head), jit(decoder.log_probs)
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self._tokenizer()
+    def tokenizer(self) -> "Tokenizer":
+        with _needing_extra():
+            return self._tokenizer()
 
     def with_policy(self, policy: PolicySpec | None) -> "Model":
         """The same weights, not copied, under another policy."""
@@ -254,9 +271,8 @@ class Model:
             self._last_caches[:] = [cache]
 
     def _new_cache(self, rows: int) -> Cache:
-        dtype = np.dtype(np.float32 if self._decoder.activations == "float" else np.float16)
         padding = CHUNKS[0] // 4
-        return Cache.empty(self.config, [dtype] * len(self.config.windows), rows, self.context + padding)
+        return Cache.empty(self.config, self._decoder.weights.cache_types, rows, self.context + padding)
 
     def _require_room(self, offset: int) -> None:
         if offset == self.context:

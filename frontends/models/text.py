@@ -1,31 +1,24 @@
 """Between text and ids, and a model's chat template."""
 
+import codecs
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NoReturn
+from itertools import chain
+from numbers import Integral
+from typing import Any, ClassVar, NoReturn
 
+import jinja2.ext
 import tokenizers
-from tokenizers.decoders import DecodeStream
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.errors import ShapewiseError, blaming
 
-
-@contextmanager
-def blaming(path: str | os.PathLike[str], what: str = "it is truncated or damaged") -> Iterator[None]:
-    """Whatever goes wrong names the file. On bad bytes, the readers raise a dozen unrelated exceptions."""
-    try:
-        yield
-    except ShapewiseError as error:
-        raise ShapewiseError(error.message, error.location or os.fspath(path)) from None
-    except OSError as error:
-        raise ShapewiseError(f"cannot read it: {error.strerror or error}", os.fspath(path)) from None
-    except Exception as error:
-        reason = " ".join(str(error).split())[:200]
-        raise ShapewiseError(f"{what} ({type(error).__name__}: {reason})", os.fspath(path)) from None
+# Byte-level vocabularies spell a printable byte as itself, and the others as the letters from U+0100 on.
+_LETTERS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+_BYTES = dict(zip(_LETTERS, sorted(range(256), key=lambda byte: chr(byte) not in _LETTERS)))
 
 
 @dataclass(frozen=True)
@@ -35,46 +28,103 @@ class Tokenizer:
     _special: Mapping[str, str]
     """The tokens that a template may name, such as `bos_token`."""
     _place: str
+    _start: int | None = None
+    """The id that starts every text of a GGUF model, even if its template leaves it out."""
 
     def __post_init__(self) -> None:
         # A tokenizer.json keeps whatever lengths it was last used with.
         self._coder.no_truncation()
         self._coder.no_padding()
 
-    def encode(self, text: str, *, chat: bool = False) -> list[int]:
-        """With `chat`, the text is a user's turn in the model's chat template, if it has one."""
-        if not isinstance(text, str):
-            raise ShapewiseError(f"the prompt must be text, not {type(text).__name__}")
-        if text != text.encode(errors="ignore").decode():
+    def encode(
+        self, text: str | Sequence[Mapping[str, Any]], *, chat: bool = False, **variables: Any
+    ) -> list[int]:
+        """With `chat`, messages or a user's text go through the chat template, with the `variables`."""
+        if not chat and (variables or not isinstance(text, str)):
+            raise ShapewiseError("without chat=True, the prompt must be text, and takes no variables")
+        is_framed = chat and bool(self._template or not isinstance(text, str))
+        prompt = self._rendered(text, variables) if is_framed else str(text)
+        if prompt != prompt.encode(errors="ignore").decode():
             raise ShapewiseError("the prompt is not valid Unicode")
-        if chat and self._template:
-            return self._coder.encode(self._rendered(self._template, text), add_special_tokens=False).ids
-        return self._coder.encode(text).ids
+        ids = self._coder.encode(prompt, add_special_tokens=not is_framed).ids
+        return ids if self._start is None or (is_framed and ids[:1] == [self._start]) else [self._start, *ids]
 
     def decode(self, ids: Iterable[int], *, after: Iterable[int] = ()) -> Iterator[str]:
         """Pieces of text, each as soon as its characters are whole. `after` are the ids that came before."""
-        stream = DecodeStream(list(after), skip_special_tokens=True)
-        return filter(None, (stream.step(self._coder, one) for one in ids))
+        earlier, characters = list(after), codecs.getincrementaldecoder("utf-8")("replace")
+        for at, spelled in enumerate(self._spelled(chain(earlier, ids))):
+            if (piece := characters.decode(spelled)) and at >= len(earlier):
+                yield piece
+        if piece := characters.decode(b"", final=True):
+            yield piece
 
-    def _rendered(self, template: str, text: str) -> str:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+    def _spelled(self, ids: Iterable[int]) -> Iterator[bytes]:
+        """The bytes of each id. Special ones have none."""
+        is_first = True
+        for one in ids:
+            if not isinstance(one, Integral) or not 0 <= one < 2**32:
+                raise ShapewiseError(f"{one!r:.40} is no id, so it cannot be decoded")
+            # The first word of a text may lose a space that it has after another.
+            alone, twice = (self._coder.decode([int(one)] * count) for count in (1, 2))
+            text, word = alone if is_first else twice[len(alone) :], self._coder.id_to_token(int(one)) or ""
+            is_first = is_first and not twice
+            if "\ufffd" in alone and re.fullmatch("<0x[0-9A-F]{2}>", word):
+                yield bytes.fromhex(word[3:5])
+            elif "\ufffd" in alone and _BYTES.keys() >= set(word):
+                yield bytes(map(_BYTES.__getitem__, word))
+            else:
+                yield text.encode()
 
+    def _rendered(self, given: Any, variables: Mapping[str, Any]) -> str:
+        messages = _checked([{"role": "user", "content": given}] if isinstance(given, str) else given)
+        if not self._template:
+            raise ShapewiseError("messages need a chat template, and the model has none")
+        if variables.get("continue_final_message"):
+            raise ShapewiseError("continue_final_message is not supported")
         # The settings and names are those that transformers gives a template.
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
+            value, **{"ensure_ascii": False} | options
         )
         sandbox.globals |= {
             "raise_exception": _refuse,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+            "strftime_now": lambda form: datetime.now().strftime(form),
         }
-        turns = [{"role": "user", "content": text}]
-        with blaming(self._place, "the chat template failed"):
-            return sandbox.from_string(template).render(
-                self._special, messages=turns, add_generation_prompt=True, tools=None, documents=None
-            )
+        names = {
+            **self._special,
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+            **variables,
+        }
+        with blaming("the chat template", location=self._place):
+            return sandbox.from_string(self._template).render(names, messages=messages)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """It marks the assistant's text for training, and changes none."""
+
+    tags: ClassVar = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
+
+
+def _checked(messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ShapewiseError(f"a chat is text or a list of one or more messages, not {messages!r:.60}")
+    for number, message in enumerate(messages):
+        if not isinstance(message, Mapping):
+            raise ShapewiseError(f"message {number} must be a dict of role and content, not {message!r:.60}")
+        for key in ("role",) if message.get("tool_calls") else ("role", "content"):
+            if not isinstance(message.get(key), str) or not message["role"]:
+                raise ShapewiseError(
+                    f"message {number} needs text as its {key}, not {message.get(key)!r:.60}"
+                )
+    return list(map(dict, messages))
 
 
 def _refuse(message: str) -> NoReturn:

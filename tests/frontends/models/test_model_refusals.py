@@ -2,12 +2,25 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
-from language_models import LLAMA3_ROPE, ODD, WHOLE_BLOCKS, gguf, random_llama, save_folder, save_gguf
+from language_models import (
+    EXPERTS,
+    LLAMA3_ROPE,
+    ODD,
+    WHOLE_BLOCKS,
+    extra,
+    random_llama,
+    save_folder,
+    save_gguf,
+)
 
 from shapewise import ShapewiseError
 from shapewise.models import load
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+MIXTRAL = EXPERTS | {"model_type": "mixtral"}
 
 
 def refusal(*arguments, **options):
@@ -23,7 +36,22 @@ def refusal(*arguments, **options):
         ({"model_type": "gemma2"}, "config.json: error: the architecture 'gemma2' is not supported"),
         ({"model_type": ["llama"]}, "the architecture ['llama']"),
         ({"architectures": ["MyLlama"], "auto_map": {"AutoModel": "mine.MyLlama"}}, "the class ['MyLlama']"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "the RoPE variant 'yarn'"),
+        ({"rope_scaling": {"type": "mrope"}}, "the RoPE variant 'mrope'"),
+        ({"is_causal": False}, "is_causal False is not supported"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        (
+            {"model_type": "gemma3_text", "use_bidirectional_attention": True},
+            "use_bidirectional_attention True",
+        ),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping 50"),
+        ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 3}, "layer 'chunked_attention'"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types must be a list of 3"),
+        ({"model_type": "qwen2_moe"}, "the architecture 'qwen2_moe'"),
+        (MIXTRAL | {"scoring_func": "sigmoid"}, "the router 'sigmoid'"),
+        (MIXTRAL | {"num_experts_per_tok": 6}, "cannot choose 6 of 5 experts"),
+        (MIXTRAL, "'model.layers.0.mlp.gate.weight' is missing"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "weight_block_size"),
+        ({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}, "scheme 'static'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "the RoPE variant 'dynamic'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 10}}}, "'full_attention'"),
         ({"rope_scaling": LLAMA3_ROPE | {"factor": None}}, "factor is missing"),
@@ -50,17 +78,27 @@ def test_tensors_that_we_cannot_run(tmp_path):
     tensors = random_llama()
     integers = tensors | {"lm_head.weight": np.ones((101, 42), np.int8)}
     assert "'lm_head.weight': the format 'int8'" in refusal(save_folder(tmp_path, integers), None)
+    unscaled = tensors | {"lm_head.weight": np.ones((101, 42), ml_dtypes.float8_e4m3fn)}
+    fp8 = {"quant_method": "fp8"}
+    assert "weight_scale_inv is missing" in refusal(save_folder(tmp_path, unscaled, quantization_config=fp8))
+    shared = random_llama(ODD | MIXTRAL) | {"model.layers.0.mlp.shared_expert.up_proj.weight": np.ones(1)}
+    assert "shared_expert.up_proj.weight' is no part" in refusal(
+        save_folder(tmp_path, shared, **MIXTRAL), None
+    )
     del tensors["lm_head.weight"]
     assert "'lm_head.weight' is missing" in refusal(save_folder(tmp_path, tensors), None)
 
 
 def test_missing_and_truncated_files(tmp_path):
     assert "no such file or folder" in refusal(tmp_path / "absent")
-    assert "config.json: error: cannot read it" in refusal(tmp_path)
+    assert "it holds no config.json" in refusal(tmp_path)
+    (tmp_path / "m.gguf").touch()
+    assert "but GGUF files such as 'm.gguf'; give its path" in refusal(tmp_path)
     weights = save_folder(tmp_path, random_llama()) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     assert "model.safetensors: it is truncated" in refusal(tmp_path)
-    assert "no GGUF file" in refusal(weights)
+    weights.write_text(POINTER)
+    assert "model.safetensors: error: it is only a Git LFS pointer" in refusal(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     assert "pickles" in refusal(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "2.safetensors"}}))
@@ -72,17 +110,20 @@ def test_missing_and_truncated_files(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"family": "phi3"}, "the architecture 'phi3'"),
+        ({"family": "phi2"}, "the architecture 'phi2'"),
         ({"kind": "TQ1_0"}, "tensor 'token_embd.weight': the format 'TQ1_0'"),
-        ({"edit": lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN)}, "the RoPE variant 'yarn'"),
-        ({"edit": lambda w: w.add_rope_dimension_count(16)}, "RoPE on part of a head"),
-        ({"edit": lambda w: w.add_expert_count(8)}, "llama with 8 experts"),
-        ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
+        ({"edit": lambda w: w.add_string("llama.rope.scaling.type", "mrope")}, "the RoPE variant 'mrope'"),
+        ({"edit": lambda w: w.add_rope_dimension_count(16)}, "partial_rotary_factor 0.25"),
+        ({"edit": lambda w: w.add_expert_count(8)}, "expert_used_count is missing"),
+        ({"edit": lambda w: w.add_uint32("llama.expert_gating_func", 2)}, "the router's gating 2"),
+        ({"edit": lambda w: w.add_causal_attention(False)}, "attention.causal False"),
+        ({"endianess": 1}, "big-endian"),
     ],
     ids=lambda value: str(value)[:20] if isinstance(value, str) else "",
 )
 def test_a_gguf_file_that_we_cannot_run(options, message, tmp_path):
     sizes = ODD | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+    options = options | {"endianess": extra("gguf").GGUFEndian(options.get("endianess", 0))}
     save_gguf(tmp_path / "m.gguf", random_llama(sizes), sizes, **options)
     assert message in refusal(tmp_path / "m.gguf", None)
 
@@ -92,6 +133,20 @@ def test_a_truncated_gguf_file(keep, tmp_path):
     save_gguf(path := tmp_path / "m.gguf", random_llama(WHOLE_BLOCKS), WHOLE_BLOCKS, "Q8_0")
     path.write_bytes(path.read_bytes()[:keep])
     assert "m.gguf: error: it is truncated or damaged" in refusal(path)
+
+
+def test_a_file_that_is_no_gguf_file(tmp_path):
+    extra("gguf")
+    (path := tmp_path / "m.gguf").write_text("{}")
+    assert "no GGUF file" in refusal(path)
+    path.write_text(POINTER)
+    assert "Git LFS pointer" in refusal(path)
+
+
+def test_longrope_is_refused_past_its_first_length(tmp_path):
+    scaling = {"type": "longrope", "short_factor": [1] * 7, "original_max_position_embeddings": 64}
+    folder = save_folder(tmp_path, random_llama(), rope_scaling=scaling)
+    assert "longrope is supported only for the first 64" in refusal(folder, context=65)
 
 
 def test_a_split_gguf_file_loads_only_whole(tmp_path):
@@ -131,6 +186,10 @@ def test_bad_options(options, message, tmp_path):
         ([1], {"temperature": float("nan")}, "temperature must be"),
         ([1], {"top_p": 0}, "top_p must be"),
         ([1], {"seed": "a"}, "seed must be"),
+        ([1], {"top_k": 1.5}, "top_k must be"),
+        ([1], {"min_p": 1.5}, "min_p must be"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty must be"),
+        ([1], {"typical_p": 0.5}, "unknown option 'typical_p'"),
     ],
 )
 def test_a_bad_prompt_is_refused_at_the_call(ids, options, message, tmp_path):
@@ -138,5 +197,24 @@ def test_a_bad_prompt_is_refused_at_the_call(ids, options, message, tmp_path):
     with pytest.raises(ShapewiseError, match=message):
         model.generate(ids, **{"max_new_tokens": 1} | options)
     if not options:
-        with pytest.raises(ShapewiseError, match=message):
-            model.logits(ids)
+        for run in (model.logits, model.log_probs, lambda ids: model.beam_search(ids, 1)):
+            with pytest.raises(ShapewiseError, match=message):
+                run(ids)
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        (lambda model: model.generate_batch([], 1), "the batch is empty"),
+        (lambda model: model.generate_batch([[1], []], 1), "prompt 1 is empty"),
+        (lambda model: model.generate_batch([[1], [1] * 17], 1), "prompt 1 has 17 tokens, past the context"),
+        (lambda model: model.generate_batch([1, 2], 1), "prompt 0 must be a flat sequence"),
+        (lambda model: model.generate_batch(None, 1), "a batch is a sequence of prompts"),
+        (lambda model: model.beam_search([1], 1, beams=0), "beams must be"),
+        (lambda model: model.phase("decoding"), "did you mean 'decode'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_batch_is_refused_at_the_call(run, message, tmp_path):
+    with pytest.raises(ShapewiseError, match=message):
+        run(load(save_folder(tmp_path, random_llama()), None, context=16))

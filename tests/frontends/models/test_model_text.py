@@ -1,13 +1,15 @@
 """Tokenizers and chat templates, from folders and from GGUF files."""
 
 import json
+import random
 
 import pytest
-from language_models import ODD, gguf, letters_tokenizer, random_llama, save_folder, save_gguf
+from language_models import ODD, extra, letters_tokenizer, random_llama, save_folder, save_gguf
 
 from shapewise import ShapewiseError
 from shapewise.models import load
 
+gguf, tokenizers = extra("gguf"), extra("tokenizers")
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}{{ eos_token }}{% endif %}"
 
@@ -28,8 +30,111 @@ def test_the_chat_template_frames_the_prompt(template, tmp_path):
     assert tokenizer.encode("{{ 1 }}", chat=True) == [1, *tokenizer.encode("user {{ 1 }}"), 2]
 
 
+def test_messages_and_variables_reach_the_template(tmp_path):
+    marked = "{% generation %}{{ m.content }}{% endgeneration %}"
+    tokenizer = tokenizer_with(tmp_path, TEMPLATE.replace("{{ m.content }}", marked) + "{{ tail }}")
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    expected = [1, *tokenizer.encode("system auser bc")]
+    assert tokenizer.encode(messages, chat=True, add_generation_prompt=False, tail="c") == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ([], {}, "one or more messages"),
+        ({"role": "user", "content": "a"}, {}, "a list of one or more"),
+        (["a"], {}, "message 0 must be a dict"),
+        ([{"role": "user"}], {}, "message 0 needs text as its content"),
+        ([{"role": "user", "content": "a"}, {"content": "a"}], {}, "message 1 needs text as its role"),
+        ([{"role": "user", "content": ["a"]}], {}, "needs text as its content"),
+        ([{"role": "user", "content": "\ud800"}], {}, "not valid Unicode"),
+        ([{"role": "user", "content": "a"}], {"chat": False}, "without chat=True"),
+        ("a", {"continue_final_message": True}, "continue_final_message is not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_chat_is_refused(given, options, message, tmp_path):
+    with pytest.raises(ShapewiseError, match=message):
+        tokenizer_with(tmp_path, TEMPLATE).encode(given, **{"chat": True} | options)
+
+
+def bytes_tokenizer():
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = [*letters, "Ġä", "\xb8Ń", "ï¿½"]  # a space and a first byte; the last two of 中; a real U+FFFD
+    coder = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, []))
+    coder.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    coder.decoder = tokenizers.decoders.ByteLevel()
+    coder.add_special_tokens(["<s>"])
+    return coder
+
+
+def test_a_stream_of_any_ids_gives_the_text_of_a_whole_decode(tmp_path):
+    (coder := bytes_tokenizer()).save(str(save_folder(tmp_path, random_llama()) / "tokenizer.json"))
+    tokenizer, draw = load(tmp_path, None).tokenizer, random.Random(0)
+    likely = [*coder.encode("中é\n a").ids, 256, 257, 258, 259, 300]
+    for _ in range(300):
+        ids = draw.choices(likely, k=6) + draw.choices(range(256), k=draw.randrange(3))
+        assert "".join(tokenizer.decode(ids)) == coder.decode(ids)
+    ids = coder.encode("say 中文").ids
+    assert list(tokenizer.decode(ids[5:], after=ids[:5])) == ["中", "文"]  # the prompt ends inside the first
+    for stray in (-1, 2**32, 1.0, None):
+        with pytest.raises(ShapewiseError, match=f"{stray} is no id"):
+            list(tokenizer.decode([stray]))
+
+
+def pieces_tokenizer():
+    """As the older files of Llama have it: a space is added after every special token."""
+    words = ["<unk>", "<s>", "</s>", *"▁abc<|>gosuer"]
+    coder = tokenizers.Tokenizer(
+        tokenizers.models.BPE({word: i for i, word in enumerate(words)}, [], byte_fallback=True)
+    )
+    steps = tokenizers.normalizers
+    coder.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    coder.add_special_tokens(words[:3])
+    return coder
+
+
+GO = {"content": "<|go|>", "lstrip": False, "rstrip": True, "normalized": False, "single_word": False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "files"),
+    [
+        (bytes_tokenizer, {"tokenizer_config": {"added_tokens_decoder": {"260": GO | {"special": True}}}}),
+        (bytes_tokenizer, {"special_tokens_map": {"bos_token": "<s>", "eos_token": GO}}),
+        (
+            bytes_tokenizer,
+            {"special_tokens_map": {"bos_token": "<s>"}, "tokenizer_config": {"added_tokens_decoder": {}}},
+        ),
+        (bytes_tokenizer, {"added_tokens": {"<|go|>": 260}}),
+        (bytes_tokenizer, {"tokenizer_config": {"additional_special_tokens": ["<|go|>"]}}),
+        (bytes_tokenizer, {"tokenizer_config": {"bos_token": "<s>", "split_special_tokens": True}}),
+        (pieces_tokenizer, {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer"}}),
+        (pieces_tokenizer, {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "legacy": True}}),
+    ],
+    ids=lambda value: "",
+)
+def test_every_file_of_a_tokenizer_counts_as_in_transformers(make, files, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    make().save(str(save_folder(tmp_path, random_llama()) / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+    for name, entries in (files | {"tokenizer_config": config | files.get("tokenizer_config", {})}).items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(entries))
+    stock, ours = transformers.AutoTokenizer.from_pretrained(tmp_path), load(tmp_path, None).tokenizer
+    text = "a<|go|> b<s>c"
+    assert ours.encode(text) == stock.encode(text)
+    turns = [{"role": "user", "content": text}]
+    assert (
+        ours.encode(turns, chat=True)
+        == stock.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    )
+
+
 def test_a_template_in_its_own_file_wins_and_none_is_needed(tmp_path):
     assert tokenizer_with(tmp_path, None).encode("ab", chat=True) == [3, 4]
+    with pytest.raises(ShapewiseError, match="the model has none"):
+        tokenizer_with(tmp_path, None).encode([{"role": "user", "content": "ab"}], chat=True)
     (tmp_path / "chat_template.jinja").write_text("c{{ messages[0].content }}")
     assert tokenizer_with(tmp_path, TEMPLATE).encode("ab", chat=True) == [5, 3, 4]
 
@@ -44,7 +149,7 @@ def test_a_template_in_its_own_file_wins_and_none_is_needed(tmp_path):
     ],
 )
 def test_a_template_reaches_nothing_of_python(template, message, tmp_path):
-    with pytest.raises(ShapewiseError, match=f"tokenizer_config.json: .*chat template failed.*{message}"):
+    with pytest.raises(ShapewiseError, match=f"tokenizer_config.json: .*chat template raised.*{message}"):
         tokenizer_with(tmp_path, template).encode("ab", chat=True)
 
 
@@ -78,6 +183,18 @@ def test_sentence_pieces_merge_by_score_and_fall_back_on_bytes(tmp_path):
     assert [words[i] for i in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
     assert list(model.tokenizer.decode(ids)) == ["a", "bc", " ", "é"]
     assert model.config.end_ids == {2}
+    assert "".join(model.tokenizer.decode([11, 3, 3, 4, 3, 11])) == "a\ufffdé\ufffd a"
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ messages[0].content }}", "{{ bos_token }}{{ messages[0].content }}"]
+)
+def test_a_gguf_chat_starts_with_one_bos_and_ends_where_llama_cpp_ends_it(template, tmp_path):
+    words = ["<unk>", "<s>", "</s>", "<|end|>", "<end_of_turn>", "<|user|>", "▁", "a"]
+    entries = {"token_scores": [0.0] * 8, "bos_token_id": 1, "chat_template": template}
+    model = gguf_with(tmp_path / "m.gguf", "llama", words, words[:4] + words[5:6], **entries)
+    assert model.tokenizer.encode("a<end_of_turn>", chat=True) == [1, 6, 7, 4]
+    assert model.config.end_ids == {2, 3, 4}
 
 
 def test_a_pre_tokenizer_that_we_lack_is_refused_by_name(tmp_path):
