@@ -12,11 +12,12 @@ from xdsl.passes import ModulePass
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.signature import entry_function, set_examples
+from shapewise.dialects.signature import Argument, entry_function, set_examples
 from shapewise.lab.checking import Comparison, Reference, named_outputs
 from shapewise.lab.samples import solve_inputs, with_own_caches
 from shapewise.lab.subjects import Subject
 from shapewise.lab.timing import Call
+from shapewise.machine.host import usable_threads
 from shapewise.machine.memory import require_memory
 from shapewise.machine.target import find_target
 from shapewise.mlir import new_context, verify_program
@@ -24,7 +25,7 @@ from shapewise.passes.decisions import Decisions, listening
 from shapewise.passes.own_passes import apply_pass
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.verifier import verify_ops
-from shapewise.runtime.arguments import Layout, admit, layout_of, unpacked
+from shapewise.runtime.arguments import Layout, admit, conform, layout_of, unpacked
 from shapewise.runtime.calls.dispatch import Dispatcher
 from shapewise.runtime.calls.program import Program
 from shapewise.runtime.calls.variants import Variants, annotate
@@ -113,30 +114,36 @@ class Compiled:
         return named_outputs(self.arguments, own, program(*arrays))
 
     def call(self) -> Call:
-        """Compiled, and ready to be timed. Where weights must be cold, it goes round copies of them."""
-        calls = []
+        """The compiled code, ready to be timed. Where weights must be cold, it goes round copies of them."""
         with listening() as decisions:
-            for inputs in self._cold_inputs() or [self.subject.inputs]:
-                program, arrays = self.program(inputs)
-                calls.append(partial(program, *arrays))
-                calls[-1]()
+            variant = self.variants.find(self.layouts, self.bound, self.policy, self.threads)
         vars(self).setdefault("decisions", decisions)
+        held = [a for i, a in enumerate(self.arguments) if i in self.bound or a.is_updated or not self.bound]
+        size = sum(self.subject.inputs[a.name].nbytes * min(1, a.element.bits / 8) for a in held)
+        cold_bytes = min(self.subject.model_bytes, _COLD_CACHES * find_target().l3_bytes)
+        require_memory(int(cold_bytes), "timing it with cold weights")
+        calls = []
+        for copy in range(min(math.ceil(max(1, cold_bytes) / max(1, size)), _MOST_COPIES)):
+            pairs = zip(self.arguments, variant.arguments)
+            arrays = tuple(
+                self._array(given, wanted, copy if given in held else 0) for given, wanted in pairs
+            )
+            calls.append(partial(variant.code.bind(arrays, self.threads or usable_threads()), arrays))
         turns = cycle(calls)
         return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
-    def _cold_inputs(self) -> list[dict[str, Array]]:
-        inputs = self.subject.inputs
-        held = [a for i, a in enumerate(self.arguments) if i in self.bound or a.is_updated or not self.bound]
-        size = sum(inputs[argument.name].nbytes * min(1, argument.element.bits / 8) for argument in held)
-        count = min(math.ceil(cold_bytes(self.subject) / max(1, size)), _MOST_COPIES)
-        if count < 2:
-            return []
-        require_memory(int(3 * count * size), "timing it with cold weights")
-        return [inputs | {a.name: np.copy(unpacked(a, inputs[a.name])) for a in held} for _ in range(count)]
-
-
-def cold_bytes(subject: Subject) -> float:
-    return min(subject.model_bytes, _COLD_CACHES * find_target().l3_bytes) if subject.model_bytes else 0
+    def _array(self, given: Argument, wanted: Argument, copy: int) -> Array:
+        """Rivals share it, since where an array happens to lie can change a time by a few percent."""
+        shared, key = (
+            self.subject.conformed,
+            (given.name, wanted.type, wanted.transposed, wanted.strides, copy),
+        )
+        if key not in shared:
+            array = admit(given, self.subject.inputs[given.name])
+            if copy or given.type != wanted.type:
+                array = unpacked(given, array)
+            shared[key] = conform(wanted, np.copy(array) if copy else array)
+        return shared[key]
 
 
 def _transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:

@@ -87,6 +87,11 @@ class Subject:
     def inputs(self) -> dict[str, Array]:
         return make_inputs(self.module, self.given, self.shapes, self.seed)
 
+    @cached_property
+    def conformed(self) -> dict[object, Array]:
+        """The inputs in each form that compiled code has asked for."""
+        return {}
+
     def afresh(self) -> "Subject":
         """A copy to work on, so that the inputs that are made up for it are freed with it."""
         return replace(self)

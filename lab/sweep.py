@@ -12,7 +12,7 @@ from typing import Any, get_args
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import UNKNOWN
-from shapewise.lab.compiled import Compiled, checker, cold_bytes
+from shapewise.lab.compiled import Compiled, checker
 from shapewise.lab.fusing import asked, facts, overriding
 from shapewise.lab.journal import Journal, digest, key_for
 from shapewise.lab.samples import solve_inputs, with_own_caches
@@ -27,9 +27,7 @@ from shapewise.passes.planning.describe import ASSUMED_SIZE
 from shapewise.passes.planning.fusion import Fusion, FusionKind
 from shapewise.passes.planning.policies import load_policy
 from shapewise.passes.planning.policy import Policy
-from shapewise.runtime.arguments import PanelArray
 
-_WEIGHT_BYTES_AT_ONCE = 512 << 20
 _MOST_ASSUMED_ELEMENTS = 1 << 24
 
 
@@ -235,15 +233,9 @@ class Sweep:
                 right_answers.add(answer)
             return compiled.call()
 
-        weights = (subject.inputs[argument.name] for argument in subject.arguments if argument.constant)
-        own_bytes = cold_bytes(subject) + sum(x.nbytes for x in weights if not isinstance(x, PanelArray))
-        heat_size = max(1, int(_WEIGHT_BYTES_AT_ONCE / max(1, own_bytes)))
-
         def run(contest: Contest) -> dict[str, Timing]:
-            times = race(
-                contest.choices, contest.picks.values(), partial(prepare, contest), self.seconds, heat_size
-            )
-            return {choice.name: timing for choice, timing in times.items()}
+            timings = race(contest.choices, contest.picks.values(), partial(prepare, contest), self.seconds)
+            return {choice.name: timing for choice, timing in timings.items()}
 
         for contest in contests:
             # The policies are no part of the key, so editing one loses nothing.

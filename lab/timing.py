@@ -23,6 +23,7 @@ LEAST_ROUNDS = 6  # the fewest that give a 95% interval
 _SAMPLE_SECONDS = 1e-3  # short calls are repeated for this long, so that the clock's cost vanishes
 _LONG_CALL_SECONDS = 2e-3
 _FRONT_RUNNERS = 3
+_RESOLUTION = 1.005  # the same code, loaded at another address, can differ by nearly this
 
 
 class Ratio(NamedTuple):
@@ -86,7 +87,10 @@ class Timing:
         ratios = [theirs / own for theirs, own in zip(baseline, times)]
         low, median, high = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
         slower, faster = np.quantile(ratios, (0.25, 0.75)).tolist()
-        return cls(median, (low, high), Ratio.median_of(ratios), (slower, faster), len(times))
+        value, least, most = speedup = Ratio.median_of(ratios)
+        if times is not baseline:
+            speedup = Ratio(value, min(least, value / _RESOLUTION), max(most, value * _RESOLUTION))
+        return cls(median, (low, high), speedup, (slower, faster), len(times))
 
     @property
     def spread(self) -> float:
@@ -148,39 +152,25 @@ def race(
     seeded: Collection[K],
     prepare: Callable[[K], Call],
     seconds: float,
-    heat_size: int,
     clock: Clock = time.perf_counter,
 ) -> dict[K, Timing]:
-    """Heats against the first rival, and then a final of the front-runners and the `seeded`.
+    """A heat of all, and then a final of the first, the front-runners and the `seeded`.
 
     The least of many noisy times is too low, and would make every other look bad. So the winner's time
-    always comes from the final, where its luck in the heats no longer counts.
+    always comes from the final, where its luck in the heat no longer counts.
     """
-    baseline, *others = rivals
-    ready: dict[K, Call] = {}
-
-    def run(field: Sequence[K], seconds: float) -> dict[K, Timing]:
-        # Each rival holds its own copy of the weights, so only those in this race are kept.
-        for key in ready.keys() - {baseline, *field}:
-            del ready[key]
-        ready.update({key: prepare(key) for key in dict.fromkeys([baseline, *field]) if key not in ready})
-        return compare(ready, seconds, clock)
 
     def ranking(timings: Mapping[K, Timing]) -> list[K]:
         return sorted(timings, key=lambda key: timings[key].speedup, reverse=True)
 
-    heats: dict[K, Timing] = {}
-    for start in range(0, len(others), heat_size):
-        field = others[start : start + heat_size]
-        heats |= run(field, seconds / 2 * len(field) / len(others))
-    finalists = [*ranking(heats)[:_FRONT_RUNNERS], *seeded]
+    calls = {key: prepare(key) for key in rivals}
+    heat = compare(calls, seconds / 2, clock)
+    finalists = [rivals[0], *ranking(heat)[:_FRONT_RUNNERS], *seeded]
     while True:
-        final = run(finalists, seconds / 2)
+        final = compare({key: calls[key] for key in finalists}, seconds / 2, clock)
         # The others are placed by how far they were behind the finalists.
-        luck = statistics.median(
-            t.speedup.value / heats.get(key, t).speedup.value for key, t in final.items()
-        )
-        placed = {key: replace(t, speedup=Ratio(*(luck * x for x in t.speedup))) for key, t in heats.items()}
+        luck = statistics.median(t.speedup.value / heat[key].speedup.value for key, t in final.items())
+        placed = {key: replace(t, speedup=Ratio(*(luck * x for x in t.speedup))) for key, t in heat.items()}
         if (winner := ranking(placed | final)[0]) in final:
             return placed | final
         finalists.append(winner)

@@ -8,7 +8,6 @@ from rich.text import Text
 
 from shapewise.cli import measuring, options, subjects
 from shapewise.lab.bench import Bench, Result, league
-from shapewise.lab.compiled import cold_bytes
 from shapewise.lab.journal import Journal
 from shapewise.lab.subjects import Subject
 from shapewise.lab.terminal import Cell, counted, duration, print_table, say
@@ -67,7 +66,7 @@ def _sizes(subject: Subject, args: argparse.Namespace) -> str:
     arrays = {a.name: subject.inputs[a.name] for a in subject.arguments if a.shape and not a.constant}
     shown = [f"{name} {'x'.join(map(str, array.shape))}" for name, array in arrays.items()]
     shown[_INPUTS_SHOWN:] = ["..."] if shown[_INPUTS_SHOWN:] else []
-    return ", ".join([*shown, "cold weights"] if cold_bytes(subject) else shown)
+    return ", ".join([*shown, "cold weights"] if subject.model_bytes else shown)
 
 
 def _speedup(ratio: Ratio) -> list[Cell]:

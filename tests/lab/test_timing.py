@@ -4,11 +4,15 @@ import itertools
 import math
 import random
 import statistics
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
+from shapewise.lab.compiled import Compiled
+from shapewise.lab.grids import grid_subjects
 from shapewise.lab.timing import Ratio, Timing, compare, race, rounds
+from shapewise.runtime import native
 
 
 @pytest.fixture(autouse=True)
@@ -30,18 +34,19 @@ class Machine:
     def compare(self, *costs):
         return compare({i: partial(self.call, cost) for i, cost in enumerate(costs)}, 6, lambda: self.now)
 
-    def race(self, costs, seeded, heat_size=100):
-        def prepare(key):
-            return partial(self.call, costs[key])
-
-        return race(range(len(costs)), seeded, prepare, 1, heat_size, lambda: self.now)
+    def race(self, costs, seeded):
+        return race(range(len(costs)), seeded, lambda i: partial(self.call, costs[i]), 1, lambda: self.now)
 
 
 def test_a_speedup_is_taken_round_by_round():
     drift = [1, 2, 4, 4, 4, 8, 16]
     found = Timing.of([t / 2 for t in drift], drift).as_json()
     assert (found["seconds"], found["quartiles"], found["spread"]) == (2, (1.5, 3), 0.75)
-    assert (found["speedup"], found["speedup_interval"], found["verdict"]) == (2, (2, 2), "faster")
+    assert (found["speedup"], found["speedup_interval"], found["verdict"]) == (
+        2,
+        (2 / 1.005, 2 * 1.005),
+        "faster",
+    )
 
 
 @pytest.mark.parametrize("count", [*range(6, 60), 1000])
@@ -62,9 +67,8 @@ def test_errors_that_were_measured_apart_add_in_quadrature():
     assert mean == pytest.approx((4, 4 / 1.1**0.5, 4 * 1.1**0.5))
 
 
-@pytest.mark.parametrize("heat_size", [4, 100])
-def test_a_race_finds_the_winner_and_the_true_ratio(heat_size):
-    timings = Machine(0).race([2e-3] * 10 + [1e-3, 3e-3], [11], heat_size)
+def test_a_race_finds_the_winner_and_the_true_ratio():
+    timings = Machine(0).race([2e-3] * 10 + [1e-3, 3e-3], [11])
     assert max(timings, key=lambda key: timings[key].speedup) == 10
     assert timings[10].speedup.value / timings[11].speedup.value == pytest.approx(3, rel=0.2)
 
@@ -79,3 +83,16 @@ def test_no_rival_always_follows_the_same_one():
     order = []
     rounds({key: partial(order.append, key) for key in "abc"}, 100, itertools.count().__next__)
     assert len({pair for pair in itertools.pairwise(order) if len(set(pair)) == 2}) == 6
+
+
+def test_rivals_share_their_weights_and_a_layer_of_a_model_goes_round_copies_of_them(monkeypatch):
+    seen = []
+    monkeypatch.setattr(native.Launch, "__call__", lambda self, arrays: seen.append(arrays))
+    (warm,) = grid_subjects("qmatmul", ["n=256", "k=256"])
+    for subject, copies in ((warm, 1), (replace(warm, model_bytes=5 * 256 * 256), 5)):
+        seen.clear()
+        for policy in ("default", "never"):
+            call = Compiled(subject, policy, threads=1).call()
+            for _ in range(10):
+                call()
+        assert [len({arrays[i].ctypes.data for arrays in seen}) for i in (0, 1)] == [1, copies]
