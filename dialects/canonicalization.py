@@ -105,8 +105,7 @@ def _transposed_weights(op: MatmulOp, rewrite: Rewrite) -> SSAValue | None:
     if not inner or rank < 2 or inner.permutation[-2] != rank - 1:
         return None
     b = rewrite.transposed(op.b, [*range(rank - 2), rank - 1, rank - 2])
-    named = {**op.attributes, "bias": op.bias, "transpose_b": not op.transpose_b}
-    return rewrite.insert(MatmulOp.make(op.result.type, op.a, b, **named))
+    return rewrite.copy(op, b=b, transpose_b=not op.transpose_b)
 
 
 def _is_neutral(op: ElementwiseOp, operand: SSAValue) -> bool:

@@ -37,6 +37,12 @@ def producer(value: SSAValue | None, op_type: type[OpT], kind: str | None = None
     return op if isinstance(op, op_type) and (kind is None or getattr(op, "kind", None) == kind) else None
 
 
+def operands_of(value: SSAValue | None, kind: str) -> tuple[SSAValue, ...]:
+    """Those of the `sw.elementwise` of this kind that gives the value; none if another op does."""
+    op = producer(value, ElementwiseOp, kind)
+    return tuple(op.inputs) if op else ()
+
+
 def number_of(value: SSAValue) -> float | None:
     """What every element holds, if that is one constant."""
     while isinstance(op := value.owner, BroadcastOp | ReshapeOp):
@@ -76,11 +82,23 @@ class Rewrite:
             draft.erase()
         return self.insert(op_type.make(tensor(shape, element, panels), *operands, **named))
 
+    def copy(self, op: SwOp, **changes: Any) -> SSAValue:
+        """An op like this one, but for the named operands, clauses, attributes, `shape` or `element`."""
+        named = {"element": element_of(op.output), "shape": shape_of(op.output.type), **op.attributes}
+        named |= {"mods": getattr(op, "mods", None), **op.named_operands, **changes}
+        operands: list[Any] = [named.pop(name) for name in op.named_operands if name not in op.clauses()]
+        return self.add(type(op), *operands, **named)
+
     def elementwise(self, kind: str, *operands: SSAValue | float, element: Element | None = None) -> SSAValue:
         """A number takes the element of the last operand that is a value."""
         like = element_of([value for value in operands if isinstance(value, SSAValue)][-1])
         values = [x if isinstance(x, SSAValue) else self.constant(x, like) for x in operands]
         return self.add(ElementwiseOp, *values, kind=kind, element=element)
+
+    def cast(self, value: SSAValue, element: Element) -> SSAValue:
+        """A tensor of this element, from a tensor or a scalar."""
+        is_ready = isinstance(value.type, TensorType) and element_of(value) is element
+        return value if is_ready else self.elementwise("cast", value, element=element)
 
     def constant(self, values: Any, element: Element) -> SSAValue:
         return self.insert(constant_op(np.asarray(values), element))

@@ -14,7 +14,6 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from shapewise.dialects.attention import MAX_HEAD_SIZE, AttentionOp
-from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import ShapewiseError, error_at
 from shapewise.dialects.glue import PadOp, SliceOp
 from shapewise.dialects.panels import round_up
@@ -42,15 +41,9 @@ def _pad_heads(op: AttentionOp, multiple: int) -> None:
     if not padded:
         return
     *rows, value_size = shape_of(op.result.type)
-    result = rewrite.add(
-        AttentionOp,
-        *(padded.get(value, value) for value in (op.q, op.k, op.v)),
-        *op.mod_inputs,
-        element=element_of(op.result),
-        shape=(*rows, sizes[op.v] if op.v in padded else value_size),
-        mods=op.mods,
-        **{**op.clause_values, **op.attributes, "scale": op.explicit_scale(_head_size(op.q))},
-    )
+    shape = (*rows, sizes[op.v] if op.v in padded else value_size)
+    q, k, v = (padded.get(value, value) for value in (op.q, op.k, op.v))
+    result = rewrite.copy(op, q=q, k=k, v=v, shape=shape, scale=op.explicit_scale(_head_size(op.q)))
     if op.v in padded:
         result = rewrite.add(SliceOp, result, shape=(*rows, _head_size(op.v)))
     rewrite.finish(result)

@@ -14,14 +14,13 @@ from shapewise.dialects.panels import panels_of
 from shapewise.dialects.plan import PlanAttr
 from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp
-from shapewise.dialects.rewriting import Rewrite, number_of, producer
+from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
 from shapewise.dialects.sizes import Shape, is_one, shape_of
 from shapewise.passes.raising.heads import HeadViews, padded
 from shapewise.passes.raising.matching import (
     KnownShapes,
     NearMiss,
     noting_misses,
-    operands_of,
     require,
     steering,
     users_of,
@@ -197,9 +196,7 @@ class _Group:
         )
         require(all(isinstance(shape_of(x.type)[1], int) for x in heads), "the head count is dynamic")
         if len(set(map(element_of, heads))) > 1:
-            heads = [
-                x if element_of(x) is F32 else self.rewrite.elementwise("cast", x, element=F32) for x in heads
-            ]
+            heads = [self.rewrite.cast(x, F32) for x in heads]
         return heads, q_factor * k_factor
 
     def _score(self, scores: SSAValue) -> Term:
@@ -239,10 +236,8 @@ class _Group:
         """A mask, or an operand of the mods, with axes that broadcast to [B, H, Lq, Lk]."""
         if broadcast := producer(value, BroadcastOp):
             value = broadcast.source
-        if not hasattr(value.type, "shape"):
-            return self.rewrite.elementwise("cast", value)
         if len(shape_of(value.type)) <= 2:
-            return value
+            return self.rewrite.cast(value, element_of(value))
         full = self.shapes[user.output][:-2]
         *axes, rows, columns = padded(self.shapes[value], len(full) + 2)
         if self._is_leading(full):

@@ -9,13 +9,12 @@ from shapewise.dialects.elements import QUANTIZED, Element, element_of
 from shapewise.dialects.glue import BroadcastOp, ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.products import MatmulOp, QMatmulOp
-from shapewise.dialects.rewriting import Rewrite, number_of, producer
+from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
 from shapewise.dialects.sizes import UNKNOWN, Shape, shape_of
 from shapewise.passes.raising.matching import (
     KnownShapes,
     NearMiss,
     noting_misses,
-    operands_of,
     require,
     steering,
 )
@@ -126,8 +125,7 @@ class _Weights:
             value = broadcast.source
         if (number := number_of(value)) is not None:
             value = self.rewrite.constant([[number]], element_of(value))
-        elif not hasattr(value.type, "shape"):
-            value = self.rewrite.elementwise("cast", value)
+        value = self.rewrite.cast(value, element_of(value))
         own = (1,) * (len(frame) - len(shape_of(value.type))) + shape_of(value.type)
         within = self.along + len(frame) - 2
         if own[within] != 1 or UNKNOWN in own:

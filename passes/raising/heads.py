@@ -7,9 +7,9 @@ from xdsl.ir import SSAValue
 
 from shapewise.dialects.elements import F32, element_of
 from shapewise.dialects.glue import BroadcastOp, ReshapeOp, TransposeOp
-from shapewise.dialects.rewriting import Rewrite, number_of, producer
+from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
 from shapewise.dialects.sizes import Dim, Shape, is_one
-from shapewise.passes.raising.matching import KnownShapes, NearMiss, operands_of
+from shapewise.passes.raising.matching import KnownShapes, NearMiss
 
 
 def padded(shape: Shape, rank: int) -> Shape:
@@ -70,9 +70,8 @@ class HeadViews:
         if isinstance(view := value.owner, ReshapeOp | TransposeOp):
             source, factor = self.unscaled(view.source)
             if source is view.source:
-                return value, 1
-            copy = view.clone({view.source: source})
-            return self.shapes.record(self.rewrite.insert(copy), self.shapes[value]), factor
+                return value, 1.0
+            return self.shapes.record(self.rewrite.copy(view, source=source), self.shapes[value]), factor
         product, quotient = operands_of(value, "mul"), operands_of(value, "div")
         for source, by in filter(None, (product, product[::-1], quotient)):
             number = number_of(by) or 0
@@ -80,7 +79,7 @@ class HeadViews:
             is_wide = element_of(source) is element_of(value) is F32
             if is_wide and 1e-6 < abs(number) < 1e6 and self.shapes[source] == self.shapes[value]:
                 return source, 1 / number if quotient else number
-        return value, 1
+        return value, 1.0
 
     def unrepeated(self, value: SSAValue, axis: int) -> SSAValue | None:
         """The keys or values before each head on this axis was repeated, if it was."""

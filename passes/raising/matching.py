@@ -11,8 +11,7 @@ from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import location_of
-from shapewise.dialects.pointwise import ElementwiseOp
-from shapewise.dialects.rewriting import Rewrite, producer
+from shapewise.dialects.rewriting import Rewrite
 from shapewise.dialects.signature import symbolic_shapes, tensor_functions
 from shapewise.dialects.sizes import UNKNOWN, Shape, shape_of
 from shapewise.passes.decisions import Note, report
@@ -80,12 +79,6 @@ def sweep(module: ModuleOp, *steps: Mapping[type[SwOp], Callable[[Any, KnownShap
             for op in list(function.body.block.ops):
                 if op.parent and (idiom := idioms.get(type(op))):  # type: ignore[arg-type]
                     idiom(op, shapes)
-
-
-def operands_of(value: SSAValue | None, kind: str) -> Sequence[SSAValue]:
-    """Those of the pointwise op of this kind that gives the value; none if another op does."""
-    op = producer(value, ElementwiseOp, kind)
-    return tuple(op.inputs) if op else ()
 
 
 def users_of(value: SSAValue) -> set[Any]:

@@ -10,12 +10,11 @@ from shapewise.dialects.elements import F16, F32, element_of
 from shapewise.dialects.glue import BroadcastOp, ReshapeOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp
-from shapewise.dialects.rewriting import Rewrite, number_of, producer
+from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
 from shapewise.dialects.sizes import shape_of
 from shapewise.passes.raising.matching import (
     KnownShapes,
     noting_misses,
-    operands_of,
     require,
     steering,
     users_of,

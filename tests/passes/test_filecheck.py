@@ -1,4 +1,4 @@
-"""Runs the RUN lines of tests/filecheck, as lit would, but calls our own tools in this process."""
+"""Runs the RUN lines of filecheck/, as lit would, but calls our own tools in this process."""
 
 import io
 import re
@@ -66,6 +66,20 @@ def test_every_file_runs_and_every_pass_has_a_file():
     assert {run.values[0] for run in RUNS} == set(FILES)
     lines = " ".join(run.values[1] for run in RUNS)
     assert [name for name in PASSES if name not in lines] == []
+
+
+@pytest.mark.slow
+def test_every_file_passes_under_lit():
+    pytest.importorskip("lit")
+    command = [
+        sys.executable,
+        "-c",
+        "from lit.main import main; main()",
+        "-v",
+        Path(__file__).parent / "filecheck",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("PASS: ") == len(FILES), done.stdout
 
 
 def test_a_check_that_does_not_hold_fails(tmp_path):

@@ -11,7 +11,7 @@ from front_door import ROOT, example
 TOP_LEVEL = ("frontends", "graph", "dialects", "passes", "lowering", "runtime", "lab")
 FRONT_ENDS = [path.name for path in (ROOT / "frontends").iterdir()]
 LAYERS = [
-    *("dialects", "machine", "storage", "lowering", "passes", "runtime", "graph", "frontends"),
+    *("dialects", "ir", "machine", "storage", "lowering", "passes", "runtime", "graph", "frontends"),
     *("lab", "universe", "cli"),
 ]
 """Each may import only those before it."""

@@ -1,0 +1,24 @@
+"""What a pass of your own needs: the op classes, reading the ops behind a value, and building new ones."""
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from shapewise.dialects.attention import AttentionOp, CachedAttentionOp
+from shapewise.dialects.constants import constant_array
+from shapewise.dialects.elements import BF16, BOOL, ELEMENTS, F16, F32, I32, I64, element_of
+from shapewise.dialects.glue import (
+    BroadcastOp,
+    ConcatOp,
+    GatherOp,
+    IotaOp,
+    PadOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+)
+from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.dialects.products import GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
+from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
+from shapewise.dialects.sizes import UNKNOWN, shape_of
