@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, MemRefType, ModuleOp, StringAttr
@@ -49,27 +50,27 @@ class Argument:
     size_names: tuple[str, ...] = ()
     example: Shape | None = None
 
-    @property
+    @cached_property
     def element(self) -> Element:
         return element_of(self.type)
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return shape_of(self.type)
 
-    @property
+    @cached_property
     def panels(self) -> Panels | None:
         return panels_of(self.type)
 
-    @property
+    @cached_property
     def stored_shape(self) -> Shape:
         return self.panels.stored_shape(self.shape[:-2]) if self.panels else self.shape
 
-    @property
+    @cached_property
     def stored_element(self) -> Element:
         return self.panels.stored_element(self.element) if self.panels else self.element
 
-    @property
+    @cached_property
     def is_updated(self) -> bool:
         return isinstance(self.type, MemRefType)
 
@@ -211,16 +212,20 @@ def infer_shapes(
     return shapes
 
 
-def symbolic_shapes(function: FuncOp) -> dict[SSAValue, Shape]:
+def size_name(argument: int, axis: int) -> str:
+    return f"{argument}.{axis}"
+
+
+def symbolic_shapes(function: FuncOp, sizes: SymbolicSizes | None = None) -> dict[SSAValue, Shape]:
     """The shape of every value, in terms of a symbol for each `?` of the arguments."""
     given = [
         tuple(
-            Symbol.named(f"{value.index}.{axis}") if size is UNKNOWN else size
+            Symbol.named(size_name(value.index, axis)) if size is UNKNOWN else size
             for axis, size in enumerate(shape_of(value.type))
         )
         for value in function.args
     ]
-    return infer_shapes(function, given, SymbolicSizes())
+    return infer_shapes(function, given, sizes or SymbolicSizes())
 
 
 def returned(function: FuncOp) -> Sequence[SSAValue]:

@@ -190,7 +190,7 @@ class SymbolicSizes(Sizes):
     """Runs shape rules on symbols. Sizes that come out equal are equal at every call that is accepted."""
 
     def __init__(self) -> None:
-        self._choices: dict[frozenset[Dim], Symbol] = {}
+        self.choices: dict[frozenset[Dim], Symbol] = {}
 
     def equal(self, a: Dim, b: Dim) -> Any:
         return difference == 0 if isinstance(difference := a - b, int) else UNKNOWN
@@ -202,7 +202,7 @@ class SymbolicSizes(Sizes):
 
     def either(self, a: Dim, b: Dim) -> Symbol:
         """What two sizes broadcast to, where only a call can tell, is a size of its own."""
-        return self._choices.setdefault(frozenset((a, b)), Symbol.named(f"_either{len(self._choices)}"))
+        return self.choices.setdefault(frozenset((a, b)), Symbol.named(f"_either{len(self.choices)}"))
 
 
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}

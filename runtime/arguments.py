@@ -1,6 +1,7 @@
 """Checking what a caller passes, and bringing it into the form that compiled code expects."""
 
 import math
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ def admit(argument: Argument, value: Any) -> Array:
     if element.is_float and isinstance(value, Real) and not isinstance(value, bool):
         array = array.astype(element.dtype)
     _check_shape(argument, array)
-    is_native = array.dtype == element.dtype and not any(stride % array.itemsize for stride in array.strides)
+    is_native = array.dtype == element.dtype and not math.gcd(*array.strides) % array.itemsize
     if argument.is_updated:
         _check_updatable(value, is_native, argument)
     elif not is_native:
@@ -75,9 +76,7 @@ def _check_updatable(value: Any, is_native: bool, argument: Argument) -> None:
 
 def _check_shape(argument: Argument, array: Array) -> None:
     wanted = argument.shape[::-1] if argument.transposed else argument.shape
-    if len(wanted) != array.ndim or any(
-        size not in (UNKNOWN, given) for size, given in zip(wanted, array.shape)
-    ):
+    if len(wanted) != array.ndim or [n for n, size in zip(array.shape, wanted) if size not in (UNKNOWN, n)]:
         raise ShapewiseError(
             f"argument '{argument.name}' has shape {list(array.shape)}, but must be {list(wanted)}"
         )
@@ -106,6 +105,7 @@ def _check_range(array: Array, element: Element, name: str) -> None:
             )
 
 
+@lru_cache(256)
 def _row_major(shape: Shape) -> Shape:
     strides = [1]
     for size in reversed(shape[1:]):
@@ -128,11 +128,13 @@ def _strides_to_compile(argument: Argument, array: Array) -> Shape | None:
     if argument.panels or argument.strides is not None:
         return argument.strides
     dense = _row_major(argument.shape)
-    if UNKNOWN not in argument.shape[1:] and _fits(array, dense):
+    if array.flags.c_contiguous:
+        return dense if UNKNOWN in dense else None
+    if UNKNOWN not in dense and _fits(array, dense):
         return None
     # The strides of a whole array with its axes in another order follow from its sizes too.
-    in_order = array.transpose(np.argsort(array.strides)[::-1])
-    is_transposed = UNKNOWN not in argument.shape and in_order.flags.c_contiguous
+    is_static = UNKNOWN not in argument.shape
+    is_transposed = is_static and array.transpose(np.argsort(array.strides)[::-1]).flags.c_contiguous
 
     def built_in(size: int, stride: int, implied: Dim) -> Dim:
         if implied is not UNKNOWN and (size == 1 or not array.size or stride == implied * array.itemsize):

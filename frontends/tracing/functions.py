@@ -75,7 +75,8 @@ def _call(
         given += _checked(packed)._arrays
     dispatcher, late = program_for(function, arrays, dict(zip(option_names, options)), packed)
     results = dispatcher((*given, *late))
-    if key and (known := dispatcher.known_launch((*given, *late))):
+    if key and all(isinstance(x, np.ndarray) for x in given):
+        known = dispatcher.launch_for((*given, *late))
         remember(_launches, key, (lambda arrays: known(arrays + late)) if late else known)
     return results[0] if len(results) == 1 else tuple(results)
 

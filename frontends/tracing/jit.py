@@ -17,7 +17,7 @@ from shapewise.runtime.calls.dispatch import Dispatcher
 from shapewise.runtime.calls.program import dispatcher_of
 from shapewise.runtime.calls.recording import located_text
 from shapewise.runtime.calls.settings import ambient
-from shapewise.runtime.calls.variants import BACKENDS, remember
+from shapewise.runtime.calls.variants import BACKENDS, COMPILING, remember
 from shapewise.tracing import tracing
 from shapewise.tracing.tracing import TRACING, Results, Signature
 from shapewise.tracing.trees import flatten
@@ -71,7 +71,8 @@ class Jitted:
             return filled(launch((*arrays, *caches)))
         trace, given = self._trace(args, kwargs)
         results = trace.dispatcher(given)
-        if key and (launch := trace.dispatcher.known_launch(given)):
+        if key:
+            launch = trace.dispatcher.launch_for(given)
             remember(self._launches, key, (launch, trace.caches, trace.results.filled))
         return trace.results.filled(results)
 
@@ -104,14 +105,18 @@ class Jitted:
     def _trace(self, args: Any, kwargs: Any) -> tuple[_Trace, tuple[Array, ...]]:
         arguments, run = self._bound(args, kwargs)
         signature = Signature(arguments, self._dynamic)
-        traces = self._traces.get(signature.key) or remember(self._traces, signature.key, [])
+        traces = self._traces.setdefault(signature.key, [])
         shapes = [array.shape for array in signature.arrays]
         if (trace := next((trace for trace in traces if trace.guards.hold(shapes)), None)) is None:
-            program, results = signature.trace(self._function, run)
-            dispatcher = dispatcher_of(program, **self._options)
-            traces.append(
-                trace := _Trace(dispatcher, tuple(program.caches.values()), results, program.guards)
-            )
+            with COMPILING:
+                if any(trace.guards.hold(shapes) for trace in self._traces.get(signature.key, ())):
+                    return self._trace(args, kwargs)
+                traces = self._traces[signature.key]
+                program, results = signature.trace(self._function, run)
+                dispatcher = dispatcher_of(program, **self._options)
+                traces.append(
+                    trace := _Trace(dispatcher, tuple(program.caches.values()), results, program.guards)
+                )
         return trace, (*signature.arrays, *trace.caches)
 
 

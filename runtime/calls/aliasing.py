@@ -22,7 +22,15 @@ def _addresses(arrays: Iterable[Array]) -> tuple[int, ...]:
     return tuple([_DATA_FIELDS[id(array) // _WORD] for array in arrays])
 
 
-def _share_memory(a: Array, b: Array) -> bool:
+def _extent(array: Array) -> tuple[int, int]:
+    """Where its bytes start and end, counted from its first element."""
+    if array.flags.c_contiguous:
+        return 0, array.nbytes
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+    return sum(n for n in reaches if n < 0), sum(n for n in reaches if n > 0) + array.itemsize
+
+
+def share_memory(a: Array, b: Array) -> bool:
     try:
         return np.shares_memory(a, b, _MAX_OVERLAP_WORK)
     except np.exceptions.TooHardError:
@@ -36,10 +44,7 @@ class Aliasing:
         self._names = [argument.name for argument in arguments]
         self._caches = [i for i, argument in enumerate(arguments) if argument.is_updated]
         self._inputs = [i for i, argument in enumerate(arguments) if not argument.is_updated]
-        self._extents = [
-            tuple(bound - address for bound in np.lib.array_utils.byte_bounds(array))
-            for array, address in zip(arrays, _addresses(arrays))
-        ]
+        self._extents = list(map(_extent, arrays))
         self._apart: set[tuple[int, ...]] = set()
         self._caches_apart: list[int] = []
 
@@ -70,5 +75,5 @@ class Aliasing:
         for i in among:
             low, high = addresses[i] + extents[i][0], addresses[i] + extents[i][1]
             for j, start, end in caches:
-                if low < end and start < high and i != j and _share_memory(arrays[i], arrays[j]):
+                if low < end and start < high and i != j and share_memory(arrays[i], arrays[j]):
                     yield i, j

@@ -5,11 +5,13 @@ checks the arrays and finds their variant.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.signature import Argument
 from shapewise.machine.host import usable_threads
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
@@ -27,26 +29,61 @@ LAYOUT = attrgetter("shape", "strides", "dtype")
 
 class Dispatcher:
     def __init__(
-        self, variants: Variants, policy: PolicySpec, threads: int | None, constants: Mapping[int, Array]
+        self,
+        variants: Variants,
+        policy: PolicySpec,
+        threads: int | None,
+        constants: Mapping[int, Array],
+        *,
+        shares: bool = False,
     ) -> None:
-        """Without a policy or threads, each call takes the ambient ones."""
+        """Without a policy or threads, each call takes the ambient ones.
+
+        With `shares`, a constant that another program holds packed is not packed again.
+        """
         self.variants, self._threads = variants, None if threads is None else checked_threads(threads)
         self._policy = None if policy is None else load_policy(policy, self._threads)
-        self._constants = Constants(variants.arguments, constants)
+        self._constants = Constants(variants.arguments, constants, shares)
         self.arguments = [variants.arguments[i] for i in self._constants.free]
+        self._updated = [i for i, argument in enumerate(self.arguments) if argument.is_updated]
+        self._nibbles = [i for i, argument in enumerate(self.arguments) if argument.element.bits == 4]
+        self._admitted: list[tuple[Any, Any]] = [(None, None)] * len(self.arguments)
+        """For each argument, what its last array was like, and its layout."""
         self._launches: dict[Any, Launch] = {}
 
     def __call__(self, values: tuple[Any, ...]) -> list[Array]:
-        if (launch := self.known_launch(values)) is None:
-            values = tuple(map(admit, self.arguments, values))
-            launch = self.known_launch(values) or self._new_launch(values)
-        return launch(values)
-
-    def known_launch(self, values: Sequence[Any]) -> Launch | None:
         try:
-            return self._launches.get(_key(values))
+            launch = self._launches.get(key := (ambient(), *map(type, values), *map(LAYOUT, values)))
         except (AttributeError, TypeError):  # not arrays
-            return None
+            return self._converting(values)
+        return (launch or remember(self._launches, key, self.launch_for(values)))(values)
+
+    def launch_for(self, arrays: tuple[Array, ...]) -> Launch:
+        """It serves any arrays of these types, shapes, strides and dtypes, under the present settings."""
+        if (layouts := self._layouts(arrays)) is None:
+            return self._converting
+        if self.variants.backend == "reference":
+            return self._rechecking(partial(self._run_reference, layouts), arrays)
+        run, wanted, bound = self._bind(arrays, layouts)
+        merged = self._constants.merged
+
+        def on_copies(given: tuple[Array, ...]) -> list[Array]:
+            copies = tuple(map(conform, wanted or (), given))
+            results = run(merged(copies, bound))
+            for i in self._updated:
+                if copies[i] is not given[i]:
+                    given[i][...] = copies[i]
+            return results
+
+        if wanted:
+            return self._rechecking(on_copies, arrays)
+        return self._rechecking((lambda given: run(merged(given, bound))) if bound else run, arrays)
+
+    def bound(self) -> dict[str, Array]:
+        """The constants by name, as the program's own IR takes them."""
+        arguments = self.variants.arguments
+        held = zip(self._constants.indices, self._constants.as_declared(arguments))
+        return {arguments[index].name: array for index, array in held}
 
     def profile(self, values: Sequence[Any]) -> list["KernelTime"]:
         from shapewise.runtime import native
@@ -54,65 +91,61 @@ class Dispatcher:
         if self.variants.backend != "native":
             raise ShapewiseError(f"only the native backend has a profile, not {self.variants.backend}")
         arrays = tuple(map(admit, self.arguments, values))
-        launch, free, bound = self._bind(Aliasing(self.arguments, arrays).separated(arrays))
+        arrays = Aliasing(self.arguments, arrays).separated(arrays)
+        launch, wanted, bound = self._bind(arrays, self._layouts(arrays) or ())
         assert isinstance(launch, native.Launch)
+        free = tuple(map(conform, wanted, arrays)) if wanted else arrays
         return launch.profile(self._constants.merged(free, bound))
 
-    def _new_launch(self, arrays: tuple[Array, ...]) -> Launch:
-        if self.variants.backend == "reference":
-            return self._rechecking(self._run_reference, arrays)
-        run, free, bound = self._bind(arrays)
-        merged = self._constants.merged
+    def _converting(self, values: tuple[Any, ...]) -> list[Array]:
+        return self(tuple(map(admit, self.arguments, values)))
 
-        def on_copies(given: tuple[Array, ...]) -> list[Array]:
-            results = run(merged(free, bound))
-            for argument, copy, original in zip(self.arguments, free, given):
-                if argument.is_updated and copy is not original:
-                    original[...] = copy
-            return results
+    def _layouts(self, arrays: Sequence[Array]) -> tuple[Layout, ...] | None:
+        """Of all the arguments, or None if an array must be converted. Most are as at the last call."""
+        layouts = []
+        for i, array in enumerate(arrays):
+            like, layout = self._admitted[i]
+            if like != (now := (type(array), LAYOUT(array))):
+                if admit(self.arguments[i], array) is not array:
+                    return None
+                layout = layout_of(self.arguments[i], array)
+                self._admitted[i] = now, layout
+            layouts.append(layout)
+        return self._constants.merged(tuple(layouts), self._constants.layouts)
 
-        if not all(map(is_, free, arrays)):
-            return self._rechecking(on_copies, arrays)
-        launch = self._rechecking((lambda given: run(merged(given, bound))) if bound else run, arrays)
-        return remember(self._launches, _key(arrays), launch)
-
-    def _bind(self, arrays: Sequence[Array]) -> tuple[Launch, tuple[Array, ...], tuple[Array, ...]]:
-        """A variant's own launch, and the free and the bound arrays in the form that it wants."""
+    def _bind(
+        self, arrays: tuple[Array, ...], layouts: Sequence[Layout]
+    ) -> tuple[Launch, list[Argument] | None, tuple[Array, ...]]:
+        """A variant's own launch; its free arguments, if it needs copies for them; and the bound arrays."""
         constants, threads = self._constants, self._threads or ambient_threads()
-        layouts = self._layouts(arrays)
         variant = self.variants.find(layouts, constants.indices, self._policy or ambient_policy(), threads)
-        free = tuple(conform(variant.arguments[i], array) for i, array in zip(constants.free, arrays))
+        wanted = [variant.arguments[i] for i in constants.free]
+        free = tuple(map(conform, wanted, arrays)) if self.variants.fixes_layouts else arrays
         bound = constants.conformed(variant.arguments)
-        launch = variant.code.bind(constants.merged(free, bound), threads or usable_threads())
-        self._record(constants.merged(free, bound), layouts)
-        return launch, free, bound
-
-    def _layouts(self, arrays: Sequence[Array]) -> tuple[Layout, ...]:
-        return self._constants.merged(tuple(map(layout_of, self.arguments, arrays)), self._constants.layouts)
+        everything = constants.merged(free, bound)
+        launch = variant.code.bind(everything, threads or usable_threads())
+        self._record(everything, layouts)
+        return launch, None if all(map(is_, free, arrays)) else wanted, bound
 
     def _record(self, arrays: Sequence[Array], layouts: Sequence[Layout]) -> None:
         for recorder in Settings.recorders:
-            recorder.add(
-                self.variants, arrays, layouts, self._constants.indices, self._policy or ambient_policy()
-            )
+            policy = self._policy or ambient_policy()
+            recorder.add(self.variants, arrays, layouts, self._constants.indices, policy)
 
-    def _run_reference(self, given: tuple[Array, ...]) -> list[Array]:
+    def _run_reference(self, layouts: Sequence[Layout], given: tuple[Array, ...]) -> list[Array]:
         from shapewise.runtime.reference import evaluate
 
         arguments = self.variants.arguments
         arrays = self._constants.merged(given, self._constants.conformed(arguments))
         plain = [unpacked(a, x).T if a.transposed else unpacked(a, x) for a, x in zip(arguments, arrays)]
         results = evaluate(self.variants.function, plain)
-        self._record(arrays, self._layouts(given))
+        self._record(arrays, layouts)
         return results
 
     def _rechecking(self, launch: Launch, like: Sequence[Array]) -> Launch:
         """Adds the checks that arrays of one layout may pass at one call and fail at the next."""
-        arguments = self.arguments
-        updated = [i for i, argument in enumerate(arguments) if argument.is_updated]
-        nibbles = [
-            i for i, a in enumerate(arguments) if a.element.bits == 4 and type(like[i]) is not PanelArray
-        ]
+        arguments, updated = self.arguments, self._updated
+        nibbles = [i for i in self._nibbles if type(like[i]) is not PanelArray]
         if not updated and not nibbles:
             return launch
         separated = Aliasing(arguments, like).separated
@@ -126,7 +159,3 @@ class Dispatcher:
             return launch(arrays) if (apart := separated(arrays)) is arrays else self(apart)
 
         return checked
-
-
-def _key(arrays: Sequence[Array]) -> Any:
-    return ambient(), *map(type, arrays), *map(LAYOUT, arrays)

@@ -76,14 +76,17 @@ def dispatcher_of(
     threads: int | None = None,
     target: str = "host",
 ) -> Dispatcher:
-    """For a finished graph, which is verified already. Its constants are bound as they are."""
+    """For a finished graph, which is verified already. Its constants must not change afterwards.
+
+    They are not copied, and one that several programs need packed is packed once.
+    """
     variants = Variants(traced.module, backend, target)
     bound = {
         index: admit(argument, traced.constants[argument.name])
         for index, argument in enumerate(variants.arguments)
         if argument.name in traced.constants
     }
-    return Dispatcher(variants, policy, threads, bound)
+    return Dispatcher(variants, policy, threads, bound, shares=True)
 
 
 def program_of(traced: Traced, *options: Any, **named: Any) -> Program:

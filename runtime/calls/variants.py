@@ -1,21 +1,33 @@
 """The variants of a program: one for each layout of its arguments and each plan that their sizes lead to."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import os
+import threading
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from functools import cached_property
+from typing import Any, Protocol, TypeVar, cast
 
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseIntOrFPElementsAttr,
+    DictionaryAttr,
+    ModuleOp,
+    StringAttr,
+    UnitAttr,
+)
 from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Attribute, SSAValue
 
 from shapewise.dialects import signature
 from shapewise.dialects.calls import callee_of
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.dialects.options import to_attribute
-from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import Argument
-from shapewise.dialects.sizes import UNKNOWN
+from shapewise.dialects.sizes import UNKNOWN, Dim
+from shapewise.dialects.symbols import Symbol, SymbolicSizes, value_of
 from shapewise.lowering.kernels.problem import bucket
+from shapewise.machine.host import is_posix
 from shapewise.machine.target import find_target
 from shapewise.passes.lower_to_loops import LowerToLoopsPass
 from shapewise.passes.pipeline import run_pipeline
@@ -25,11 +37,17 @@ from shapewise.runtime.arguments import Layout
 BACKENDS = ("native", "numpy", "reference")
 Launch = Callable[[tuple[Array, ...]], list[Array]]
 T = TypeVar("T")
-_MAX_REMEMBERED = 4096
+
+COMPILING = threading.RLock()
+"""Held while tracing, compiling or packing, so that of several threads one does it, and across a fork."""
+if is_posix():
+    os.register_at_fork(
+        before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
+    )
 
 
-def remember(known: dict[Any, T], key: Any, value: T) -> T:
-    if len(known) >= _MAX_REMEMBERED:
+def remember(known: dict[Any, T], key: Any, value: T, limit: int = 4096) -> T:
+    if len(known) >= limit:
         known.clear()
     known[key] = value
     return value
@@ -56,27 +74,31 @@ class Variants:
         # IR that names a target keeps its tiles, but runs on the instructions that this machine has.
         self._machine, self._target = find_target(target), None if target == "host" else target
         self._is_lowered = signature.LOOPS in self.function.attributes
-        self._is_dynamic = not self._is_lowered and any(UNKNOWN in a.shape for a in self.arguments)
+        self.fixes_layouts = self._is_lowered or any(
+            a.panels or a.strides is not None for a in self.arguments
+        )
+        """Whether an array may have to be copied. Otherwise the code is made for the strides that it has."""
         self._by_bucket: dict[object, Variant] = {}
         self._by_text: dict[str, Variant] = {}
 
     def find(
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
     ) -> Variant:
-        """Planning is cheap and happens for each bucket of sizes. Code is generated only for a new plan."""
-        key = (policy, threads, *(layout.strides for layout in layouts), *self._buckets(layouts))
+        """Each bucket of sizes is planned. Code is generated only for a new plan."""
+        key = (policy, threads, *[layout.strides for layout in layouts], *self._sizes.buckets(layouts))
         if variant := self._by_bucket.get(key):
             return variant
-        module = self.specialized(layouts, constants, policy, threads)
-        if (text := _fingerprint(module)) not in self._by_text:
-            self._by_text[text] = self._build(module, text)
-        return remember(self._by_bucket, key, self._by_text[text])
+        with COMPILING:
+            if variant := self._by_bucket.get(key):
+                return variant
+            module = self.specialized(layouts, constants, policy, threads)
+            if (text := fingerprint(module)) not in self._by_text:
+                self._by_text[text] = self._build(module, text)
+            return remember(self._by_bucket, key, self._by_text[text])
 
-    def _buckets(self, layouts: Sequence[Layout]) -> Iterator[int]:
-        """Of every value, since a plan depends on them all: the rest of a slice may be 1 or not."""
-        if self._is_dynamic:
-            shapes = signature.infer_shapes(self.function, [layout.shape for layout in layouts])
-            yield from (bucket(size) for shape in shapes.values() for size in shape)
+    @cached_property
+    def _sizes(self) -> "_DynamicSizes":
+        return _DynamicSizes(self.function, [] if self._is_lowered else self.arguments)
 
     def specialized(
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
@@ -106,6 +128,31 @@ class Variants:
         return Variant(native_code(text, lambda: lowered(module), self._machine), arguments)
 
 
+class _DynamicSizes:
+    """Those of every value, since a plan depends on them all: the rest of a slice may be 1 or not."""
+
+    def __init__(self, function: FuncOp, arguments: Sequence[Argument]) -> None:
+        self._axes = [
+            (signature.size_name(index, axis), index, axis)
+            for index, argument in enumerate(arguments)
+            for axis, size in enumerate(argument.shape)
+            if size is UNKNOWN
+        ]
+        self._sizes: list[Dim] = []
+        rules = SymbolicSizes()
+        if self._axes:
+            shapes = signature.symbolic_shapes(function, rules).values()
+            self._sizes = list(dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, Symbol)))
+        self._choices = [(str(name), *pair) for pair, name in rules.choices.items()]
+
+    def buckets(self, layouts: Sequence[Layout]) -> list[int]:
+        values = {name: layouts[index].shape[axis] for name, index, axis in self._axes}
+        for name, a, b in self._choices:
+            first = value_of(a, values)
+            values[name] = value_of(b, values) if first == 1 else first
+        return [bucket(value_of(size, values)) for size in self._sizes]
+
+
 def lowered(module: ModuleOp) -> FuncOp:
     """The entry function of a specialized module, which is taken to the loop level in place."""
     if signature.tensor_functions(module):
@@ -133,6 +180,27 @@ def annotate(
     function.arg_attrs = ArrayAttr(map(DictionaryAttr, everything))
 
 
-def _fingerprint(module: ModuleOp) -> str:
-    """All that the generated code depends on, the locations in its messages included."""
-    return print_module(module) + "\n".join(map(location_of, module.walk()))
+def fingerprint(module: ModuleOp) -> str:
+    """All that the generated code depends on, the locations in its messages included.
+
+    It is several times quicker than printing the module, since most attributes and types are shared.
+    """
+    numbers: dict[SSAValue, int] = {}
+    texts: dict[int, str] = {}
+
+    def text(attribute: Attribute) -> str:
+        if id(attribute) not in texts:
+            is_dense = isinstance(attribute, DenseIntOrFPElementsAttr)  # xDSL prints some of those inexactly
+            texts[id(attribute)] = cast(Any, attribute).data.data.hex() if is_dense else str(attribute)
+        return texts[id(attribute)]
+
+    lines = []
+    for op in module.walk():
+        blocks = [block for region in op.regions for block in region.blocks]
+        defined = [*op.results, *(value for block in blocks for value in block.args)]
+        numbers.update((value, len(numbers)) for value in defined)
+        named = [f"{name}={text(value)}" for name, value in (op.properties | op.attributes).items()]
+        operands, types = [numbers.get(value) for value in op.operands], [text(v.type) for v in defined]
+        nested = [[len(block.ops) for block in region.blocks] for region in op.regions]
+        lines.append(f"{op.name} {operands} {named} {types} {nested} {location_of(op)}")
+    return "\n".join(lines)

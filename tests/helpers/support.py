@@ -1,11 +1,14 @@
 """Helpers for testing the executors: array layouts, plans, and the check against the reference."""
 
 import ctypes
+import gc
 import mmap
 import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +136,22 @@ def against_guard(array, end, writable=False):
     assert protect(memory.ctypes.data, len(memory), 0) == 0
     assert protect(memory.ctypes.data + page, inside, mmap.PROT_READ | mmap.PROT_WRITE * writable) == 0
     return copy
+
+
+@contextmanager
+def held_arrays():
+    """Yields a function that gives the bytes of the arrays that were made since, and are still held."""
+
+    def held():
+        gc.collect()
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
+
+    tracemalloc.start()
+    try:
+        yield held
+    finally:
+        tracemalloc.stop()
 
 
 def python_command(code):

@@ -1,14 +1,17 @@
 """What a call may and may not depend on, and what it holds."""
 
-import gc
-import tracemalloc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from front_door import one_op
-from support import values
+from support import held_arrays, values
 
 import shapewise as sw
+from shapewise.dialects.base import SwOp
+from shapewise.graph import Graph
+from shapewise.runtime.calls.program import program_of
 
 BACKENDS = ("native", "numpy", "reference")
 
@@ -44,17 +47,11 @@ def test_constants_are_held_only_in_packed_form():
     text = one_op("qmatmul", "?x1024xf32", x="?x2048xf32", w="1024x2048xi4", scales="1024x1xf32")
     constants = {"w": values((1024, 2048), "i4"), "scales": np.ones((1024, 1), np.float32)}
     x = values((40, 2048), "i4").astype(np.float32)
-    tracemalloc.start()
-    try:
+    with held_arrays() as held:
         program = sw.compile(text, constants=constants)
         for rows in (1, 40):
             assert np.array_equal(program(x[:rows]), x[:rows] @ constants["w"].T)
-        gc.collect()
-        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
-        held = sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
-    finally:
-        tracemalloc.stop()
-    assert 2**20 <= held < 2**21  # the unpacked values alone would be 2**21
+        assert 2**20 <= held() < 2**21  # the unpacked values alone would be 2**21
 
 
 def test_the_ambient_policy_steers_the_next_call(monkeypatch, tmp_path):
@@ -80,3 +77,43 @@ def test_the_ambient_policy_steers_the_next_call(monkeypatch, tmp_path):
     monkeypatch.setenv("SHAPEWISE_POLICY", str(tmp_path / "refuse.py"))
     with pytest.raises(sw.ShapewiseError, match="mine"):
         sw.matmul(a, a)
+
+
+def test_a_new_length_in_a_known_bucket_runs_no_shape_rule(monkeypatch):
+    program = sw.compile(
+        one_op("elementwise", "?x?xf32", 'kind = "add"', a="?x?xf32", b="?x?xf32"), threads=1
+    )
+    x = values((32, 3))
+    program(x, x[:1])
+    monkeypatch.setattr(SwOp, "result_shape", None)
+    for rows in (25, 31):
+        assert np.array_equal(program(x[:rows], x[:1]), x[:rows] + x[:1])
+
+
+def test_of_six_threads_one_compiles():
+    asked, together = [], threading.Barrier(6)
+
+    def choose(problem, target, candidates):
+        asked.append(problem)
+        return candidates[0]
+
+    def call(_):
+        together.wait()
+        return function(x)
+
+    x, function = values((3, 5)), sw.jit(lambda x: np.tanh(x), policy=choose)
+    with ThreadPoolExecutor(6) as pool:
+        np.testing.assert_allclose(list(pool.map(call, range(6))), [np.tanh(x)] * 6, atol=1e-6)
+    assert len(asked) == 1
+
+
+def test_programs_share_a_constant_that_they_pack():
+    w = values((256, 512))
+    programs = []
+    with held_arrays() as held:
+        for rows, policy in ((1, "default"), (2, "default"), (2, "never")):
+            graph = Graph()
+            product = graph.argument("x", (rows, 256), "f4") @ graph.constant(w, copy=False)
+            programs.append(program_of(graph.finish([product]), policy=policy, threads=1))
+            np.testing.assert_allclose(programs[-1](w[:rows, :256]), w[:rows, :256] @ w, atol=1e-3)
+        assert w.nbytes <= held() < 1.5 * w.nbytes

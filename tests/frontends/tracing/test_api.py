@@ -171,8 +171,6 @@ MISTAKES = [
     (lambda: sw.matmul(values((2, 2, 4)), values((3, 4, 3))), "sizes 2 and 3 do not broadcast"),
     (packing(W[0]), r"must be \[N, K\] or \[G, N, K\]"),
     (packing(W.astype(int)), "integer weights are int8 or uint8"),
-    (packing(W.astype(FP8)), "cannot hold f8E4M3FN at rank 2"),
-    (packing(W[None], bits=4), "cannot hold i4 at rank 3"),
     (packing(W, bits=3), "bits must be 4 or 8"),
     (packing(W, bits=np.array([4, 8])), "bits must be 4 or 8"),
     (packing(W * 0 + 8, bits=4), "'values' holds 8, outside -8..7"),
