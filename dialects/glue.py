@@ -1,4 +1,4 @@
-"""The ops that only move elements, or count: changes of shape, gather, concat and iota."""
+"""The ops that only move elements, count or check: changes of shape, gather, concat, iota and assert."""
 
 import math
 from typing import TYPE_CHECKING
@@ -8,9 +8,9 @@ from xdsl.irdl import irdl_op_definition, operand_def, result_def, traits_def, v
 from xdsl.traits import Pure
 
 from shapewise.dialects.base import MAX_SIZE, Shapes, SwOp
-from shapewise.dialects.elements import ELEMENTS, I32, I64, INDEX, INTEGERS, element_of
+from shapewise.dialects.elements import BOOL, ELEMENTS, I32, I64, INDEX, INTEGERS, element_of
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.options import integer_from, integers_from, option
+from shapewise.dialects.options import integer_from, integers_from, one_of, option
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, Sizes, shape_of
 from shapewise.dialects.symbols import evaluate, formulas
 
@@ -245,3 +245,20 @@ class ConcatOp(SwOp):
             else sizes.same(f"sizes on axis {axis}", **dict(zip(shapes, along)))
             for axis, along in enumerate(zip(*shapes.values()))
         )
+
+
+@irdl_op_definition
+class AssertOp(SwOp):
+    """Ends the call with an error unless the condition holds. Its result is that condition."""
+
+    name = "sw.assert"
+    condition = operand_def()
+    result = result_def()
+    message = option("message", one_of(), "")
+
+    def check_types(self) -> None:
+        self.expect("condition", (BOOL,), rank=0)
+        self.expect("result", (BOOL,))
+
+    def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
+        return ()

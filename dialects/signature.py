@@ -31,6 +31,8 @@ EXAMPLE = "sw.example"
 """Its shape at the call that the program is compiled for, or was recorded at. Made-up inputs take it."""
 TRANSPOSED = "sw.transposed"
 """The argument is packed as [N, K], and its array arrives as [K, N]."""
+SIGNLESS = "sw.signless"
+"""The argument holds i8 as MLIR means it, so an array of uint8 gives its bits."""
 DECLARED = "sw.type"
 """At the loop level, the type that the argument had among tensors."""
 MODEL_BYTES = "sw.model_bytes"
@@ -49,6 +51,7 @@ class Argument:
     transposed: bool = False
     size_names: tuple[str, ...] = ()
     example: Shape | None = None
+    signless: bool = False
 
     @cached_property
     def element(self) -> Element:
@@ -123,7 +126,7 @@ def argument_for(value: SSAValue) -> Argument | None:
     name = attributes.get(NAME, StringAttr(value.name_hint or f"arg{value.index}"))
     declared, strides = attributes.get(DECLARED, value.type), None
     try:
-        known = (NAME, CONSTANT, STRIDES, SIZES, EXAMPLE, TRANSPOSED, DECLARED)
+        known = (NAME, CONSTANT, STRIDES, SIZES, EXAMPLE, TRANSPOSED, SIGNLESS, DECLARED)
         for key in attributes.keys() - known:
             if key.startswith("sw."):
                 raise ShapewiseError(unknown_name("attribute", key, known))
@@ -139,9 +142,8 @@ def argument_for(value: SSAValue) -> Argument | None:
         raise ShapewiseError(f"argument {name}: {STRIDES} must be {wanted}", location_of(function)) from None
     except ShapewiseError as error:
         raise ShapewiseError(f"argument {name}: {error.message}", location_of(function)) from None
-    return Argument(
-        name.data, declared, strides, CONSTANT in attributes, TRANSPOSED in attributes, size_names, example
-    )
+    constant, transposed, signless = (flag in attributes for flag in (CONSTANT, TRANSPOSED, SIGNLESS))
+    return Argument(name.data, declared, strides, constant, transposed, size_names, example, signless)
 
 
 def _example(attribute: Attribute, shape: Shape) -> Shape:

@@ -25,6 +25,7 @@ _ARGUMENT_ATTRIBUTES = (
     signature.SIZES,
     signature.EXAMPLE,
     signature.TRANSPOSED,
+    signature.SIGNLESS,
 )
 
 

@@ -47,6 +47,8 @@ def admit(argument: Argument, value: Any) -> Array:
     array = as_array(value, name)
     if element.is_float and isinstance(value, Real) and not isinstance(value, bool):
         array = array.astype(element.dtype)
+    if argument.signless and array.dtype == np.uint8:
+        array = array.view(np.int8)
     _check_shape(argument, array)
     is_native = array.dtype == element.dtype and not math.gcd(*array.strides) % array.itemsize
     if argument.is_updated:

@@ -1,7 +1,7 @@
 """A structured op as whole-tensor code: each operand is laid along the loops, and the body applied to all."""
 
-import math
 from collections.abc import Sequence
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.glue import BroadcastOp
 from shapewise.graph import Tensor
 from shapewise.graph.shapes import made_by
-from shapewise.linalg.idioms import product
 
 _AFFINE: dict[AffineBinaryOpKind, Any] = {
     AffineBinaryOpKind.Add: np.add,
@@ -67,12 +66,11 @@ class Loops:
         if not source.ndim:
             return source
         x = source.reshape(*[1] * (x.ndim - source.ndim), *source.shape)
-        x = x[
-            tuple(
-                slice(None) if loop is not None else fixed.pop(0) * (size != 1)
-                for loop, size in zip(loops, x.shape)
-            )
-        ]
+        index = []
+        for result, size in zip(affine.results, x.shape):
+            is_fixed = isinstance(result, AffineConstantExpr)
+            index.append((0 if size == 1 else result.value) if is_fixed else slice(None))  # type: ignore[attr-defined]
+        x = x[tuple(index)]
         sizes = dict(zip(used, x.shape))
         shape = [sizes.get(loop, 1) for loop in range(min(used, default=len(self.shape)), len(self.shape))]
         return x.transpose(np.argsort(used).tolist()).reshape(shape) if used else x
@@ -92,18 +90,16 @@ class Loops:
     def extract(self, table: Tensor, indices: Sequence[Any]) -> Tensor:
         """`table[indices]`. Where the last indices are the last loops, whole rows are taken."""
         ids, whole = list(indices), 0
-        while (
-            len(ids) > 1 and whole < len(self.shape) and ids[-1] is self.counter(len(self.shape) - 1 - whole)
-        ):
-            is_apart = all(
-                np.shape(i)[-1 - whole :][:1] in ((), (1,)) or np.ndim(i) <= whole for i in ids[:-1]
+        while len(ids) > 1 and whole < len(self.shape):
+            axis = -1 - whole
+            is_counter = (
+                ids[-1] is self.counter(len(self.shape) + axis) and table.shape[axis] == self.shape[axis]
             )
-            if not is_apart or table.shape[-1 - whole] != self.shape[-1 - whole]:
+            if not is_counter or any(np.ndim(i) > whole and np.shape(i)[axis] != 1 for i in ids[:-1]):
                 break
             ids, whole = ids[:-1], whole + 1
-        return table[
-            tuple(i.reshape(i.shape[: max(0, i.ndim - whole)]) if isinstance(i, Tensor) else i for i in ids)
-        ]
+        ids = [i.reshape(i.shape[: max(0, i.ndim - whole)]) if isinstance(i, Tensor) else i for i in ids]
+        return table[tuple(ids)]
 
     def whole(self, x: Any) -> Any:
         return np.broadcast_to(np.asarray(x, like=self.like), self.shape)
@@ -111,9 +107,8 @@ class Loops:
     def written(self, x: Tensor, affine: AffineMap, shape: Sequence[Any]) -> Tensor:
         """From the loops' axes, where those that were reduced are 1, to an output's."""
         loops = [loop for loop in loops_of(affine) if loop is not None]
-        if any(loop is None and size != 1 for loop, size in zip(loops_of(affine), shape)) or len(
-            set(loops)
-        ) < len(loops):
+        is_fixed = any(loop is None and size != 1 for loop, size in zip(loops_of(affine), shape))
+        if is_fixed or len(set(loops)) < len(loops):
             raise ShapewiseError("an output must be indexed by distinct loops")
         if loops != sorted(loops):
             x = x.transpose([*loops, *(loop for loop in range(x.ndim) if loop not in loops)])
@@ -123,19 +118,15 @@ class Loops:
 def contraction(
     a: Tensor, b: Tensor, left: Sequence[Any], right: Sequence[Any], out: Sequence[Any]
 ) -> Tensor:
-    """Einstein's sum as one product. The three lists name the axes."""
-    batch = [axis for axis in out if axis in left and axis in right]
-    rows, columns = ([axis for axis in out if axis in own and axis not in batch] for own in (left, right))
-    inner = [axis for axis in left if axis not in out]
-    if sorted(left) != sorted([*batch, *rows, *inner]) or sorted(right) != sorted([*batch, *inner, *columns]):
+    """Einstein's sum. The three lists name the axes."""
+    sizes = dict(zip(left, a.shape, strict=True))
+    for axis, size in zip(right, b.shape, strict=True):
+        if a.graph.sizes.meet(sizes.setdefault(axis, size), size) is False:
+            what = "batch" if axis in out else "inner"
+            raise ShapewiseError(f"{what} sizes differ: {sizes[axis]} and {size}")
+    if None in sizes:
         raise ShapewiseError("its indexing maps are not those of a product")
-    sizes = dict(zip([*right, *left], [*b.shape, *a.shape]))
-
-    def matrices(x: Tensor, axes: Sequence[Any], first: list[Any], second: list[Any]) -> Tensor:
-        x = x.transpose([axes.index(axis) for axis in (*batch, *first, *second)])
-        own = x.shape[len(batch) :]
-        return x.reshape(*x.shape[: len(batch)], math.prod(own[: len(first)]), math.prod(own[len(first) :]))
-
-    order = [*batch, *rows, *columns]
-    result = product(matrices(a, left, rows, inner), matrices(b, right, inner, columns))
-    return result.reshape([sizes[axis] for axis in order]).transpose([order.index(axis) for axis in out])
+    letters = dict(zip(sizes, ascii_letters))
+    return np.einsum(
+        "{},{}->{}".format(*("".join(map(letters.__getitem__, x)) for x in (left, right, out))), a, b
+    )

@@ -6,6 +6,7 @@ A sort packs each value and its position into one 64-bit key. No two keys are eq
 import math
 
 from shapewise.dialects.elements import F32, I32, I64, U32, Element, element_of
+from shapewise.dialects.glue import AssertOp
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import KERNELS, Plan
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp
@@ -161,6 +162,18 @@ def _describe(op: CumsumOp | ArgsortOp, shapes: ValueShapes) -> Problem:
     return Problem(kind, {"rows": math.prod(rows), "columns": columns}, types_of(op))
 
 
+def _describe_assert(op: AssertOp, shapes: ValueShapes) -> Problem:
+    return Problem(Kind.ELEMENTWISE, {"rows": 1, "columns": 1}, types_of(op))
+
+
+def _assert(values: Values, op: AssertOp, plan: Plan) -> None:
+    """It is no kernel, but it too keeps its place among them."""
+    values.views[op.result] = condition = values[op.condition]
+    values.b.check(
+        condition.with_unit_axis(0).load_index(0) > 0, f"{op.name}: {op.message}".replace("{}", "{ }")
+    )
+
+
 def _work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
     rows, columns = problem.sizes["rows"], problem.sizes["columns"]
     task_size = columns * _ELEMENT_WORK[problem.op]
@@ -169,7 +182,11 @@ def _work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
 
 RUNNING = Family(
     kinds=(Kind.CUMSUM, Kind.ARGSORT),
-    ops={CumsumOp: OpRules(_describe, _cumsum), ArgsortOp: OpRules(_describe, _argsort)},
+    ops={
+        CumsumOp: OpRules(_describe, _cumsum),
+        ArgsortOp: OpRules(_describe, _argsort),
+        AssertOp: OpRules(_describe_assert, _assert),
+    },
     kernels=lambda problem, fused: KERNELS,
     plans=lambda problem, target, threads: [Plan(False, 1, "rowwise")],
     work=_work,

@@ -16,12 +16,12 @@ from shapewise.passes.raising.softmax import raise_softmax
 
 @dataclass(frozen=True)
 class FuseAttentionPass(ModulePass):
-    """The last step of sw-raise, alone: a softmax between two products becomes `sw.attention`."""
+    """The step that sw-raise ends with: it finds each softmax, and then the attention around it."""
 
     name = "sw-fuse"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        sweep(op, {SoftmaxOp: raise_attention})
+        sweep(op, (ElementwiseOp, raise_softmax), (SoftmaxOp, raise_attention))
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,5 @@ class RaisePass(ModulePass):
     name = "sw-raise"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        sweep(
-            op, {ElementwiseOp: raise_softmax, MatmulOp: raise_dequantization}, {SoftmaxOp: raise_attention}
-        )
+        sweep(op, (MatmulOp, raise_dequantization))
+        FuseAttentionPass().apply(ctx, op)

@@ -139,6 +139,8 @@ class _Group:
         spellings = [axes for axes in spellings if all(isinstance(n, int) and n > 0 for n in axes[1:])]
         require(spellings, "the head count is dynamic")
         fullest = max(spellings, key=len)
+        while len(fullest) > 2 and is_one(fullest[0]):
+            fullest = fullest[1:]
         self.leading = fullest if len(fullest) <= 2 else (fullest[0], math.prod(fullest[1:]))
         self.lone_axis_is_batch = False
 

@@ -1,6 +1,6 @@
 """What the idioms share: the sweep, what is known of sizes, and saying why a near miss is one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -71,14 +71,14 @@ class KnownShapes:
             self._real[value], self._symbolic[value] = real, symbolic
 
 
-def sweep(module: ModuleOp, *steps: Mapping[type[SwOp], Callable[[Any, KnownShapes], None]]) -> None:
-    """Each step visits every op once, and tries the idiom that starts from its type."""
+def sweep(module: ModuleOp, *idioms: tuple[type[SwOp], Callable[[Any, KnownShapes], None]]) -> None:
+    """Try each idiom in turn, once at every op of the type that it starts from."""
     for function in tensor_functions(module):
         shapes = KnownShapes(module, function)
-        for idioms in steps:
-            for op in list(function.body.block.ops):
-                if op.parent and (idiom := idioms.get(type(op))):  # type: ignore[arg-type]
-                    idiom(op, shapes)
+        for op_type, raise_idiom in idioms:
+            for op in [op for op in function.body.block.ops if isinstance(op, op_type)]:
+                if op.parent:
+                    raise_idiom(op, shapes)
 
 
 def users_of(value: SSAValue) -> set[Any]:

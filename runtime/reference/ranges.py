@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from shapewise.dialects.base import Shapes, SwOp
 from shapewise.dialects.elements import Array, element_of
 from shapewise.dialects.errors import error_at
+from shapewise.dialects.glue import AssertOp
 
 
 def check_ranges(op: SwOp, shapes: Shapes, integers: Mapping[str, Array]) -> None:
@@ -16,6 +17,8 @@ def check_ranges(op: SwOp, shapes: Shapes, integers: Mapping[str, Array]) -> Non
     for name, values in integers.items():
         if (element := element_of(op.named_operands[name])).bits == 4:
             require(name, values, *element.limits)
+    if isinstance(op, AssertOp) and not integers["condition"]:
+        raise error_at(op, op.message)
     if "kv_lengths" in integers:
         keys = shapes["scores"][3] if "scores" in shapes else shapes["k" if "k" in shapes else "b"][2]
         require("kv_lengths", integers["kv_lengths"], 0, keys)

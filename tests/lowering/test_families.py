@@ -8,7 +8,7 @@ from support import values
 
 from shapewise.dialects import simd
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp
+from shapewise.dialects.glue import AssertOp, ConcatOp, GatherOp, IotaOp, LayoutOp
 from shapewise.dialects.pointwise import FUNCTIONS
 from shapewise.dialects.products import PackOp
 from shapewise.dialects.sw import SW
@@ -29,7 +29,7 @@ def test_an_op_has_all_its_parts(op):
     assert op in RULES, (
         f"{op.name} is in no family's `ops`: give it OpRules in lowering/kernels/FAMILY/ops.py"
     )
-    only_moves = op in (ConcatOp, GatherOp, IotaOp)
+    only_moves = op in (AssertOp, ConcatOp, GatherOp, IotaOp)
     assert only_moves or op in MEANINGS, f"{op.name} has no meaning in runtime/reference/evaluator.py"
 
 

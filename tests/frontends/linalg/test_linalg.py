@@ -66,6 +66,12 @@ def program(body, result, **arguments):
     return f"func.func @main({listed}) -> tensor<{result}> {{\n{body}\n  return %y : tensor<{result}>\n}}\n"
 
 
+def assigned(array, index, part):
+    copy = array.copy()
+    copy[index] = part
+    return copy
+
+
 X, W = values((3, 4)), values((5, 4), seed=1)
 ZEROS = "%z = arith.constant dense<0.0> : tensor<{}>\n".format
 FORMS = {
@@ -104,6 +110,22 @@ FORMS = {
         %i = tensor.insert_slice %b into %x[1, 1] [2, 2] [1, 1] : tensor<2x2xf32> into tensor<3x4xf32>
         %y = tensor.concat dim(0) %i, %w : (tensor<3x4xf32>, tensor<5x4xf32>) -> tensor<8x4xf32>""",
         np.concatenate([X[:1], np.column_stack([X[1:, 0], W[1, ::2], W[1, ::2], X[1:, 3]]), W]),
+    ),
+    "a reversing slice": (
+        "%y = tensor.extract_slice %w[4, 3] [5, 2] [-1, -3] : tensor<5x4xf32> to tensor<5x2xf32>",
+        W[::-1, ::-3],
+    ),
+    "strided insertions": (
+        """%r = tensor.extract_slice %x[0, 0] [3, 2] [1, 1] : tensor<3x4xf32> to tensor<3x2xf32>
+        %y = tensor.insert_slice %r into %w[4, 1] [3, 2] [-2, 2] : tensor<3x2xf32> into tensor<5x4xf32>""",
+        assigned(W, np.s_[::-2, 1::2], X[:, :2]),
+    ),
+    "an element": (
+        """%i = arith.constant 2 : index
+        %j = arith.constant 3 : index
+        %e = tensor.extract %x[%i, %j] : tensor<3x4xf32>
+        %y = tensor.insert %e into %w[%j, %i] : tensor<5x4xf32>""",
+        assigned(W, (3, 2), X[2, 3]),
     ),
     "a pad": (
         """%c = arith.constant 7.0 : f32
@@ -179,3 +201,108 @@ def test_shapes_that_do_not_fit_are_located():
     body = "%y = linalg.matmul ins(%x, %x : tensor<3x4xf32>, tensor<3x4xf32>) outs(%x : tensor<3x4xf32>) -> tensor<3x4xf32>"
     with pytest.raises(sw.ShapewiseError, match=r"<text>:2:1: error: .*inner sizes differ"):
         sw.compile(program(body, "3x4xf32", x="3x4xf32"))
+
+
+def each(body, result, **arguments):
+    """A pointwise function of one row of arguments, whose elements are %a, %b and so on."""
+    size = next(iter(arguments.values())).partition("x")[0]
+    listed = ", ".join(f"%{a}: {short.partition('x')[2]}" for a, short in zip("ab", arguments.values()))
+    types = ", ".join(f"tensor<{short}>" for short in arguments.values())
+    text = f"""%z = tensor.empty() : tensor<{size}x{result}>
+      %y = linalg.generic {{indexing_maps = [{", ".join(["affine_map<(i) -> (i)>"] * (len(arguments) + 1))}],
+        iterator_types = ["parallel"]}} ins({", ".join(f"%{name}" for name in arguments)} : {types}) outs(%z : tensor<{size}x{result}>) {{
+      ^bb0({listed}, %out: {result}):
+        {body}
+        linalg.yield %r : {result}
+      }} -> tensor<{size}x{result}>"""
+    return program(text, f"{size}x{result}", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("body", "result", "wanted"),
+    [
+        ("%c = arith.constant 200 : i64\n%t = arith.trunci %c : i64 to i8\n%r = arith.extui %t : i8 to i32", "i32", 200),
+        ("%c = arith.constant 1 : i64\n%d = arith.constant -1 : i64\n%r = arith.cmpi ult, %c, %d : i64", "i1", True),
+        ("%c = arith.constant true\n%r = arith.addi %c, %c : i1", "i1", False),
+        ("%c = arith.constant -128 : i8\n%d = arith.constant 2 : i8\n%r = arith.divsi %c, %d : i8", "i8", -64),
+        ("%c = arith.constant 123456789.0 : f64\n%r = arith.fptosi %c : f64 to i64", "i64", 123456789),
+        ("%c = arith.constant 1.0e10 : f64\n%d = arith.constant 10000000001.0 : f64\n%e = arith.subf %d, %c : f64\n%r = arith.truncf %e : f64 to f32", "f32", 1),
+        ("%c = arith.constant 0.1 : f64\n%w = arith.extf %a : f32 to f64\n%r = arith.cmpf ogt, %w, %c : f64", "i1", True),
+        ("%c = arith.constant 0.1 : f64\n%w = arith.extf %a : f32 to f64\n%r = arith.cmpf oeq, %c, %w : f64", "i1", False),
+    ],
+)  # fmt: skip
+def test_constants_keep_their_own_types(body, result, wanted):
+    assert sw.compile(each(body, result, x="1xf32"), "reference")(np.float32([0.1])).tolist() == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("body", "element"),
+    [
+        ("%w = arith.sitofp %a : i64 to f64\n%r = arith.fptosi %w : f64 to i64", "i64"),
+        ("%w = arith.extf %a : f32 to f64\n%c = arith.constant 1.0e10 : f64\n%s = arith.addf %w, %c : f64\n%d = arith.subf %s, %c : f64\n%r = arith.truncf %d : f64 to f32", "f32"),
+        ("%w = arith.extf %a : f32 to f64\n%e = math.exp %w : f64\n%r = arith.truncf %e : f64 to f32", "f32"),
+    ],
+)  # fmt: skip
+def test_f64_that_would_lose_digits_is_refused(body, element):
+    with pytest.raises(sw.ShapewiseError, match=r"<text>:\d+:\d+: error: .*f64 is supported only"):
+        sw.compile(each(body, element, x=f"1x{element}"))
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy", "reference"])
+def test_an_assertion_that_fails_is_an_error(backend):
+    body = """%zero = arith.constant 0 : i32
+        %holds = arith.cmpi sge, %a, %zero : i32
+        cf.assert %holds, "no {} negatives"
+        %r = arith.addi %a, %a : i32"""
+    run = sw.compile(each(body, "i32", x="3xi32"), backend)
+    assert run(np.int32([0, 1, 2])).tolist() == [0, 2, 4]
+    with pytest.raises(sw.ShapewiseError, match=r"<text>:8:9: error: .*no { ?} negatives"):
+        run(np.int32([0, -1, 2]))
+
+
+@pytest.mark.parametrize(("predicate", "why"), [("eq", "sizes differ"), ("sle", "too long")])
+def test_an_assertion_on_sizes_is_checked(predicate, why):
+    body = f"""%c0 = arith.constant 0 : index
+      %m = tensor.dim %x, %c0 : tensor<?xf32>
+      %n = tensor.dim %w, %c0 : tensor<?xf32>
+      %holds = arith.cmpi {predicate}, %m, %n : index
+      cf.assert %holds, "too long"
+      %y = linalg.exp ins(%x : tensor<?xf32>) outs(%x : tensor<?xf32>) -> tensor<?xf32>"""
+    run = sw.compile(program(body, "?xf32", x="?xf32", w="?xf32"))
+    assert run(X[0], X[1]).shape == (4,)
+    with pytest.raises(sw.ShapewiseError, match=why):
+        run(X[0], X[1, :2])
+
+
+@pytest.mark.parametrize(
+    ("element", "cast"), [("i8", ""), ("ui8", "%b = builtin.unrealized_conversion_cast %a : ui8 to i8")]
+)
+def test_uint8_arguments_give_their_bits(element, cast):
+    text = each(f"{cast}\n%r = arith.uitofp %{'b' if cast else 'a'} : i8 to f32", "f32", x=f"2x{element}")
+    assert sw.compile(text)(np.uint8([3, 200])).tolist() == [3, 200]
+
+
+def test_a_quantized_product_of_integers_is_exact():
+    a, b = values((2, 300), "i8"), values((300, 3), "i8", seed=1)
+    body = """%z = arith.constant dense<7> : tensor<2x3xi32>
+      %c = arith.constant -128 : i32
+      %y = linalg.quantized_matmul ins(%a, %b, %c, %c : tensor<2x300xi8>, tensor<300x3xi8>, i32, i32) outs(%z : tensor<2x3xi32>) -> tensor<2x3xi32>"""
+    wanted = (a.astype(int) + 128) @ (b.astype(int) + 128) + 7
+    assert np.array_equal(
+        sw.compile(program(body, "2x3xi32", a="2x300xi8", b="300x3xi8"), "reference")(a, b), wanted
+    )
+
+
+def test_a_softmax_keeps_its_nan_and_a_select_hides_one():
+    body = """%low = arith.constant dense<0xFF800000> : tensor<2x3xf32>
+      %s = linalg.select ins(%m, %x, %low : tensor<2x3xi1>, tensor<2x3xf32>, tensor<2x3xf32>) outs(%x : tensor<2x3xf32>) -> tensor<2x3xf32>
+      %y = linalg.softmax dimension(1) ins(%s : tensor<2x3xf32>) outs(%x : tensor<2x3xf32>) -> tensor<2x3xf32>"""
+    x, shown = np.float32([[1, 2, np.nan]] * 2), np.array([[True, True, False], [False] * 3])
+    result = sw.compile(program(body, "2x3xf32", x="2x3xf32", m="2x3xi1"))(x, shown)
+    np.testing.assert_allclose(result, [[0.268941, 0.731059, 0], [np.nan] * 3], 1e-5)
+
+
+def test_an_argmax_stops_at_a_nan_as_its_body_does():
+    x = np.load(CASES / "argmax.npz")["arg0"].copy()
+    x[..., 0], x[..., 1], x[..., 2], x[..., 3] = 0, 1, np.nan, 9
+    assert (sw.compile(CASES / "argmax.mlir", "reference")(x) == 1).all()
