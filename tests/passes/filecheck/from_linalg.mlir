@@ -10,8 +10,9 @@
 // QUANTIZED-NEXT: sw.qmatmul %arg0, %arg1, %arg2 {group_size = 32
 // QUANTIZED-NEXT: func.return
 
-// The product keeps linalg's flattened rows, and its bias is an epilogue.
+// The reshapes around the products do not keep the bias and the GELU apart.
 // MLP:      sw.fusion
-// MLP:      sw.matmul {{.*}}, %arg1 {transpose_b}
 // MLP-NOT:  sw.yield
 // MLP:      %arg2 {kind = "add"
+// MLP-NOT:  sw.yield
+// MLP:      kind = "erf"
