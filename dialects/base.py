@@ -15,14 +15,14 @@ from xdsl.utils.exceptions import VerifyException
 
 from shapewise.dialects.elements import Element, element_of
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
-from shapewise.dialects.options import Option, one_of, option, plan_attribute, to_attribute
+from shapewise.dialects.options import Option, flag, one_of, option, plan_attribute, to_attribute
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
 Shapes = Mapping[str, Shape]
 
-BUILT_IN_POLICIES = ("default", "never", "fused", "unfused", "invariant")
+BUILT_IN_POLICIES = ("default", "never", "search", "fused", "unfused", "invariant")
 MAX_SIZE = 2**48
 MAX_RANK = 16
 
@@ -55,6 +55,8 @@ class SwOp(IRDLOperation):
     """Optional operands that are written after the required ones, without a clause."""
 
     pinned = option("plan", plan_attribute, None)
+    kept = option("kept", flag, False)
+    """Its plan comes from the IR, so it is not chosen again when the op is fused."""
     reason = option("reason", one_of(), "")
     policy = option("policy", one_of(*BUILT_IN_POLICIES), "")
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from xdsl.ir import SSAValue
+from xdsl.ir import OpResult, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     irdl_op_definition,
@@ -17,6 +17,7 @@ from xdsl.traits import Pure
 from shapewise.dialects.base import Shapes, SwOp
 from shapewise.dialects.elements import F8, F32, FLOATS, INTEGERS, QUANTIZED, U8, element_of
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.options import flag, integer_from, integers_from, one_of, option
 from shapewise.dialects.panels import Panels, ceil_div, panels_of, weight_panels
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
@@ -91,6 +92,10 @@ class MatmulOp(WeightedOp):
     result = result_def()
     transpose_b = option("transpose_b", flag, False)
     traits = traits_def(Pure())
+
+    @property
+    def has_packed_weights(self) -> bool:
+        return bool(panels_of(self.b.type))
 
     @property
     def streams_a(self) -> bool:
@@ -338,3 +343,40 @@ class PackOp(SwOp):
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         return shapes["source"]
+
+
+@irdl_op_definition
+class QuantizeOp(SwOp):
+    """Private. The same values, rounded and laid out as products with int8 activations read them."""
+
+    name = "sw.quantize"
+
+    source = operand_def()
+    result = result_def()
+
+    group_size = option("group_size", integer_from(1), 1)
+    per_word = option("per_word", integer_from(4), 4)
+
+    traits = traits_def(Pure())
+
+    @property
+    def layout(self) -> Panels:
+        """That of the weights, as far as the rows follow it."""
+        return Panels("weights", 0, 0, shape_of(self.source.type)[-1], self.per_word, self.group_size)
+
+    def check_types(self) -> None:
+        self.expect("source", FLOATS)
+        self.expect_same_element("source", "result")
+        if not shape_of(self.source.type) or self.per_word not in (4, 8):
+            raise ShapewiseError("source must have rank 1 or more, and per_word must be 4 or 8")
+        self.expect_static("source", -1, "row length")
+
+    def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
+        return shapes["source"]
+
+
+def quantized_layout(value: SSAValue) -> Panels | None:
+    """If the value comes from `sw.quantize`, perhaps out of a fusion."""
+    if isinstance(value, OpResult) and isinstance(value.op, FusionOp):
+        value = value.op.end.operands[value.index]
+    return value.owner.layout if isinstance(value.owner, QuantizeOp) else None

@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shapewise.dialects.errors import location_of
-from shapewise.dialects.glue import LayoutOp
 from shapewise.lab.compiled import Compiled
 from shapewise.lab.terminal import duration
 from shapewise.passes.decisions import Note, listening
-from shapewise.passes.fuse_kernels import FusionDecision, op_name
+from shapewise.passes.fuse_kernels import FusionDecision
 from shapewise.passes.plan import Decision
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.widen_indices import Widening
@@ -100,15 +99,10 @@ def _line(location: str) -> int:
 
 
 def fusion_json(decision: FusionDecision) -> dict[str, Any]:
-    ops = [op for op in decision.ops if not isinstance(op, LayoutOp)] or decision.ops
-    return {
-        "kind": decision.kind,
-        "ops": [op_name(op) for op in ops],
-        "locations": list(dict.fromkeys(map(location_of, ops))),
-        "status": "fused" if decision.fused else "declined" if decision.fusion else "illegal",
-        "reason": decision.reason,
-        **(asdict(decision.fusion) if decision.fusion else {}),
-    }
+    names = ("id", "kind", "ops", "locations", "status", "reason")
+    return {name: getattr(decision, name) for name in names} | (
+        decision.fusion.facts() if decision.fusion else {}
+    )
 
 
 def _source(location: str, text: str, name: str) -> str:
@@ -124,7 +118,7 @@ def explain(compiled: Compiled) -> tuple[list[Explanation], list[Widening]]:
     source = compiled.subject.text or ("", "")
     with listening() as heard:
         lowered(compiled.specialize()[0])
-    decisions, widenings = heard.of(Decision), heard.of(Widening)
+    decisions, widenings = list({d.op: d for d in heard.of(Decision)}.values()), heard.of(Widening)
     places = [location_of(decision.op) for decision in decisions]
     explanations = [Explanation(d, at, _source(at, *source)) for d, at in zip(decisions, places)]
 
@@ -137,7 +131,7 @@ def explain(compiled: Compiled) -> tuple[list[Explanation], list[Widening]]:
         owner(note.location).notes.append(note.text)
     by_op = {explanation.decision.op: explanation for explanation in explanations}
     for order, fusion in enumerate(heard.of(FusionDecision) if explanations else ()):
-        last = fusion.ops[-1]
+        last = fusion.members[-1]
         (by_op.get(last) or owner(location_of(last))).fusions[order] = fusion_json(fusion)
     for widening in widenings if explanations else ():
         owner(widening.location).widened.append(widening)

@@ -12,20 +12,15 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Operation
 
 import shapewise as sw
-from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.fusion import FusionOp
-from shapewise.dialects.signature import entry_function, infer_shapes, symbolic_shapes, tensor_functions
+from shapewise.dialects.signature import entry_function, infer_shapes, tensor_functions
 from shapewise.lab.compiled import Compiled
 from shapewise.lab.terminal import duration, say
-from shapewise.lowering.kernels.anatomy import anatomy_of
-from shapewise.lowering.kernels.families import FAMILY_OF
+from shapewise.lowering.kernels.families import RULES
 from shapewise.machine.target import Target, target_of
-from shapewise.passes.plan import usable_plan
-from shapewise.passes.planning.cost import estimate
-from shapewise.passes.planning.describe import Shapes, describe
-from shapewise.passes.planning.fusion_cost import FusionCosts
+from shapewise.passes.fusing.pricing import Pricing
 from shapewise.runtime.calls.variants import lowered
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.2
@@ -66,11 +61,11 @@ def profile(compiled: Compiled) -> tuple[list[Kernel], Target]:
     if functions := tensor_functions(planned):
         shapes = infer_shapes(entry_function(planned), [layout.shape for layout in layouts])
         for function in functions:
-            symbols = symbolic_shapes(function)
+            pricing = Pricing(function, shapes, machine, None)
             for op in function.body.block.ops:
                 place = location_of(op)
                 places[label := _label(op, len(places))] = place
-                demands[label] = _demand(op, shapes, symbols, machine)
+                demands[label] = _demand(op, pricing)
         lowered(planned)
     labelled = replace(compiled.subject, module=planned, passes=())
     timed = _median_times(
@@ -97,21 +92,11 @@ def _label(op: Operation, number: int) -> str:
     return location_of(op)
 
 
-def _demand(op: Operation, shapes: Shapes, symbols: Shapes, target: Target) -> Demand | None:
-    if isinstance(op, SwOp) and op.plan and op.output in shapes:
-        problem = describe(op, shapes)
-        return Demand(problem.flops, problem.bytes, estimate(problem, target, op.plan).estimate)
-    if not isinstance(op, FusionOp) or op.results[0] not in shapes:
+def _demand(op: Operation, pricing: Pricing) -> Demand | None:
+    if not (type(op) in RULES or isinstance(op, FusionOp)) or op.results[0] not in pricing.sizes:
         return None
-    costs = FusionCosts(shapes, target, lambda member: usable_plan(member, shapes, target))
-    anatomy = anatomy_of(op.members, op.end.operands, symbols, FAMILY_OF)
-    moved, flops, seconds = costs.of(anatomy, op.end.operands)
-    # That leaves out what the anchors cost with or without the fusion.
-    for anchor in anatomy.anchors:
-        if whole := _demand(anchor, shapes, symbols, target):
-            alone = costs.of(anatomy_of([anchor], anchor.results, symbols, FAMILY_OF), anchor.results)
-            flops, seconds = flops + whole.flops, seconds + max(0, whole.estimate - alone.seconds)
-    return Demand(flops, moved, seconds)
+    price = pricing.price([op], op.results)
+    return Demand(price.flops, price.bytes, price.seconds)
 
 
 def _floor(demand: Demand, footprint: float, target: Target) -> float:

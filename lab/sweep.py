@@ -13,7 +13,6 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lab.compiled import Compiled, checker
-from shapewise.lab.fusing import asked, facts, overriding
 from shapewise.lab.journal import Journal, digest, key_for
 from shapewise.lab.samples import solve_inputs, with_own_caches
 from shapewise.lab.subjects import Subject
@@ -21,10 +20,11 @@ from shapewise.lab.terminal import status
 from shapewise.lab.timing import EQUAL, Call, Ratio, Timing, race
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
+from shapewise.passes.fuse_kernels import FusionDecision
+from shapewise.passes.fusing.graph import Fusion, FusionKind
 from shapewise.passes.planning.built_in import DEFAULT, as_asked
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.describe import ASSUMED_SIZE
-from shapewise.passes.planning.fusion import Fusion, FusionKind
 from shapewise.passes.planning.policies import load_policy
 from shapewise.passes.planning.policy import Policy
 
@@ -136,7 +136,7 @@ def plan_choice(problem: Problem, candidate: Candidate) -> Choice:
 
 
 def _fusion_choice(compiled: Compiled) -> Choice:
-    answers = [(decision.fusion, decision.fused) for decision in asked(compiled.decisions)]
+    answers = [(d.fusion, d.status == "fused") for d in compiled.decisions.of(FusionDecision) if d.fusion]
     taken, declined = ([fusion for fusion, fused in answers if fused == answer] for answer in (True, False))
     declined_kinds = dict.fromkeys(fusion.kind for fusion in declined)
     if not taken or not declined:
@@ -146,7 +146,7 @@ def _fusion_choice(compiled: Compiled) -> Choice:
         brief = f"no {', '.join(declined_kinds)}" if is_by_kind else f"fuse {len(taken)} of {len(answers)}"
         text = "fuse all but: " + "; ".join(f"{fusion.kind} of {' '.join(fusion.ops)}" for fusion in declined)
     name = hashlib.sha256(repr([fusion.key for fusion in taken]).encode()).hexdigest()[:16]
-    fields = {"choice": brief, "answers": [facts(fusion) | {"fuse": fused} for fusion, fused in answers]}
+    fields = {"choice": brief, "answers": [fusion.facts() | {"fuse": fused} for fusion, fused in answers]}
     return Choice(name, compiled.policy, bool(taken), brief, text, fields, answers=answers)
 
 
@@ -156,7 +156,7 @@ def _rival_policies(default: Choice) -> Iterator[Policy]:
     for kind in (None, *get_args(FusionKind)):
         yield load_policy(SimpleNamespace(fuse=lambda fusion, target, kind=kind: fusion.kind != kind))
     for fusion, fused in sorted(default.answers, key=lambda answer: abs(answer[0].gain)):
-        yield overriding(DEFAULT, {fusion.key: not fused})
+        yield DEFAULT.overriding({fusion.id: not fused})
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from shapewise.dialects.errors import error_at
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.sizes import ir_shape
 from shapewise.lowering.checked_sizes import CheckedSizes
-from shapewise.lowering.kernels.rows.chain import copy
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import argument_view, temporary
 from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.copying import copy
 from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import row_major
 from shapewise.lowering.ops import OpLowering

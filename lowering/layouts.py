@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from shapewise.dialects.glue import BroadcastOp, LayoutOp, PadOp, SliceOp, TransposeOp
-from shapewise.lowering.kernels.rows.chain import copy
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import temporary
+from shapewise.lowering.loops.copying import copy
 from shapewise.lowering.loops.views import View, row_major
 
 

@@ -7,27 +7,34 @@ from functools import cache
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from shapewise.dialects.attention import HeadsOp
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.calls import callee_of
 from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import element_of
+from shapewise.dialects.errors import error_at
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.glue import LayoutOp
-from shapewise.dialects.signature import infer_shapes, returned, symbolic_shapes
+from shapewise.dialects.products import GroupedMatmulOp
+from shapewise.dialects.signature import infer_shapes, returned
+from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.checked_sizes import CheckedSizes
-from shapewise.lowering.fusions import lower_fusion
+from shapewise.lowering.fusion.anatomy import anatomy_of
+from shapewise.lowering.fusion.kernel import WithEpilogue, lower_kernel
+from shapewise.lowering.fusion.nodes import Nodes
+from shapewise.lowering.fusion.steps import Illegal, Untileable
 from shapewise.lowering.kernels.families import RULES
-from shapewise.lowering.kernels.rows.chain import copy
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.layouts import lower_layout
 from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.copying import copy
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.reuse import Routines, inputs_of, same_view, structure
 
 
 class OpLowering:
     def __init__(self, b: Builder) -> None:
-        self.b, self._routines, self._symbols = b, Routines(b), cache(symbolic_shapes)
+        self.b, self._routines, self._nodes = b, Routines(b), cache(Nodes)
 
     def lower_body(self, function: FuncOp, values: Values) -> None:
         """`values` has all the function's shapes, and the views of its arguments."""
@@ -70,13 +77,44 @@ class OpLowering:
         self.b.scopes.location = op.location
         if isinstance(op, LayoutOp):
             values.views[op.result] = lower_layout(values, op)
-        elif isinstance(op, FusionOp):
-            lower_fusion(values, op, self._symbols(function))
-        elif (
-            isinstance(op, SwOp) and type(op) in RULES
-        ):  # not sw.pack: its users pack, with their own threads
-            assert op.plan is not None
-            RULES[type(op)].emit(values, op, op.plan)
+        elif isinstance(op, FusionOp) or type(op) in RULES:  # not sw.pack: its users pack, with their threads
+            self._kernel(op, values, function)
+
+    def _kernel(self, op: Operation, values: Values, function: FuncOp) -> None:
+        nodes, members = self._nodes(function), _members(op)
+        yielded = op.end.operands if isinstance(op, FusionOp) else op.results
+        try:
+            anatomy = anatomy_of(nodes.of(members), [nodes[value] for value in yielded], self.b.lanes)
+        except Untileable:
+            for member in members:
+                if len(members) > 1:
+                    self._lower(member, values, function)
+                else:  # alone, only an empty result has no tasks
+                    assert 0 in shape_of(member.output.type)
+                    values.define(member.output)
+            values.views |= {result: values[value] for result, value in zip(op.results, yielded)}
+            return
+        except Illegal as why:
+            raise error_at(op, f"these ops cannot be one kernel: {why}") from None
+        if anatomy is None and len(members) == 1:
+            values.destinations |= {
+                value: values.define(result)
+                for value, result in zip(yielded, op.results)
+                if value is not result
+            }
+            _emit(values, members[0])
+            return
+        outputs = {nodes[value]: values.define(result) for value, result in zip(yielded, op.results)}
+        if anatomy is None:
+            (anchor,) = [member for member in members if isinstance(member, HeadsOp)]
+            _emit(WithEpilogue(values, nodes.of(members), outputs), anchor)
+            return
+        plans = {nodes.parts[member][0]: member.plan for member in members if member.plan}
+        threads = max((plan.threads for plan in plans.values()), default=1)
+        name = op.name.removeprefix("sw.") if len(members) == 1 else "chain"
+        lower_kernel(
+            values, name, anatomy, outputs, {node: plans[node] for node in anatomy.products}, threads
+        )
 
     def _reuse(self, op: Operation, what: Hashable, values: Values, function: FuncOp) -> None:
         def lower(inner: Values) -> None:
@@ -119,6 +157,12 @@ class OpLowering:
         self._routines.run(what, views, build)
 
 
+def _emit(values: Values, op: SwOp) -> None:
+    emit = RULES[type(op)].emit
+    assert emit and op.plan
+    emit(values, op, op.plan)
+
+
 def _members(op: Operation) -> list[SwOp]:
     return op.members if isinstance(op, FusionOp) else [op] if isinstance(op, SwOp) else []
 
@@ -128,10 +172,7 @@ def _is_ready(value: SSAValue, values: Values) -> bool:
 
 
 def _stands_alone(op: Operation, values: Values) -> bool:
-    """Whether it shares no packing with other kernels, and no conversion of its rows."""
-    shared = (RULES[type(inner)].prologue(inner) for inner in _members(op) if type(inner) in RULES)
-    for value in filter(None, shared):
-        users = {use.operation for use in value.uses} - set(_members(op))
-        if any(type(user) in RULES and RULES[type(user)].prologue(user) is value for user in users):
-            return False
+    """Whether it shares no packing with other kernels, and no sorting of its rows."""
+    if any(isinstance(inner, GroupedMatmulOp) for inner in _members(op)):
+        return False
     return all(value in values.views for value in inputs_of(op))

@@ -7,8 +7,8 @@ from xdsl.dialects.func import CallOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from shapewise.dialects.constants import is_constant
-from shapewise.lowering.kernels.body import size_key
 from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.indices import size_key
 from shapewise.lowering.loops.views import View
 
 

@@ -32,6 +32,10 @@ def listening() -> Iterator[Decisions]:
         _LISTENERS.reset(token)
 
 
+def is_heard() -> bool:
+    return bool(_LISTENERS.get())
+
+
 def report(*decisions: object) -> None:
     for heard in _LISTENERS.get():
         heard.extend(decisions)

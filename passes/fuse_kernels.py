@@ -1,238 +1,216 @@
-"""sw-fuse-kernels: find the ops that can be one kernel, ask the policy, and put those in a `sw.fusion`.
+"""sw-fuse-kernels: let the policy partition each function into kernels, and put each in a `sw.fusion`.
 
-There are no patterns. Any two neighbours are tried, with the views between them, and `anatomy_of`
-says whether they can be one kernel. Chains come first, then siblings, epilogues and prologues.
+There are no patterns. Any two neighbours can be tried, and `anatomy_of` says whether they can be one kernel.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, Region
 from xdsl.passes import ModulePass
 
+from shapewise.dialects.attention import HeadsOp
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.errors import ShapewiseError, location_of
+from shapewise.dialects.errors import location_of
 from shapewise.dialects.fusion import FusionOp, YieldOp
-from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
-from shapewise.dialects.signature import symbolic_shapes, tensor_functions
-from shapewise.lowering.kernels.anatomy import BODY_OPS, VIEWS, Illegal, anatomy_of, require
-from shapewise.lowering.kernels.families import FAMILY_OF, RULES
-from shapewise.lowering.kernels.family import ValueShapes
+from shapewise.dialects.signature import tensor_functions
+from shapewise.lowering.fusion.nodes import PRODUCT_OPS
+from shapewise.lowering.fusion.steps import Illegal
+from shapewise.lowering.kernels.families import RULES
 from shapewise.machine.target import Target, target_of
-from shapewise.passes.decisions import report
-from shapewise.passes.plan import usable_plan
+from shapewise.passes.decisions import is_heard, report
+from shapewise.passes.fusing.dataflow import Dataflow, is_kernel
+from shapewise.passes.fusing.graph import Fusion, KernelGraph, op_name
+from shapewise.passes.fusing.groups import Group, Grouping
+from shapewise.passes.fusing.orders import Questions
+from shapewise.passes.fusing.pricing import Pricing
+from shapewise.passes.plan import Decision, record_plan
 from shapewise.passes.planning.describe import planning_shapes, real_shapes
-from shapewise.passes.planning.fusion import Fusion, FusionKind
-from shapewise.passes.planning.fusion_cost import FusionCosts, KernelCost
-from shapewise.passes.planning.kernel_graph import Group, KernelGraph
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.planning.policy import Policy
 
 
 class FusionDecision(NamedTuple):
-    kind: FusionKind
-    ops: Sequence[SwOp]
-    fusion: Fusion | None
-    """What the policy was asked; None if it was illegal."""
-    fused: bool
+    id: str
+    kind: str
+    members: Sequence[Operation]
+    status: str
+    """It is "fused", "declined" or "illegal"."""
     reason: str
+    fusion: Fusion | None = None
+    """What the policy saw; None if it was illegal."""
+
+    @property
+    def ops(self) -> list[str]:
+        return list(map(op_name, self.members))
+
+    @property
+    def locations(self) -> list[str]:
+        return list(dict.fromkeys(map(location_of, self.members)))
 
 
-def op_name(op: SwOp) -> str:
-    return op.kind if isinstance(op, ElementwiseOp | ReduceOp) else op.name.removeprefix("sw.")
+@dataclass(frozen=True)
+class Partition:
+    function: FuncOp
+    graph: KernelGraph
+    declined: Sequence[tuple[Fusion, str]] | None
+    """None if the policy chose its own order, and so declined all that is left."""
+
+    def decisions(self) -> list[FusionDecision]:
+        """They are worked out only when asked for, which a call never does."""
+        taken, found = self.graph.taken, []
+        while taken:
+            found.insert(0, _decided(taken.fusion, "fused", taken.reason))
+            taken = taken.earlier
+        left = self.declined
+        if left is None:
+            left = [
+                (fusion, "the partition leaves it") for fusion in KernelGraph(self.graph.grouping).fusions()
+            ]
+        for fusion, reason in left:
+            # What was refused at first may have ended in one kernel by another way.
+            ops = fusion.move.change.joined.has
+            if not any(
+                ops <= group.has for group in self.graph.grouping.holders[fusion.move.consumer.ops[-1]]
+            ):
+                found.append(_decided(fusion, "declined", reason))
+        return [*found, *self._illegal()]
+
+    def _illegal(self) -> Iterator[FusionDecision]:
+        grouping = self.graph.grouping
+        for consumer in grouping.groups:
+            for producer in grouping.producers(consumer):
+                try:
+                    self.graph.join([producer, consumer])
+                except Illegal as why:
+                    kind, ops = (
+                        self.graph.kind_of_join(producer, consumer),
+                        grouping.flow.in_order(producer.has | consumer.has),
+                    )
+                    yield FusionDecision(
+                        f"{kind}-{grouping.flow.name_of(ops)}", kind, ops, "illegal", str(why)
+                    )
 
 
-class _Fuser:
-    def __init__(self, function: FuncOp, shapes: ValueShapes, policy: Policy, target: Target) -> None:
-        self.function, self.shapes, self.policy, self.target = function, shapes, policy, target
-        self.graph, self.symbols = KernelGraph(function), symbolic_shapes(function)
-        self.costs = FusionCosts(shapes, target, cache(lambda op: usable_plan(op, shapes, target)))
-        self.ops = [op for op in function.body.block.ops if isinstance(op, SwOp)]
-        self.decisions: dict[object, FusionDecision] = {}
-        self._kernels: dict[tuple[Operation, ...], KernelCost] = {}
-
-    def run(self) -> None:
-        is_body = [op for op in self.ops if isinstance(op, BODY_OPS) and not isinstance(op, VIEWS)]
-        anchors = [op for op in self.ops if type(op) in RULES and not isinstance(op, BODY_OPS)]
-        links = [(producer, op) for op in is_body for value in op.operands for producer in _producer(value)]
-        self._chains([link for link in links if isinstance(link[0], BODY_OPS)])
-        sharing: dict[SSAValue, list[SwOp]] = {}
-        for op in anchors:
-            if shared := RULES[type(op)].prologue(op):
-                sharing.setdefault(shared, []).append(op)
-        for siblings in sharing.values():
-            self._siblings(siblings)
-        for producer, op in links:
-            if self._has_anchor(producer) and not self._has_anchor(op):
-                self._try("epilogue", [producer, op])
-        for shared, users in sharing.items():
-            for op in users:
-                for producer in _producer(shared):
-                    if not self._has_anchor(producer):
-                        self._try("prologue", [producer, op])
-
-    def _chains(self, links: list[tuple[SwOp, SwOp]]) -> None:
-        """The policy is asked once about each longest chain that gains at every step, then about the rest."""
-        draft = KernelGraph(self.function)
-        for link in links:
-            groups = draft.closure(map(draft.holder, link))
-            try:
-                if len(groups) > 1 and self._describe("chain", draft, groups).gain > 0:
-                    draft.join(groups)
-            except Illegal:
-                continue  # it is tried again below
-        for group in draft.groups:
-            if len(group.ops) > 1:
-                self._try("chain", group.ops)
-        for producer, op in links:
-            if draft.holder(producer) is not draft.holder(op):
-                self._try("chain", [producer, op])
-
-    def _siblings(self, ops: list[SwOp]) -> None:
-        while len(ops) > 1:
-            together = ops[:1]
-            for op in ops[1:]:
-                together += [op] * bool(self._legal("siblings", [*together, op]))
-            self._try("siblings", together)
-            ops = [op for op in ops if op not in together]
-
-    def _has_anchor(self, op: Operation) -> bool:
-        return not all(isinstance(member, BODY_OPS) for member in self.graph.holder(op).ops)
-
-    def _legal(self, kind: FusionKind, ops: Sequence[Operation]) -> tuple[set[Group], Fusion] | None:
-        given = set(map(self.graph.holder, ops))
-        if len(given) == 1:
-            return None
-        groups = self.graph.closure(given)
-        try:
-            between = self.graph.ops_of(groups - given)
-            require(all(isinstance(op, VIEWS) for op in between), "another kernel must run between them")
-            return groups, self._describe(kind, self.graph, groups)
-        except Illegal as why:
-            members = _sw_ops(self.graph.ops_of(given))
-            self.decisions[kind, *members] = FusionDecision(kind, members, None, False, str(why))
-            return None
-
-    def _try(self, kind: FusionKind, ops: Sequence[Operation]) -> None:
-        if not (legal := self._legal(kind, ops)):
-            return
-        groups, fusion = legal
-        members = _sw_ops(self.graph.ops_of(groups))
-        if (kind, *members) in self.decisions:
-            return
-        own = next((op.policy for op in members if op.policy), None)
-        try:
-            fused, reason = (load_policy(own) if own else self.policy).fuse(fusion, self.target)
-        except ShapewiseError as error:
-            raise ShapewiseError(
-                error.message, error.location or location_of(members[0])
-            ) from error.__cause__
-        self.decisions[kind, *members] = FusionDecision(kind, members, fusion, fused, reason)
-        if fused:
-            joined = self.graph.join(groups)
-            joined.kinds.append(kind)
-            joined.reasons.append(f"{kind}: {reason}")
-
-    def _describe(self, kind: FusionKind, graph: KernelGraph, groups: set[Group]) -> Fusion:
-        ops = graph.ops_of(groups)
-        require(all(isinstance(op, SwOp) for op in ops), "another kernel must run between them")
-        require(
-            kind != "chain" or all(isinstance(op, BODY_OPS) for op in ops),
-            "another kernel must run between them",
-        )
-        whole, parts = self._cost(ops), [self._cost(group.ops) for group in groups]
-        *rows, columns = 1, *max((self.shapes[value] for value in graph.outputs(ops)), key=math.prod)
-        return Fusion(
-            kind,
-            tuple(op_name(op) for op in _sw_ops(ops) if not isinstance(op, VIEWS)),
-            math.prod(rows),
-            columns,
-            saved_bytes=max(0, sum(part.bytes for part in parts) - whole.bytes),
-            extra_flops=max(0, whole.flops - sum(part.flops for part in parts)),
-            gain=math.fsum(part.seconds for part in parts) - whole.seconds,
-        )
-
-    def _cost(self, ops: list[Operation]) -> KernelCost:
-        if len(ops) == 1 and isinstance(ops[0], VIEWS):
-            return KernelCost(0, 0, 0)
-        if (key := tuple(ops)) not in self._kernels:
-            outputs = self.graph.outputs(ops)
-            self._kernels[key] = self.costs.of(
-                anatomy_of(_sw_ops(ops), outputs, self.symbols, FAMILY_OF), outputs
-            )
-        return self._kernels[key]
-
-    def rewrite(self) -> None:
-        block, groups = self.function.body.block, self.graph.groups
-        outputs = {group: self.graph.outputs(group.ops) for group in groups if group.kinds}
-        end = block.last_op
-        assert end
-        for group in groups:
-            for op in group.ops if end not in group.ops else ():
-                op.detach()
-                if not group.kinds:
-                    block.insert_op_before(op, end)
-            if group.kinds:
-                block.insert_op_before(_fusion_of(group, outputs[group]), end)
+def _decided(fusion: Fusion, status: str, reason: str) -> FusionDecision:
+    return FusionDecision(fusion.id, fusion.kind, fusion.move.change.joined.ops, status, reason, fusion)
 
 
-def _producer(value: SSAValue) -> Iterator[SwOp]:
-    """The kernel that a value comes from, through any views."""
-    while isinstance(value.owner, VIEWS):
-        value = value.owner.source
-    if type(value.owner) in RULES:
-        yield value.owner  # type: ignore[misc]
-
-
-def _sw_ops(ops: Iterable[Operation]) -> list[SwOp]:
-    return [op for op in ops if isinstance(op, SwOp)]
-
-
-def _fusion_of(group: Group, outputs: list[SSAValue]) -> FusionOp:
-    body = Block(group.ops)
-    attributes = {
-        "kinds": ", ".join(dict.fromkeys(group.kinds)),
-        "reason": "; ".join(dict.fromkeys(group.reasons)),
-    }
-    fusion = FusionOp.create(
-        result_types=[value.type for value in outputs],
-        attributes={name: StringAttr(text) for name, text in attributes.items()},
-        regions=[Region(body)],
+def _partition(function: FuncOp, pricing: Pricing, policy: Policy, target: Target) -> Partition:
+    graph = KernelGraph(
+        Grouping.of(Dataflow(function), pricing), {i for i, fuse in policy.answers.items() if not fuse}
     )
-    fusion.location = next((op for op in group.ops if not isinstance(op, BODY_OPS)), group.ops[0]).location
-    for value, result in zip(outputs, fusion.results):
-        result.name_hint, value.name_hint = value.name_hint, None
-        value.replace_uses_with_if(result, lambda use: not fusion.is_ancestor(use.operation))
-    body.add_op(YieldOp(*outputs))
+    if policy.partition_function:
+        return Partition(function, policy.partition(graph, target), None)
+
+    overruled: list[Fusion] = []
+
+    def ask(fusion: Fusion) -> tuple[bool, str]:
+        joined = fusion.move.change.joined
+        if fusion.id in policy.answers:
+            overruled.extend([] if policy.answers[fusion.id] else [fusion])
+            return policy.answers[fusion.id], "this answer was changed"
+        if any(
+            other.kind == fusion.kind and joined.has <= other.move.change.joined.has for other in overruled
+        ):
+            return False, "it is part of a fusion whose answer was changed"
+        own = next((op.policy for op in joined.ops if isinstance(op, SwOp) and op.policy), None)
+        return (load_policy(own) if own else policy).fuse(fusion, target)
+
+    questions = Questions(graph, ask)
+    return Partition(function, questions.run(), list(questions.declined.values()))
+
+
+def _plan_again(group: Group, policy: Policy, target: Target) -> Iterator[Decision]:
+    if offer := group.pricing.candidates(group.members, group.outputs):
+        lead, problem, candidates = offer
+        chosen = policy.choose(problem, target, candidates)
+        yield Decision(lead, problem, chosen, candidates)
+
+
+def _fusion_op(group: Group, body: dict[Operation, Operation], replanned: Decision | None) -> FusionOp:
+    """`body` has the op, or the copy of it, that stands in this kernel for each of its members."""
+    local = {old.results[0]: new.results[0] for old, new in body.items()}
+    for old, new in body.items():
+        new.operands = [local.get(value, value) for value in new.operands]
+        if replanned and old is replanned.op:
+            record_plan(new, replanned.chosen.plan, replanned.chosen.reason)
+        elif replanned and type(new) in RULES:
+            plan = replace(group.pricing.plan_of(old), threads=replanned.chosen.threads)
+            record_plan(new, plan, getattr(old, "reason", ""))
+    kinds = ", ".join(dict.fromkeys(kind for kind, _ in group.history))
+    reasons = "; ".join(dict.fromkeys(f"{kind}: {reason}" for kind, reason in group.history))
+    fusion = FusionOp.create(
+        result_types=[value.type for value in group.outputs],
+        attributes={"kinds": StringAttr(kinds), "reason": StringAttr(reasons)},
+        regions=[Region(Block([*body.values(), YieldOp(*map(local.__getitem__, group.outputs))]))],
+    )
+    fusion.location = next(
+        (op for op in group.ops if isinstance(op, (HeadsOp, *PRODUCT_OPS))), group.ops[0]
+    ).location
     return fusion
 
 
+def _rewrite(grouping: Grouping, replanned: dict[Group, Decision]) -> None:
+    """Views stay outside, just before their first user, and a kernel has its own copies of those within it."""
+    block, groups = grouping.flow.function.body.block, grouping.groups
+    *old, end = block.ops
+    for op in old:
+        op.detach()
+    bodies = {
+        group: {
+            op: op if is_kernel(op) and grouping.owner(op) is group else op.clone() for op in group.members
+        }
+        for group in groups
+    }
+    kernels: list[Operation] = []
+    for group, body in bodies.items():
+        kernels.append(_fusion_op(group, body, replanned.get(group)) if len(body) > 1 else body[group.ops[0]])
+    for group, kernel in zip(groups, kernels):
+        for value, result in zip(group.outputs, kernel.results) if len(group.members) > 1 else ():
+            result.name_hint, value.name_hint = value.name_hint, None
+            value.replace_uses_with_if(
+                result, lambda use, kernel=kernel: not kernel.is_ancestor(use.operation)
+            )  # type: ignore[misc]
+    waiting = {op for op in old if not is_kernel(op)}
+
+    def place(op: Operation) -> None:
+        for value in (value for inner in op.walk() for value in inner.operands):
+            if value.owner in waiting:
+                waiting.remove(value.owner)
+                place(value.owner)  # type: ignore[arg-type]
+        if op is not end:
+            block.insert_op_before(op, end)
+
+    for op in (*kernels, end):
+        place(op)
+    for op in reversed(old):
+        if op in waiting:
+            op.erase()
+
+
 def fuse_module(
-    module: ModuleOp,
-    policy: PolicySpec = None,
-    threads: int | None = None,
-) -> list[FusionDecision]:
-    policy, target, real = (
-        load_policy(policy, threads),
-        target_of(module, threads),
-        real_shapes(module),
-    )
-    decisions = []
+    module: ModuleOp, policy: PolicySpec = None, threads: int | None = None, replan: bool = False
+) -> list[Partition | Decision]:
+    policy, target, real = load_policy(policy, threads), target_of(module, threads), real_shapes(module)
+    decided: list[Partition | Decision] = []
     for function in tensor_functions(module):
-        fuser = _Fuser(function, planning_shapes(function, real), policy, target)
-        fuser.run()
-        fuser.rewrite()
-        # What was refused at first may have ended in one kernel by another way.
-        decisions += [
-            d for d in fuser.decisions.values() if d.fused or len(set(map(fuser.graph.holder, d.ops))) > 1
-        ]
-    return decisions
+        pricing = Pricing(
+            function, planning_shapes(function, real), target, (threads or target.cores) if replan else None
+        )
+        partition = _partition(function, pricing, policy, target)
+        grouping = partition.graph.grouping
+        replanned = {group: plan for group in grouping.groups for plan in _plan_again(group, policy, target)}
+        decided += [partition, *replanned.values()]
+        if is_heard():
+            decided += partition.decisions()
+        if partition.graph.taken:
+            _rewrite(grouping, replanned)
+    return decided
 
 
 @dataclass(frozen=True)
@@ -241,6 +219,8 @@ class FuseKernelsPass(ModulePass):
 
     policy: str | None = None
     threads: int | None = None
+    replan: bool = False
+    """Whether the policy chooses a plan again for each kernel of several ops."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        report(*fuse_module(op, self.policy, self.threads))
+        report(*fuse_module(op, self.policy, self.threads, self.replan))

@@ -17,7 +17,7 @@ from shapewise.passes.verifier import verify_program
 
 
 @contextmanager
-def _following_arguments(module: ModuleOp) -> Iterator[None]:
+def following_arguments(module: ModuleOp) -> Iterator[None]:
     """`arg_attrs` goes by position, and xDSL leaves it alone when a pass erases, adds or moves arguments."""
     functions = [op for op in module.walk() if isinstance(op, FuncOp) and op.body.blocks]
     before = [(function, function.args, function.arg_attrs) for function in functions]
@@ -42,7 +42,7 @@ def apply_pass(stage: ModulePass, context: Context, module: ModuleOp) -> None:
         return
     is_stock = type(stage).__module__.startswith("xdsl.")
     code = None if is_stock else inspect.unwrap(type(stage).apply)
-    with blaming(f"pass {stage.name}", code, location_of(module)), _following_arguments(module):
+    with blaming(f"pass {stage.name}", code, location_of(module)), following_arguments(module):
         stage.apply(context, module)
 
 

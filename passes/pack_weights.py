@@ -15,14 +15,15 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from shapewise.dialects.elements import element_of
+from shapewise.dialects.elements import FLOATS, element_of
 from shapewise.dialects.glue import TransposeOp
 from shapewise.dialects.panels import Panels, panels_of, weight_panels
-from shapewise.dialects.products import MatmulOp, PackOp, WeightedOp
+from shapewise.dialects.plan import Plan, ProductKernel
+from shapewise.dialects.products import MatmulOp, PackOp, QuantizeOp, WeightedOp, quantized_layout
 from shapewise.dialects.rewriting import Rewrite, tensor
 from shapewise.dialects.signature import TRANSPOSED, annotate_argument, tensor_functions
 from shapewise.dialects.sizes import shape_of
-from shapewise.lowering.kernels.product.describe import is_bound_once, packs_weights
+from shapewise.lowering.kernels.product.describe import asks_for_int8, is_bound_once, packs_weights
 from shapewise.machine.target import target_of
 
 
@@ -68,12 +69,35 @@ def _pack(function: FuncOp, packing: _Packing, first_user: WeightedOp, all_users
     return rewrite.add(PackOp, value, panels=packing.layout)
 
 
+def _quantize_rows(function: FuncOp, width: int) -> None:
+    """Products that need one x in one form share the op that rounds it."""
+    quantized: dict[tuple[SSAValue, int, int], SSAValue] = {}
+    for op in function.body.block.ops:
+        if not isinstance(op, WeightedOp) or not asks_for_int8(op) or not op.plan:
+            continue
+        x, layout = op.operands[0], op.weight_layout(width)
+        is_static = shape_of(x.type)[-1] == layout.depth > 0 and element_of(x) in FLOATS
+        if (
+            op.plan.kernel != ProductKernel.BLOCKED
+            and op.plan.fused
+            and is_static
+            and not quantized_layout(x)
+        ):
+            if (key := (x, layout.group, layout.block)) not in quantized:
+                plan = Plan(False, op.plan.threads, "rowwise")
+                quantized[key] = Rewrite(op).add(
+                    QuantizeOp, x, group_size=layout.group, per_word=max(4, layout.per_word), plan=plan
+                )
+            op.operands[0] = quantized[key]
+
+
 @dataclass(frozen=True)
 class PackWeightsPass(ModulePass):
     name = "sw-pack-weights"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in tensor_functions(op):
+            _quantize_rows(function, target_of(op).panel_width)
             wanted: dict[_Packing, list[tuple[WeightedOp, int]]] = defaultdict(list)
             for user in function.body.block.ops:
                 if isinstance(user, WeightedOp) and packs_weights(user):

@@ -8,7 +8,6 @@ from xdsl.passes import ModulePass
 
 from shapewise.machine.target import Target
 from shapewise.passes.canonicalize import CanonicalizeTensorsPass
-from shapewise.passes.decisions import Decisions, listening
 from shapewise.passes.decompose import DecomposePass
 from shapewise.passes.fuse_kernels import FuseKernelsPass
 from shapewise.passes.lower_to_loops import LowerToLoopsPass
@@ -30,7 +29,7 @@ def stages(policy: PolicySpec, threads: int | None, target: Target | str | None)
         DecomposePass(),
         PadHeadsPass(),
         PackWeightsPass(),
-        FuseKernelsPass(policy, threads),
+        FuseKernelsPass(policy, threads, replan=True),
         LowerToLoopsPass(),
         WidenIndicesPass(),
     ]
@@ -44,14 +43,12 @@ def run_pipeline(
     *,
     start: type[ModulePass] | None = None,
     stop: type[ModulePass] | None = None,
-) -> Decisions:
+) -> None:
     """Compile the module in place, from the pass `start` on and up to, but not including, `stop`."""
     passes = stages(load_policy(policy, threads), threads, target)
     kinds = [type(stage) for stage in passes]
-    with listening() as decisions:
-        for stage in passes[kinds.index(start) if start else 0 : kinds.index(stop) if stop else None]:
-            stage.apply(Context(), module)
-    return decisions
+    for stage in passes[kinds.index(start) if start else 0 : kinds.index(stop) if stop else None]:
+        stage.apply(Context(), module)
 
 
 @dataclass(frozen=True)

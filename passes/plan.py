@@ -3,27 +3,25 @@
 The kernel, padding, tiles and threads interact, so they are chosen together.
 """
 
-import math
 from dataclasses import dataclass, replace
 from numbers import Integral
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.plan import MAX_THREADS, Plan, PlanAttr
-from shapewise.dialects.signature import arguments_of, tensor_functions
-from shapewise.dialects.sizes import UNKNOWN
+from shapewise.dialects.signature import tensor_functions
 from shapewise.lowering.kernels.families import RULES, family_for
-from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target, find_target, record_target, target_of
 from shapewise.passes.decisions import report
-from shapewise.passes.planning.candidates import Candidate, legal_plans, priced
+from shapewise.passes.planning.candidates import Candidate, legal_plans, priced, usable_plan, weight_bytes
 from shapewise.passes.planning.describe import describe, planning_shapes, real_shapes
 from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
 
@@ -45,11 +43,6 @@ def checked_threads(threads: object) -> int:
 def _kernel_ops(function: FuncOp) -> list[SwOp]:
     listed = (op.members if isinstance(op, FusionOp) else [op] for op in function.body.block.ops)
     return [op for ops in listed for op in ops if isinstance(op, SwOp) and type(op) in RULES]
-
-
-def _weight_bytes(function: FuncOp) -> int:
-    weights = (a for a in arguments_of(function) if (a.constant or a.panels) and UNKNOWN not in a.shape)
-    return sum(math.prod(a.stored_shape) * a.stored_element.size for a in weights)
 
 
 def _decide(
@@ -85,7 +78,7 @@ def _decide(
     return Decision(op, problem, chosen, candidates)
 
 
-def _record(op: SwOp, plan: Plan, reason: str) -> None:
+def record_plan(op: Operation, plan: Plan, reason: str) -> None:
     op.attributes |= {"plan": PlanAttr.of(plan), "reason": StringAttr(reason)}
 
 
@@ -100,7 +93,7 @@ def plan_module(
         target = find_target(target, threads) if target else target_of(module, threads)
     policy, real, decisions = load_policy(policy, threads), real_shapes(module), []
     offers: dict[Problem, list[Candidate]] = {}
-    program_bytes = max(map(_weight_bytes, tensor_functions(module)), default=0)
+    program_bytes = max(map(weight_bytes, tensor_functions(module)), default=0)
     for function in tensor_functions(module):
         record_target(module, target)
         sizes = planning_shapes(function, real)
@@ -109,26 +102,17 @@ def plan_module(
                 plans = legal_plans(problem, target, threads or target.cores)
                 offers[problem] = priced(problem, target, plans, program_bytes)
             decisions.append(decision := _decide(op, problem, offers[problem], policy, target, threads))
-            _record(op, decision.chosen.plan, decision.chosen.reason)
+            if op.pinned or op.policy:
+                op.attributes["kept"] = UnitAttr()
+            record_plan(op, decision.chosen.plan, decision.chosen.reason)
     return decisions
-
-
-def usable_plan(op: SwOp, shapes: ValueShapes, target: Target) -> Plan:
-    """Its own or, when passes were skipped and it has none that fits it as it stands, the cheapest."""
-    problem = describe(op, shapes)
-    family = family_for(problem)
-    kernels = family.kernels(problem, True)
-    if op.plan and op.plan.kernel in kernels:
-        return op.plan
-    plans = legal_plans(problem, target, op.plan.threads if op.plan else target.cores)
-    return priced(problem, target, [plan for plan in plans if plan.kernel in kernels])[0].plan
 
 
 def plan_leftovers(function: FuncOp, target: Target) -> None:
     sizes = planning_shapes(function, None)
     for op in _kernel_ops(function):
         if (plan := usable_plan(op, sizes, target)) != op.plan:
-            _record(op, plan, "")
+            record_plan(op, plan, "")
 
 
 @dataclass(frozen=True)

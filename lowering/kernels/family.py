@@ -24,13 +24,10 @@ class OpRules:
     """How a family serves one op."""
 
     describe: Callable[[Any, ValueShapes], Problem]
-    emit: Callable[[Values, Any, Plan], None]
+    emit: Callable[[Values, Any, Plan], None] | None = None
+    """None if lowering/fusion emits it."""
     guard: Callable[[Values, Any], None] | None = None
     """Checks the values of its index operands, before its kernel runs."""
-    has_epilogue: bool = False
-    """Whether it hands its result to `values.sink`."""
-    prologue: Callable[[Any], SSAValue | None] = lambda op: None
-    """The operand that it reads through `values.source`, and that its siblings share."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,6 @@ class Family:
     """Whether a plan rounds where the op says to. The default policy takes no other, however fast."""
     is_invariant: Callable[[Problem, Target, Plan], bool] = lambda problem, target, plan: True
     """Whether a row has the same bits under this plan as under any other such, at any batch size."""
-    emit_siblings: Callable[[Values, Sequence[Any], Plan], None] | None = None
-    """One kernel for several ops that share their `prologue` operand."""
-    why_not_siblings: Callable[[Any, Any], str] = lambda a, b: "their kernel takes one op at a time"
-    """Nothing, if two such ops can share a kernel."""
 
 
 def types_of(op: SwOp) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Where a product or attention meets the ops that are fused with it, without knowing them."""
+"""Where attention meets its epilogue, without knowing it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,29 +17,14 @@ class Sink:
     shape: tuple[Size, ...]
     view: View | None
     """The plain destination; None if an epilogue follows."""
-    epilogue: Callable[[Sequence[Size], int, Size, Sequence[Vec]], None] | None = None
+    epilogue: Callable[[Sequence[Size], int, Size, Vec], None] | None = None
 
-    def point(self, row: Size) -> list[Size]:
-        """The leading coordinates of a row, given its number among all."""
-        return self.b.unravel(row, self.shape[:-1])
-
-    def store(self, point: Sequence[Size], axis: int, count: Size, *vectors: Vec) -> None:
-        """One f32 vector for each result, whose first `count` lanes run along `axis` from `point`."""
+    def store(self, point: Sequence[Size], axis: int, count: Size, vector: Vec) -> None:
+        """An f32 vector, whose first `count` lanes run along `axis` from `point`."""
         if self.epilogue:
-            self.epilogue(point, axis % max(1, len(point)), count, vectors)
+            self.epilogue(point, axis, count, vector)
         elif self.view:
-            line_through(self.view, point, axis).store(0, vectors[0], count)
-
-
-@dataclass(frozen=True)
-class Source:
-    """Gives a kernel the rows of an operand."""
-
-    shape: tuple[Size, ...]
-    view: View | None
-    """The operand in memory; None under a prologue."""
-    write_row: Callable[[Size, View], None]
-    """Takes a row's number among all, and writes it as f32 to a view of rank 1."""
+            line_through(self.view, point, axis).store(0, vector, count)
 
 
 def line_through(view: View, point: Sequence[Size], axis: int | None) -> View:

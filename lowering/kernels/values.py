@@ -1,25 +1,28 @@
 """What each tensor of a function becomes: its sizes, and the view that holds it."""
 
-from collections.abc import Hashable, Sequence
-from typing import TypeVar
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from xdsl.ir import SSAValue
 
-from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.elements import element_of
-from shapewise.dialects.glue import ReshapeOp, TransposeOp
+from shapewise.dialects.elements import I32, element_of
+from shapewise.dialects.glue import ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
+from shapewise.dialects.pointwise import ReduceOp
+from shapewise.dialects.products import quantized_layout
+from shapewise.dialects.signature import argument_for
+from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.formats.pack import pack
 from shapewise.lowering.formats.registry import pack_array
-from shapewise.lowering.kernels.ports import Sink, Source
+from shapewise.lowering.kernels.ports import Sink
+from shapewise.lowering.kernels.product.activations import quantized_words
 from shapewise.lowering.loops.buffers import constant_view, temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, product
-from shapewise.lowering.loops.staging import Rows, vectors
+from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.views import View
-
-OpT = TypeVar("OpT", bound=SwOp)
 
 
 class Values:
@@ -29,8 +32,8 @@ class Values:
         self.views: dict[SSAValue, View] = {}
         self.whole_shapes: dict[SSAValue, tuple[Size, ...]] = {}
         """The shape that each buffer was allocated with."""
-        self.prepared: dict[Hashable, Rows] = {}
-        """Rows that a kernel has converted for one product, and that others may share."""
+        self.routes: dict[tuple[SSAValue, int], Any] = {}
+        """The rows of each expert, by the ids that they were sorted by."""
         self.destinations: dict[SSAValue, View] = {}
         """Where values are to be written that have not been computed yet."""
         self._packed: dict[tuple[SSAValue, Panels], View] = {}
@@ -51,34 +54,14 @@ class Values:
         self.views[value] = self.destination(value)
         return self.views[value]
 
-    def sink(self, *results: SSAValue) -> Sink:
-        """Where a kernel puts one result, or one of the groups of `together`."""
-        (result,) = results
+    def sink(self, result: SSAValue) -> Sink:
         return Sink(self.b, self.shapes[result], self.define(result))
-
-    def together(self, ops: Sequence[OpT]) -> list[list[OpT]]:
-        """Siblings, in groups whose results one `Sink.store` must get at once."""
-        return [[op] for op in ops]
-
-    def source(self, value: SSAValue) -> Source:
-        view = self[value]
-
-        def write_row(row: Size, into: View) -> None:
-            for at, count in vectors(self.b, view.shape[-1]):
-                into.store(at, rows_of(view)[1](row).load(at, count), count)
-
-        return Source(view.shape, view, write_row)
 
     def destination(self, value: SSAValue) -> View:
         """A new buffer, laid out so that the transposes and reshapes that follow need no copy."""
         if value in self.destinations:
             return self.destinations[value]
-        chain = [value]
-        while (
-            isinstance(user := chain[-1].get_user_of_unique_use(), TransposeOp | ReshapeOp)
-            and user.source is chain[-1]
-        ):
-            chain.append(user.output)
+        chain = _views_laid_out_for(value)
         view = None
         for link in reversed(chain):
             user = link.get_user_of_unique_use()
@@ -98,6 +81,8 @@ class Values:
         shape, element = self.shapes[value], element_of(value)
         if layout := layout or panels_of(value.type):
             shape, element = layout.stored_shape(shape[:-2]), layout.stored_element(element)  # type: ignore[arg-type]
+        elif layout := quantized_layout(value):
+            shape, element = (*shape[:-1], quantized_words(layout)), I32
         view = temporary(self.b, shape, element)
         view.buffer.name_hint, self.whole_shapes[view.buffer] = value.name_hint, view.shape
         return view
@@ -118,6 +103,34 @@ class Values:
                 pack(self.b, self[value], layout, view := self._allocate(value, layout), threads)
             self._packed[value, layout] = view
         return self._packed[value, layout]
+
+
+def _views_laid_out_for(value: SSAValue) -> list[SSAValue]:
+    """A value, and the views of it that its buffer is laid out for. A reduction reads any layout as well."""
+    chain = [value]
+    while isinstance(user := chain[-1].get_user_of_unique_use(), TransposeOp | ReshapeOp):
+        is_reduced = any(isinstance(use.operation, ReduceOp) for use in user.output.uses)
+        if user.source is not chain[-1] or (is_reduced and isinstance(user, TransposeOp)):
+            break
+        chain.append(user.output)
+    return chain
+
+
+def memory_order(value: SSAValue) -> list[int]:
+    """The axes of a value that will lie in memory, from the one whose elements are closest together."""
+    op, natural = value.owner, list(reversed(range(len(shape_of(value.type)))))
+    if isinstance(op, TransposeOp):
+        is_computed = not argument_for(op.source) and not isinstance(op.source.owner, SliceOp)
+        if is_computed and value in _views_laid_out_for(op.source):
+            return natural
+        return [op.permutation.index(axis) for axis in memory_order(op.source)]
+    if isinstance(op, SliceOp):
+        return memory_order(op.source)
+    if (argument := argument_for(value)) and (strides := argument.strides):
+        return sorted(
+            natural, key=lambda a: abs(strides[a]) or math.inf if isinstance(strides[a], int) else math.inf
+        )
+    return natural
 
 
 def rows_of(view: View) -> tuple[Size, Rows]:

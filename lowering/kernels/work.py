@@ -23,13 +23,15 @@ class Work:
     """The average task's size over a whole one's."""
     overlaps: bool = True
     """Whether it computes while memory is on its way."""
-    input_passes: float = 1
-    """How often a prologue would compute each row."""
+    weights: float = 0
+    """The part of its footprint that comes from as far away as all the program's weights must."""
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    counts_apart: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """What it does while nothing is on its way from memory."""
 
-    def add(self, **counts: float) -> "Work":
+    def add(self, overlapping: bool = True, **counts: float) -> "Work":
         for name, count in counts.items():
-            self.counts[name] += count
+            (self.counts if overlapping else self.counts_apart)[name] += count
         return self
 
 

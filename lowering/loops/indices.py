@@ -5,7 +5,7 @@ Indices are born i32, and sw-widen-indices widens those that need it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
@@ -127,6 +127,11 @@ Truth: TypeAlias = bool | Condition
 def identical(a: Size, b: Size) -> bool:
     """Whether two sizes are equal however the kernel is called."""
     return isinstance(difference := a - b, int) and difference == 0
+
+
+def size_key(size: Size) -> Hashable:
+    """Equal for identical sizes."""
+    return size if isinstance(size, int) else (size.constant, frozenset(size.terms.items()))
 
 
 def static(size: Size) -> int:

@@ -68,3 +68,13 @@ def across_lanes(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     while distance := distance // 2:
         vector = combine(vector, vector.shuffle([lane ^ distance for lane in range(vector.lanes)]))
     return vector
+
+
+def pick(vectors: Sequence[Vec], places: Sequence[tuple[int, int]]) -> Vec:
+    """A vector whose lanes come from these (vector, lane) places."""
+    first, *others = dict.fromkeys(which for which, _ in places)
+    result, lanes = vectors[first], [lane for _, lane in places]
+    for other in others:
+        picks = [result.lanes + lane if which == other else now for (which, lane), now in zip(places, lanes)]
+        result, lanes = result.shuffle(picks, vectors[other]), list(range(len(places)))
+    return result.shuffle(lanes)

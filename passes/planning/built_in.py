@@ -6,8 +6,9 @@ from functools import cache, partial
 from shapewise.lowering.kernels.families import family_for
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
+from shapewise.passes.fusing.graph import Fusion
+from shapewise.passes.fusing.orders import search
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.fusion import Fusion
 from shapewise.passes.planning.policy import Policy
 
 
@@ -60,16 +61,21 @@ def _if_it_gains(fusion: Fusion, target: Target) -> tuple[bool, str]:
     )
 
 
+def _if_it_keeps_the_bits(fusion: Fusion, target: Target) -> tuple[bool, str]:
+    """What gains depends on the batch size, so the answer must not show in the result."""
+    return (False, "a sum would take another order") if fusion.reorders else _if_it_gains(fusion, target)
+
+
 DEFAULT = Policy("default", _cheapest, _if_it_gains)
 
 
 @cache
 def built_in_policy(name: str, threads: int | None) -> Policy:
-    # Fusing keeps the rounding between ops and the order of sums, so it changes no bit.
     named = (
         DEFAULT,
         Policy("never", _cheapest, lambda fusion, target: False),
-        Policy("invariant", _invariant, _if_it_gains),
+        Policy("search", _cheapest, _if_it_gains, partition_function=search),
+        Policy("invariant", _invariant, _if_it_keeps_the_bits),
         Policy("fused", partial(_forced, True, threads), lambda fusion, target: True),
         Policy("unfused", partial(_forced, False, threads), lambda fusion, target: False),
     )

@@ -1,13 +1,20 @@
 """The legal plans for a problem, each with the cost model's estimate."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from xdsl.dialects.func import FuncOp
+
+from shapewise.dialects.base import SwOp
 from shapewise.dialects.plan import Plan
+from shapewise.dialects.signature import arguments_of
+from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lowering.kernels.families import family_for
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
 from shapewise.passes.planning.cost import estimate
+from shapewise.passes.planning.describe import Shapes, describe
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,26 @@ def priced(problem: Problem, target: Target, plans: list[Plan], program_bytes: i
     return sorted(candidates, key=lambda candidate: candidate.estimate)
 
 
+def thread_counts(most: int) -> list[int]:
+    return sorted({1, most, *(4**power for power in range(1, 5) if 4**power < most)})
+
+
 def legal_plans(problem: Problem, target: Target, threads: int) -> list[Plan]:
     plans = list(family_for(problem).plans(problem, target, threads))
-    counts = {1, threads, *(4**power for power in range(1, 5) if 4**power < threads)}
-    return [replace(plan, threads=count) for count in sorted(counts) for plan in plans]
+    return [replace(plan, threads=count) for count in thread_counts(threads) for plan in plans]
+
+
+def weight_bytes(function: FuncOp) -> int:
+    weights = (a for a in arguments_of(function) if (a.constant or a.panels) and UNKNOWN not in a.shape)
+    return sum(math.prod(a.stored_shape) * a.stored_element.size for a in weights)
+
+
+def usable_plan(op: SwOp, shapes: Shapes, target: Target) -> Plan:
+    """Its own or, when passes were skipped and it has none that fits it as it stands, the cheapest."""
+    problem = describe(op, shapes)
+    family = family_for(problem)
+    kernels = family.kernels(problem, True)
+    if op.plan and op.plan.kernel in kernels:
+        return op.plan
+    plans = legal_plans(problem, target, op.plan.threads if op.plan else target.cores)
+    return priced(problem, target, [plan for plan in plans if plan.kernel in kernels])[0].plan

@@ -21,12 +21,13 @@ def estimate(problem: Problem, target: Target, plan: Plan, program_bytes: int = 
     kernels = family_for(problem).work(problem, target, plan)
     computed = sum(kernel.computed for kernel in kernels)
     waste = max(0, 1 - sum(kernel.useful for kernel in kernels) / computed) if computed else 0
-    return Cost(priced_seconds(kernels, target, plan.threads, program_bytes * problem.is_product), waste)
+    return Cost(priced_seconds(kernels, target, plan.threads, program_bytes), waste)
 
 
 def priced_seconds(kernels: Sequence[Work], target: Target, threads: int, least_bytes: int = 0) -> float:
-    per_byte = _per_byte(max(least_bytes, sum(kernel.footprint for kernel in kernels)), target, threads)
-    return sum(_nanoseconds(kernel, target, threads, per_byte) for kernel in kernels) / 1e9
+    footprint = sum(kernel.footprint for kernel in kernels)
+    near, far = (_per_byte(size, target, threads) for size in (footprint, max(least_bytes, footprint)))
+    return sum(_nanoseconds(kernel, target, threads, near, far) for kernel in kernels) / 1e9
 
 
 def _per_byte(footprint: float, target: Target, threads: int = 1) -> float:
@@ -37,14 +38,15 @@ def _per_byte(footprint: float, target: Target, threads: int = 1) -> float:
     return sum(prices[level] * max(0, 1 - before / max(1, footprint)) for level, before in capacities.items())
 
 
-def _nanoseconds(kernel: Work, target: Target, threads: int, per_byte: float) -> float:
+def _nanoseconds(kernel: Work, target: Target, threads: int, near: float, far: float) -> float:
     prices = target.profile.nanoseconds
     claims = max(1, kernel.tasks * kernel.fill / max(1, WORK_PER_CLAIM // max(1, kernel.task_size)))
     workers = min(threads, target.cores, math.ceil(claims))
     arithmetic = prices["task"] * kernel.tasks
     arithmetic += sum(prices[name] * count for name, count in kernel.counts.items())
-    memory = (kernel.footprint + kernel.rereads) * per_byte
+    memory = (kernel.footprint - kernel.weights + kernel.rereads) * near + kernel.weights * far
     alone = math.hypot(arithmetic, memory) if kernel.overlaps else arithmetic + 2 * memory
+    alone += sum(prices[name] * count for name, count in kernel.counts_apart.items())
     if workers == 1:
         return prices["kernel"] + alone + (threads > 1)  # threads that get no work must not win a tie
     # The slowest thread has a whole number of claims; with many, it still ends a little after the others.

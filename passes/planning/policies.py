@@ -4,7 +4,7 @@ import os
 import sys
 from functools import lru_cache
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
 from xdsl.passes import ModulePass
@@ -17,7 +17,7 @@ from shapewise.passes.planning.policy import Policy
 PolicySpec: TypeAlias = Any
 """A name, a path, a `choose` function, an object with `choose` or `fuse`, or None for the ambient one."""
 
-_PARTS = ("choose", "fuse", "passes")
+_PARTS = ("choose", "fuse", "partition", "passes")
 
 
 class Ambient:
@@ -58,17 +58,20 @@ def _from_file(name: str) -> ModuleType:
 
 def _from_object(name: str, holder: object) -> Policy:
     """A function that is left out is the default's."""
-    choose, fuse, passes = parts = [getattr(holder, part, None) for part in _PARTS]
-    if all(part is None for part in parts) or not all(f is None or callable(f) for f in (choose, fuse)):
+    choose, fuse, partition, passes = parts = [getattr(holder, part, None) for part in _PARTS]
+    if all(part is None for part in parts) or not all(f is None or callable(f) for f in parts[:3]):
         raise ShapewiseError(
-            f"policy {name} must define choose(problem, target, candidates), fuse(fusion, target) or passes"
+            f"policy {name} must define choose(problem, target, candidates), fuse(fusion, target), "
+            "partition(graph, target) or passes"
         )
+    if fuse and partition:
+        raise ShapewiseError(f"policy {name} defines both fuse and partition; only one of them can decide")
     passes = () if passes is None else passes
     if not isinstance(passes, list | tuple) or not all(isinstance(stage, ModulePass) for stage in passes):
         raise ShapewiseError(
             f"passes of policy {name} must list instances of xDSL's ModulePass, not {passes!r}"
         )
-    return Policy(name, choose or DEFAULT.function, fuse or DEFAULT.fuse_function, tuple(passes))
+    return Policy(name, choose or DEFAULT.function, fuse or DEFAULT.fuse_function, tuple(passes), partition)
 
 
 def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
@@ -82,9 +85,9 @@ def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
             return _from_object(name, spec)
         if not callable(spec):
             raise ShapewiseError(f"policy must be a name, a path or a function, not {spec!r}")
-        if name == "fuse":
-            return Policy(name, DEFAULT.function, spec)
-        return Policy(name, spec, DEFAULT.fuse_function)
+        return _from_object(
+            name, SimpleNamespace(**{name if name in ("fuse", "partition") else "choose": spec})
+        )
     name = os.fspath(spec)
     if name in BUILT_IN_POLICIES:
         return built_in_policy(name, threads)

@@ -1,7 +1,8 @@
-"""A policy: two pure functions, with what they return checked and what they raise located."""
+"""A policy: a few pure functions, with what they return checked and what they raise located."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -10,8 +11,8 @@ from xdsl.passes import ModulePass
 from shapewise.dialects.errors import ShapewiseError, blaming
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
+from shapewise.passes.fusing.graph import Fusion, KernelGraph
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.fusion import Fusion
 
 Choose: TypeAlias = Callable[[Problem, Target, Sequence[Candidate]], Candidate]
 Fuse: TypeAlias = Callable[[Fusion, Target], bool | tuple[bool, str]]
@@ -24,6 +25,26 @@ class Policy:
     fuse_function: Fuse
     passes: tuple[ModulePass, ...] = ()
     """Applied to every program, before planning."""
+    partition_function: Callable[[KernelGraph, Target], KernelGraph] | None = None
+    """If there is one, `fuse_function` is not asked."""
+    answers: Mapping[str, bool] = field(default_factory=dict)
+    """Those that overrule it, by the id of their fusion."""
+
+    def overriding(self, answers: Mapping[str, bool]) -> "Policy":
+        return replace(self, answers={**self.answers, **answers})
+
+    def partition(self, graph: KernelGraph, target: Target) -> KernelGraph:
+        assert self.partition_function
+        with blaming(f"policy {self.name}", self.partition_function, about="a partition"):
+            result = self.partition_function(graph, target)
+        if not isinstance(result, KernelGraph) or result.grouping.flow is not graph.grouping.flow:
+            wanted = "the graph that it was given, or one made from it"
+            message = f"partition of policy {self.name} must return {wanted}, not {reprlib.repr(result)}"
+            raise ShapewiseError(message, _place_of(self.partition_function))
+        for fusion in result.fusions() if any(self.answers.values()) else ():
+            if self.answers.get(fusion.id):
+                result = result.apply(fusion, "this answer was changed")
+        return result
 
     def choose(self, problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
         with blaming(f"policy {self.name}", self.function, about=problem.op):
@@ -41,6 +62,12 @@ class Policy:
         verdict, reason = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
         if not isinstance(verdict, bool | np.bool_):
             raise ShapewiseError(
-                f"fuse of policy {self.name} must return a bool or (bool, reason), not {answer!r}"
+                f"fuse of policy {self.name} must return a bool or (bool, reason), not {reprlib.repr(answer)}",
+                _place_of(self.fuse_function),
             )
         return bool(verdict), str(reason or f"{'chosen' if verdict else 'declined'} by policy {self.name}")
+
+
+def _place_of(function: object) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}:1" if code else ""

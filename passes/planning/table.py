@@ -16,18 +16,22 @@ from typing_extensions import TypedDict
 from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan, PlanAttr
+from shapewise.dialects.pointwise import FUNCTIONS
 from shapewise.lowering.formats.registry import FORMATS
+from shapewise.lowering.fusion.nodes import VIEW_OPS
+from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.machine.host import host_cpu_name
 from shapewise.machine.target import Target
+from shapewise.passes.fusing.graph import Fusion, FusionKind, fusion_key
 from shapewise.passes.planning.built_in import DEFAULT
 from shapewise.passes.planning.candidates import Candidate
-from shapewise.passes.planning.fusion import Fusion, FusionKind
 from shapewise.passes.planning.policy import Policy
 from shapewise.storage.documents import EXACTLY, one_of, read_document
 
 _SIZES: tuple[str, ...] = ("batch", "heads", "kv_heads", "queries", "keys", "head_size", "value_size")
 _SIZES += ("m", "n", "k", "experts", "rows", "columns")
+_FUSED_OPS = [*FUNCTIONS, "sum", *(op.name.removeprefix("sw.") for op in (*RULES, *VIEW_OPS))]
 
 
 class _Plan(TypedDict):
@@ -52,7 +56,7 @@ class _Entry(TypedDict):
 
 class _Answer(TypedDict):
     kind: Annotated[str, one_of("kind of fusion", get_args(FusionKind))]
-    ops: list[str]
+    ops: list[Annotated[str, one_of("op", _FUSED_OPS)]]
     rows: int
     columns: int
     saved_bytes: int
@@ -75,12 +79,16 @@ class Table:
     target: str
     cores: int
     plans: dict[str, tuple[Problem, Plan]] = field(default_factory=dict)
-    answers: dict[str, tuple[Fusion, bool]] = field(default_factory=dict)
+    answers: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Both by key."""
 
     @classmethod
     def for_this_machine(cls, target: Target) -> "Table":
         return cls(host_cpu_name(), target.name, target.cores)
+
+    def add_answer(self, fusion: Fusion, fuse: bool) -> None:
+        names = (name for name in _Answer.__annotations__ if name != "fuse")
+        self.answers[fusion.key] = fusion.facts(*names) | {"fuse": fuse}
 
     @property
     def machine(self) -> str:
@@ -92,11 +100,7 @@ class Table:
             "entries": [{**asdict(problem), "plan": plan.as_dict()} for problem, plan in self.plans.values()]
         }
         if self.answers:
-            names = [name for name in _Answer.__annotations__ if name != "fuse"]
-            lists["fusions"] = [
-                {name: getattr(fusion, name) for name in names} | {"fuse": fuse}
-                for fusion, fuse in self.answers.values()
-            ]
+            lists["fusions"] = list(self.answers.values())
         header = {
             "format": 2 if self.answers else 1,
             "cpu": self.cpu,
@@ -134,8 +138,7 @@ def read_table(file: str) -> Table:
     for problem, plan in migrated:
         table.plans.setdefault(problem.key, (problem, plan))
     for number, entry in enumerate(saved.get("fusions", ()), 1):
-        fuse, fusion = entry.pop("fuse"), Fusion(**entry, extra_flops=0, gain=0)
-        if table.answers.setdefault(fusion.key, (fusion, fuse))[1] != fuse:
+        if table.answers.setdefault(fusion_key(entry), entry)["fuse"] != entry["fuse"]:
             raise ShapewiseError(f"fusion {number}: an earlier entry gives it the other answer", file)
     return table
 
@@ -161,7 +164,7 @@ def load_table(file: str) -> Policy:
 
     def fuse(fusion: Fusion, target: Target) -> tuple[bool, str]:
         if fusion.key in table.answers:
-            return table.answers[fusion.key][1], f"measured fastest, in {name}"
+            return table.answers[fusion.key]["fuse"], f"measured fastest, in {name}"
         verdict, reason = DEFAULT.fuse(fusion, target)
         return verdict, f"not in {name}, so the default: {reason}"
 

@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     table = _table_so_far(args.output)  # afresh, since another tune may have added to it meanwhile
     for contest in contests:
         table.plans |= {problem.key: (problem, plan) for problem, plan in contest.winner.plans}
-        table.answers |= {fusion.key: (fusion, fused) for fusion, fused in contest.winner.answers}
+        for fusion, fused in contest.winner.answers:
+            table.add_answer(fusion, fused)
     write_atomically(args.output, table.text())
     print_tables(contests)
     beaten = sum(contest.winner != contest.choices[0] for contest in contests)

@@ -37,6 +37,7 @@ VALID = {
     "head_matmul": {"a": "2x4x3x5xf32", "b": "2x2x5x6xf32", "result": "2x4x3x6xf32"},
     "masked_softmax": {"scores": "2x4x3x5xf32", "result": "2x4x3x5xf32"},
     "dequantize": {"w": "4x8xi8", "scales": "4x1xf32", "result": f"4x8xf32, {PANELS}"},
+    "quantize": {"source": "4x8xf32", "result": "4x8xf32"},
     "pack": {"source": "4x8xf32", "result": f"4x8xf32, {PANELS}"},
 }
 FAULTS = [
@@ -117,6 +118,7 @@ FAULTS = [
     ("masked_softmax", {"scores": "2x4x3x5xf16"}, "scores must hold f32"),
     ("gather_rows", {"w": "4x8xi8"}, "w needs scales"),
     ("dequantize", {"result": "4x8xf32"}, "must be packed"),
+    ("quantize", {"source": "4x?xf32"}, "must be static"),
     ("pack", {"result": "4x8xf32"}, "must be packed"),
 ]
 

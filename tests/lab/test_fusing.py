@@ -38,18 +38,17 @@ def races(monkeypatch):
 
 def test_explain_says_what_was_fused_declined_and_illegal(tmp_path):
     (rule := tmp_path / "rule.py").write_text(
-        "fuse = lambda fusion, target: (fusion.kind != 'prologue', 'mine')"
+        "fuse = lambda fusion, target: (fusion.kind in ('chain', 'siblings', 'epilogue'), 'mine')"
     )
     found = fusions(MLP, "--policy", rule)
-    assert {(f["kind"], f["status"], f["reason"]) for f in found if f["status"] != "illegal"} == {
-        *((kind, "fused", "mine") for kind in ("chain", "siblings", "epilogue")),
-        ("prologue", "declined", "mine"),
-    }
-    assert found[0]["locations"][0] == f"{MLP}:10:3" and found[0]["saved_bytes"] > 0
-    text = MLP.read_text().replace('sw.elementwise %g {kind = "neg"}', "sw.softmax %g")
+    assert {f["reason"] for f in found if f["status"] != "illegal"} == {"mine"}
+    assert {f["kind"] for f in found if f["status"] == "fused"} == {"chain", "siblings", "epilogue"}
+    assert {"prologue", "products"} <= {f["kind"] for f in found if f["status"] == "declined"}
+    assert any(f["locations"][0] == f"{MLP}:10:3" and f["saved_bytes"] > 0 for f in found)
+    text = MLP.read_text().replace('sw.elementwise %g {kind = "neg"}', "sw.cumsum %g")
     (tmp_path / "rows.mlir").write_text(text)
     out = " ".join(shapewise("explain", tmp_path / "rows.mlir", "--policy", rule).out.split())
-    assert "illegal epilogue of" in out and "needs all of it" in out and "declined prologue of" in out
+    assert "illegal epilogue of" in out and "sw.cumsum does not fuse" in out and "declined prologue of" in out
 
 
 def test_explain_shows_the_python_line_of_a_traced_op(tmp_path):

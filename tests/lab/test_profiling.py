@@ -37,7 +37,7 @@ def test_ops_that_share_a_place_keep_their_own_work():
     kernels, _ = kernels_of(
         f"""func.func @main(%a: {SQUARE}, %b: tensor<8x3xf32>) -> tensor<8x3xf32> {{
           %c = sw.matmul %a, %a : ({SQUARE}, {SQUARE}) -> {SQUARE} loc("f.py":7:1)
-          %d = sw.matmul %c, %b : ({SQUARE}, tensor<8x3xf32>) -> tensor<8x3xf32> loc("f.py":7:1)
+          %d = sw.matmul %c, %b {{policy = "never"}} : ({SQUARE}, tensor<8x3xf32>) -> tensor<8x3xf32> loc("f.py":7:1)
           func.return %d : tensor<8x3xf32>
         }}"""
     )

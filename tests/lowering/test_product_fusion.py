@@ -68,18 +68,16 @@ def test_an_epilogue_follows_experts_and_their_padding_rows():
     def layer(x, ids, residual):
         return np.exp(sw.grouped_matmul(x, packed, ids) / 8) + residual
 
-    assert len(kernels(layer, x, ids, residual, policy="fused")) == 3  # it sorts, pads and multiplies
+    assert len(kernels(layer, x, ids, residual, policy="fused")) == 2  # it sorts, then multiplies
     for backend in EXECUTORS:
         np.testing.assert_allclose(
             sw.jit(layer, policy="fused", backend=backend)(x, ids, residual), expected, atol=1e-5
         )
 
 
-@pytest.mark.parametrize(
-    ("rows", "activations", "count"), [(1, "int8", 1), (15, "int8", 2), (2, "float", 1), (15, "float", 2)]
-)
-def test_a_norm_gate_and_up_share_a_kernel(rows, activations, count):
-    """K needs padding, so with many rows a kernel of its own converts x, with the norm."""
+@pytest.mark.parametrize(("rows", "activations"), [(1, "int8"), (15, "int8"), (2, "float"), (15, "float")])
+def test_a_norm_gate_and_up_share_a_kernel(rows, activations):
+    """K needs padding too."""
     gain, gate, up = values(50), quantized(40, 50, 1), quantized(40, 50, 2)
 
     def mlp(x):
@@ -88,7 +86,7 @@ def test_a_norm_gate_and_up_share_a_kernel(rows, activations, count):
             h, up, activations=activations
         )
 
-    assert len(kernels(mlp, values((rows, 50)), policy="fused")) == count
+    assert len(kernels(mlp, values((rows, 50)), policy="fused")) == 1
     assert_fusing_keeps_the_bits(mlp, values((rows, 50)))
 
 

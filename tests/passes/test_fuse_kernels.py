@@ -10,7 +10,8 @@ import shapewise as sw
 from shapewise.dialects import simd
 from shapewise.dialects.fusion import FusionOp
 from shapewise.mlir import new_context, read_module
-from shapewise.passes.fuse_kernels import fuse_module
+from shapewise.passes.decisions import listening
+from shapewise.passes.fuse_kernels import FuseKernelsPass, FusionDecision, fuse_module
 from shapewise.passes.pipeline import PipelinePass
 
 
@@ -30,20 +31,24 @@ def only(*kinds):
 
 
 def decisions(function, *arrays, policy="fused"):
-    return fuse_module(read_module(sw.jit(function).ir(*arrays)), policy)
+    with listening() as heard:
+        FuseKernelsPass(policy).apply(new_context(), read_module(sw.jit(function).ir(*arrays)))
+    return heard.of(FusionDecision)
 
 
 @pytest.mark.parametrize("rows", [1, 37])
-def test_a_gated_mlp_is_two_kernels_or_one_for_each_op(rows):
+def test_a_gated_mlp_is_one_kernel_or_one_for_each_op(rows):
     inputs = mlp_inputs(rows)
     fused, unfused = (sw.jit(mlp, policy=policy) for policy in ("fused", "unfused"))
-    assert len(fused.profile(*inputs)) == 2
+    assert len(fused.profile(*inputs)) == 1
     assert len(unfused.profile(*inputs)) == unfused.ir(*inputs).count(" = sw.")
     for function in (fused, unfused):
         np.testing.assert_allclose(function(*inputs), mlp(*inputs), atol=1e-5)
 
 
-@pytest.mark.parametrize("kinds", [("chain",), ("epilogue",), ("prologue",), ("siblings", "epilogue")])
+@pytest.mark.parametrize(
+    "kinds", [("chain",), ("epilogue",), ("prologue",), ("siblings", "epilogue"), ("epilogue", "products")]
+)
 def test_each_kind_saves_kernels_and_changes_no_bit(kinds):
     inputs = mlp_inputs(5)
     some, none = sw.jit(mlp, policy=only(*kinds)), sw.jit(mlp, policy=only())
@@ -52,22 +57,23 @@ def test_each_kind_saves_kernels_and_changes_no_bit(kinds):
 
 
 def test_a_policy_is_told_what_a_fusion_saves_and_repeats():
-    x, angles = values((64, 32)), values((32,))
+    x = values((64, 32))
     (chain,) = decisions(lambda x: np.tanh(x + 1), x)
     assert (chain.fusion.kind, chain.fusion.ops) == ("chain", ("add", "tanh"))
     assert (chain.fusion.saved_bytes, chain.fusion.extra_flops) == (2 * x.nbytes, 0) and chain.fusion.gain > 0
-    (repeated,) = decisions(lambda x, angles: x * np.cos(angles), x, angles, policy="default")
-    assert repeated.fusion.extra_flops > 63 * 32 and repeated.fusion.gain < 0 and not repeated.fused
+    (repeated,) = decisions(lambda x, w: np.cos(x) @ w, values((8, 256)), values((256, 8192)), policy="never")
+    assert repeated.fusion.extra_flops >= 30 * 8 * 256 and repeated.status == "declined"
+    assert (repeated.fusion.reuse, repeated.fusion.producer.ops) == (8192, ("cos",))
 
 
 @pytest.mark.parametrize(
     ("function", "why"),
     [
-        (lambda x, w: (x @ w).sum(-1), "needs all of it"),
-        (lambda x, w: np.exp((x @ w).T), "a change of shape"),
-        (lambda x, w: (e := np.exp(x)) @ w * e, "another kernel must run between them"),
-        (lambda x, w: ((e := np.exp(x)) @ w, e), "needed elsewhere"),
-        (lambda x, w: x - x.sum(-1), "across the kernel's rows"),
+        (lambda x, w: x @ np.exp(w), "reads that operand from memory"),
+        (lambda x, w: np.exp((x @ w).ravel()), "rows and columns"),
+        (lambda x, w: np.cumsum(e := x @ w, 1) * e, "another kernel must run between them"),
+        (lambda x, w: (x @ w).T @ w, "different rows"),
+        (lambda x, w: (e := np.exp(x)) + e.T, "along the kernel's rows and across them"),
     ],
 )
 def test_an_illegal_fusion_has_its_reason(function, why):
@@ -109,8 +115,10 @@ def test_a_fusion_that_a_user_writes_runs_or_is_refused_with_the_reason():
     )
     assert len(program.profile(x)) == 1
     np.testing.assert_allclose(program(x), abs(x @ x), atol=1e-5)
-    with pytest.raises(sw.ShapewiseError, match=r"<text>:3:3: error: .*cannot be one kernel: an epilogue"):
-        sw.compile(WRITTEN.format("sw.softmax %p"))(x)
+    with pytest.raises(
+        sw.ShapewiseError, match=r"<text>:3:3: error: .*cannot be one kernel: sw.cumsum reads that operand"
+    ):
+        sw.compile(WRITTEN.format("sw.cumsum %p"))(x)
 
 
 def test_an_ops_own_policy_holds():

@@ -15,7 +15,7 @@ from shapewise.dialects.errors import location_of
 from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import entry_function, set_examples
 from shapewise.mlir import read_module
-from shapewise.passes.decisions import Note
+from shapewise.passes.decisions import Note, listening
 from shapewise.passes.pipeline import run_pipeline
 from shapewise.passes.plan import PlanPass
 
@@ -41,7 +41,9 @@ def raised(text, shapes=None):
     module = read_module(text)
     if shapes:
         set_examples(entry_function(module), shapes)
-    notes = run_pipeline(module, stop=PlanPass).of(Note)
+    with listening() as heard:
+        run_pipeline(module, stop=PlanPass)
+    notes = heard.of(Note)
     return print_module(read_module(print_module(module))), notes
 
 

@@ -37,8 +37,8 @@ from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.attention.work import attention_work
 from shapewise.lowering.kernels.family import Family, OpRules, each_within
 from shapewise.lowering.kernels.problem import Kind
-from shapewise.lowering.kernels.product.frame import Product, into_rows, multiply_matrices
-from shapewise.lowering.kernels.rows.describe import describe_softmax
+from shapewise.lowering.kernels.product.frame import Product, multiply_matrices
+from shapewise.lowering.kernels.rows.ops import describe_softmax
 from shapewise.lowering.kernels.rows.softmax import softmax
 from shapewise.lowering.kernels.values import Values, rows_of
 from shapewise.lowering.loops.indices import Size, static
@@ -105,9 +105,7 @@ def lower_head_matmul(values: Values, op: HeadMatmulOp, plan: Plan) -> None:
         matrix = right[point].window((0, 0), (lengths(point[0]), size))
         heads = (point[0], point[1] * group, 0, 0)
         (rows, x), (_, results) = (rows_of(t.window(heads, (1, group, *t.shape[2:]))) for t in (left, out))
-        return Product(
-            rows, x, [DenseWeights(matrix if op.transpose_b else matrix.transposed)], into_rows(results)
-        )
+        return Product(rows, x, DenseWeights(matrix if op.transpose_b else matrix.transposed), results)
 
     kernel, weights = ("scores", right) if op.transpose_b else ("mix", right.transposed)
     multiply_matrices(b, kernel, plan, weights, group * left.shape[2], product_at)
@@ -131,8 +129,8 @@ def _guard_lengths(keys: str, axis: int) -> Callable[[Values, SwOp], None]:
 ATTENTION = Family(
     kinds=(Kind.ATTENTION, Kind.CACHED_ATTENTION),
     ops={
-        AttentionOp: OpRules(describe_attention, lower_attention, _guard_lengths("k", 2), has_epilogue=True),
-        CachedAttentionOp: OpRules(describe_cached, lower_cached_attention, guard_cache, has_epilogue=True),
+        AttentionOp: OpRules(describe_attention, lower_attention, _guard_lengths("k", 2)),
+        CachedAttentionOp: OpRules(describe_cached, lower_cached_attention, guard_cache),
         HeadMatmulOp: OpRules(describe_head_matmul, lower_head_matmul, _guard_lengths("b", 2)),
         MaskedSoftmaxOp: OpRules(describe_softmax, lower_masked_softmax, _guard_lengths("scores", 3)),
     },

@@ -12,28 +12,36 @@ from shapewise.lowering.kernels.product.schedule import Method, ProductSchedule
 from shapewise.lowering.kernels.product.tiling import Tiling
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size, static
+from shapewise.lowering.loops.indices import Size, Truth, static
 from shapewise.lowering.loops.staging import Rows, vectors
 from shapewise.lowering.loops.views import CACHE_LINE, View
 
 
-class Task(NamedTuple):
-    first_row: Size
+class Tile(NamedTuple):
+    """What one task has of a product."""
+
     rows: Size
     first_column: Size
     columns: Size
 
 
-def sum_task(b: Builder, schedule: ProductSchedule, x: Rows, weights: Weights, task: Task) -> View:
-    """`x @ weights.T` over the task's columns. `x` gives the task's rows, from 0."""
+def sum_tile(
+    b: Builder, schedule: ProductSchedule, x: Rows, weights: Weights, task: Tile, is_real: Truth = True
+) -> View:
+    """`x @ weights.T` over the task's columns. `x` gives the task's rows, from 0. Padding gives zeros."""
     tilings = [method.tiling for method in schedule.methods]
     width = math.lcm(b.lanes, *(tiling.width for tiling in tilings))
     rows = max(round_up(tiling.block_rows, tiling.height) for tiling in tilings)
     sums, served = _sums(b, rows, round_up(schedule.block_columns, width)), 0
     for method in schedule.methods:
-        with b.when((served == 0 or task.rows > served) & (task.rows <= method.tiling.block_rows)):
+        is_last = method is schedule.methods[-1]
+        with b.when(
+            is_real & (served == 0 or task.rows > served) & (is_last or task.rows <= method.tiling.block_rows)
+        ):
             _sum_with(b, method, x, weights, task, round_up(task.rows, schedule.align_rows), sums)
         served = method.tiling.block_rows
+    if not isinstance(is_real, bool):
+        _set_rows(b, sums, b.select(is_real, 0, task.rows))
     return sums
 
 
@@ -43,7 +51,7 @@ def _sums(b: Builder, rows: int, columns: int) -> View:
 
 
 def _sum_with(
-    b: Builder, method: Method, x: Rows, weights: Weights, task: Task, rows: Size, sums: View
+    b: Builder, method: Method, x: Rows, weights: Weights, task: Tile, rows: Size, sums: View
 ) -> None:
     multiplier, tiling = method.multiplier(b, weights, method.tiling), method.tiling
     panels, tiles = ceil_div(task.columns, tiling.width), ceil_div(rows, tiling.height)

@@ -19,9 +19,11 @@ from shapewise.lowering.loops.views import View
 _SMALLEST_SCALE = 1.1754944e-38
 
 
-def block_inputs(b: Builder, layout: Panels) -> Iterator[tuple[Size, Size, Size]]:
-    """(block, its first input, how many inputs it holds) for each block."""
-    with b.loop(0, layout.blocks) as block:
+def block_inputs(
+    b: Builder, layout: Panels, start: Size = 0, count: Size | None = None
+) -> Iterator[tuple[Size, Size, Size]]:
+    """(block, its first input, how many inputs it holds) for each block, or for `count` from `start`."""
+    with b.loop(start, layout.blocks if count is None else start + count) as block:
         if layout.padded_depth == layout.depth:
             yield block, block * layout.block, layout.block
         else:
@@ -56,9 +58,9 @@ def quantized_words(layout: Panels) -> int:
     return layout.padded_depth // QUAD + 2 * layout.blocks
 
 
-def quantize_row(b: Builder, source: View, out: View, layout: Panels) -> None:
+def quantize_row(b: Builder, source: View, out: View, layout: Panels, start: Size, blocks: Size) -> None:
     quads = layout.padded_depth // QUAD
-    for block, first, count in block_inputs(b, layout):
+    for block, first, count in block_inputs(b, layout, start, blocks):
         largest, poison = Variable(b.splat(0)), Variable(b.splat(0))
         for at, size in b.tiles(count, b.lanes):
             value = source.load(first + at, size)

@@ -10,7 +10,6 @@ from xdsl.ir import Operation, SSAValue
 from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import Element, element_of
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.glue import SliceOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp, WeightedOp
 from shapewise.dialects.signature import argument_for
@@ -21,6 +20,7 @@ from shapewise.lowering.formats.weights import PackedWeights, Weights
 from shapewise.lowering.kernels.family import ValueShapes, types_of
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.lowering.kernels.product.tiling import Operands, Order
+from shapewise.lowering.kernels.values import memory_order
 from shapewise.lowering.loops.builder import Builder
 from shapewise.machine.target import Target
 
@@ -46,12 +46,12 @@ def as_x_and_w(types: Mapping[str, str], x: str = "a", w: str = "b") -> dict[str
     return {{x: "x", w: "w"}.get(name, name): element for name, element in types.items()}
 
 
-def describe_matmul(op: MatmulOp, shapes: ValueShapes) -> Problem:
+def describe_matmul(op: MatmulOp, shapes: ValueShapes, may_transpose: bool = True) -> Problem:
     """As it will be computed: a matrix times a vector is one row against the matrix's weights."""
     a, b, types = shapes[op.a], shapes[op.b], types_of(op)
     m, n = a[-2] if len(a) > 1 else 1, b[-2 if op.transpose_b else -1] if len(b) > 1 else 1
     batch = math.prod(shapes[op.result]) // max(1, m * n)
-    if op.streams_a and not packs_weights(op):
+    if may_transpose and op.streams_a and not packs_weights(op):
         weights = Order.ALONG_N if _unit_axis(op.a) == len(a) - 2 else Order.ALONG_K
         return Problem(
             Kind.MATMUL,
@@ -68,17 +68,8 @@ def describe_matmul(op: MatmulOp, shapes: ValueShapes) -> Problem:
     )
 
 
-def _unit_axis(value: SSAValue) -> int | None:
-    """The axis along which a value's elements are adjacent."""
-    op, shape = value.owner, shape_of(value.type)
-    if isinstance(op, TransposeOp):
-        return None if (axis := _unit_axis(op.source)) is None else op.permutation.index(axis)
-    if isinstance(op, SliceOp):
-        return _unit_axis(op.source)
-    if (argument := argument_for(value)) and argument.strides:
-        axes = [axis for axis, stride in enumerate(argument.strides) if is_one(stride)]
-        return axes[-1] if axes else None
-    return len(shape) - 1
+def _unit_axis(value: SSAValue) -> int:
+    return memory_order(value)[0]
 
 
 def describe_grouped(op: GroupedMatmulOp, shapes: ValueShapes) -> Problem:
@@ -127,23 +118,7 @@ def has_one_matrix(op: MatmulOp | QMatmulOp) -> bool:
     if isinstance(op, QMatmulOp) or panels_of(op.b.type):
         return True
     shape = shape_of(op.b.type)
-    return not op.streams_a and len(shape) > 1 and all(map(is_one, shape[:-2]))
-
-
-def shared_input(op: MatmulOp | QMatmulOp) -> SSAValue | None:
-    x = op.operands[0]
-    return x if has_one_matrix(op) and shape_of(x.type)[-1] is not UNKNOWN else None
-
-
-def why_not_siblings(a: MatmulOp | QMatmulOp, b: MatmulOp | QMatmulOp) -> str:
-    def needs(op: MatmulOp | QMatmulOp) -> tuple[object, ...]:
-        layout = op.weight_layout(1) if isinstance(op, QMatmulOp) else None
-        converts = layout and (asks_for_int8(op) or layout.padded_depth != layout.depth)
-        return asks_for_int8(op), converts and layout and (layout.group, layout.block)
-
-    if type(a) is not type(b) or packs_weights(a) != packs_weights(b):
-        return "their weights are of different kinds"
-    return "" if needs(a) == needs(b) else "they need x in different forms"
+    return len(shape) > 1 and all(map(is_one, shape[:-2]))
 
 
 def _packed_operands(layout: Panels, element: Element, may_quantize: bool) -> Operands:

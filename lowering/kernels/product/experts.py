@@ -4,59 +4,76 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shapewise.dialects.elements import I64
-from shapewise.lowering.kernels.product.frame import Store
+from shapewise.dialects.products import GroupedMatmulOp
+from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size
-from shapewise.lowering.loops.staging import vectors
 from shapewise.lowering.loops.views import View
 
 
 @dataclass(frozen=True)
 class Groups:
+    """The rows of each expert are a group. The groups after those hold the rows of padding."""
+
+    experts: int
+    total: int
     count: Callable[[Size], Size]
-    """An expert's number of rows."""
     row: Callable[[Size, Size], Size]
-    """The number, among all rows, of an expert's i-th."""
-    is_padding: Callable[[Size], Size]
-    """Negative for a row that belongs to no expert."""
+    """The number, among all rows, of a group's i-th."""
 
 
-def groups_by_count(b: Builder, counts: View, rows_each: Size) -> Groups:
-    def count(expert: Size) -> Size:
-        return b.clamp(counts.load_index(expert), 0, rows_each)
+def groups_of(values: Values, op: GroupedMatmulOp) -> Groups:
+    """Products that take the same ids share one sort."""
+    experts = op.weight_shape[0]
+    if op.row_counts:
+        return _by_count(values.b, values[op.row_counts], experts, values.shapes[op.x][1])
+    assert op.group_ids
+    if (op.group_ids, experts) not in values.routes:
+        values.routes[op.group_ids, experts] = _by_id(values.b, values[op.group_ids], experts)
+    groups: Groups = values.routes[op.group_ids, experts]
+    return groups
+
+
+def _by_count(b: Builder, counts: View, experts: int, rows_each: Size) -> Groups:
+    def used(group: Size) -> Size:
+        return b.clamp(counts.load_index(group % max(1, experts)), 0, rows_each)
 
     return Groups(
-        count,
-        lambda expert, i: expert * rows_each + i,
-        lambda row: count(row // rows_each) - 1 - row % rows_each,
+        experts,
+        2 * experts,
+        lambda group: b.select(group < experts, used(group), rows_each - used(group)),
+        lambda group, i: (
+            group % max(1, experts) * rows_each + b.select(group < experts, i, rows_each - 1 - i)
+        ),
     )
 
 
-def groups_by_id(b: Builder, ids: View, experts: int) -> Groups:
+def _by_id(b: Builder, ids: View, experts: int) -> Groups:
     """A counting sort of the row numbers; the rows themselves stay where they are."""
     rows = ids.shape[0]
-    order, ends = temporary(b, (rows,), I64), temporary(b, (experts + 2,), I64)
+    order, ends = temporary(b, (rows,), I64), temporary(b, (experts + 3,), I64)
+
+    def group_of(row: Size) -> Size:
+        expert = ids.load_index(row)
+        return b.select(expert < 0, experts, expert)
+
     with b.parallel("sort rows", (), 1, 1):
-        with b.loop(0, experts + 2) as slot:
+        with b.loop(0, experts + 3) as slot:
             ends.store_index(slot, 0)
-        with b.loop(0, rows) as row, b.when((expert := ids.load_index(row)) >= 0):
-            ends.store_index(expert + 2, ends.load_index(expert + 2) + 1)
-        with b.loop(0, experts) as expert:
-            ends.store_index(expert + 2, ends.load_index(expert + 2) + ends.load_index(expert + 1))
-        # Placing the rows moves each ends[expert + 1] from the expert's start to its end.
-        with b.loop(0, rows) as row, b.when((expert := ids.load_index(row)) >= 0):
-            order.store_index(place := ends.load_index(expert + 1), row)
-            ends.store_index(expert + 1, place + 1)
+        with b.loop(0, rows) as row:
+            slot = group_of(row) + 2
+            ends.store_index(slot, ends.load_index(slot) + 1)
+        with b.loop(0, experts + 1) as group:
+            ends.store_index(group + 2, ends.load_index(group + 2) + ends.load_index(group + 1))
+        # Placing the rows moves each ends[group + 1] from the group's start to its end.
+        with b.loop(0, rows) as row:
+            slot = group_of(row) + 1
+            order.store_index(place := ends.load_index(slot), row)
+            ends.store_index(slot, place + 1)
     return Groups(
-        lambda expert: b.clamp(ends.load_index(expert + 1) - ends.load_index(expert), 0, rows),
-        lambda expert, i: order.load_index(ends.load_index(expert) + i),
-        ids.load_index,
+        experts,
+        experts + 1,
+        lambda group: b.clamp(ends.load_index(group + 1) - ends.load_index(group), 0, rows),
+        lambda group, i: b.clamp(order.load_index(ends.load_index(group) + i), 0, b.max(0, rows - 1)),
     )
-
-
-def zero_padding(b: Builder, groups: Groups, store: Store, rows: Size, columns: Size, threads: int) -> None:
-    with b.parallel("zero padding", (rows,), threads, columns) as (row,), b.when(groups.is_padding(row) < 0):
-        store_row = store(row)
-        for at, count in vectors(b, columns):
-            store_row(at, count, [b.splat(0)])

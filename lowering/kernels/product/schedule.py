@@ -16,8 +16,6 @@ from shapewise.machine.target import Target
 WIDEST_PANEL = 32
 LEAST_ROWS = 4
 """A task of fewer rows takes as long, because it waits for its weights."""
-_REPEATS_PER_THREAD = 2
-_MOST_INPUTS_IN_SCRATCH = 1 << 20
 _DIRECT: dict[Order, type[Multiplier[Any]]] = {
     Order.PACKED: Streamed,
     Order.ALONG_K: Dotted,
@@ -56,14 +54,6 @@ class ProductSchedule:
     def converts_x(self) -> bool:
         """Whether rows of x are quantized or padded before they are multiplied."""
         return self.quantizes or self.operands.is_padded
-
-    @property
-    def prepares_in_task(self) -> bool:
-        """Whether each task computes its rows of x. If not, an earlier kernel computes them for all."""
-        if self.block_rows * self.operands.depth > _MOST_INPUTS_IN_SCRATCH:
-            return False
-        is_few = self.block_rows <= LEAST_ROWS and self.column_blocks <= _REPEATS_PER_THREAD * self.threads
-        return is_few or not self.converts_x
 
     def method_for(self, rows: int) -> Method:
         return next(method for method in self.methods if rows <= method.tiling.block_rows)

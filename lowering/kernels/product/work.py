@@ -35,7 +35,7 @@ def product_work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
         rows = max(1, ceil_div(rows, batch))
     schedule = product_schedule(operands, target, plan)
     work = replace(
-        _multiply_work(schedule, batch, rows, weight_bytes, target), useful=batch * rows * columns * depth
+        multiply_work(schedule, batch, rows, weight_bytes, target), useful=batch * rows * columns * depth
     )
     if problem.op == Kind.GROUPED_MATMUL:
         work.task_size = operands.depth * schedule.block_columns * schedule.block_rows
@@ -50,10 +50,10 @@ def dense_work(
 ) -> Work:
     """The work of `multiply_matrices`."""
     schedule = product_schedule(Operands(n, k, order, element, target.panel_width), target, plan)
-    return _multiply_work(schedule, batch, m, element.size, target)
+    return multiply_work(schedule, batch, m, element.size, target)
 
 
-def _multiply_work(
+def multiply_work(
     schedule: ProductSchedule, batch: int, rows: int, weight_bytes: float, target: Target
 ) -> Work:
     operands, blocks = schedule.operands, schedule.column_blocks
@@ -68,17 +68,15 @@ def _multiply_work(
         task_size=depth * schedule.block_columns * max(LEAST_ROWS, min(schedule.block_rows, rows)),
         footprint=batch * (matrix + 4 * rows * (depth + columns)),
         rereads=batch * matrix * max(0, row_blocks - 1) * (matrix > target.l2_bytes),
+        weights=batch * matrix,
         useful=batch * rows * columns * depth,
         computed=cover.rows * cover.vectors * target.lanes * depth,
         fill=columns / (blocks * schedule.block_columns) if blocks > 1 else 1,
-        input_passes=blocks if schedule.prepares_in_task else 1,
     )
     if operands.order is Order.ALONG_N and blocks > 1:
         work.rereads += batch * matrix * _STREAM_COLUMNS / schedule.block_columns
     if multiplier not in (Blocked, Decoded):
         work.rereads += work.tasks * _LATE_BYTES
-    if schedule.quantizes:
-        work.add(score=work.input_passes * rows * depth / target.lanes, kernel=not schedule.prepares_in_task)
     multiplier.count(work, operands, target, cover)
     return work.add(move=2 * cover.rows * cover.vectors, row=batch * rows * blocks)
 

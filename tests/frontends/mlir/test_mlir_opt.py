@@ -16,7 +16,7 @@ from shapewise.dialects.errors import ShapewiseError, location_of
 from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import arguments_of, entry_function
 from shapewise.mlir import read_module
-from shapewise.mlir.arguments import following_arguments
+from shapewise.passes.own_passes import following_arguments
 
 DATA = Path(__file__).with_name("data")
 CONSTANTS = [

@@ -1,0 +1,26 @@
+"""tinygrad's scheduler: a value is inlined into its users, unless it reads over 3 buffers or holds a reduction.
+
+It departs from tinygrad in three ways. A product or attention is one op here, and counts as a reduction.
+The buffers are those of other kernels; arguments are not counted. A reduction takes the pointwise ops of
+its own shape after it, which tinygrad gets from sharing their loops.
+"""
+
+MOST_BUFFERS = 3
+
+
+def is_allowed(fusion):
+    producer, consumer = fusion.producer, fusion.consumer
+    is_shared = len(producer.users) > 1 or producer.is_returned
+    if fusion.kind in ("siblings", "products") or fusion.duplicates != is_shared:
+        return False
+    if producer.kind == "pointwise":
+        return len(producer.inputs) <= MOST_BUFFERS
+    return not is_shared and consumer.kind == "pointwise" and fusion.reuse == 1
+
+
+def partition(graph, target):
+    while allowed := [fusion for fusion in graph.fusions() if is_allowed(fusion)]:
+        place = {kernel: number for number, kernel in enumerate(graph.kernels)}
+        first = min(allowed, key=lambda fusion: (place[fusion.producer], place[fusion.consumer]))
+        graph = graph.apply(first, "nothing makes it a buffer")
+    return graph

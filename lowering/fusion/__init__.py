@@ -1,0 +1,1 @@
+"""The one kernel generator for pointwise ops, reductions and products, alone or fused."""

@@ -1,0 +1,273 @@
+"""Which ops can be one kernel, and how its tasks divide the work.
+
+The fusion pass and the lowering both ask here, so a fusion that a user writes meets the same rules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shapewise.dialects.attention import HeadsOp
+from shapewise.dialects.pointwise import FUNCTIONS
+from shapewise.dialects.products import GroupedMatmulOp, MatmulOp
+from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Extent, Loops, Space, amount
+from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, cone, downstream, nominal_size
+from shapewise.lowering.fusion.splits import Split, reduced_axis, splits_along
+from shapewise.lowering.fusion.steps import Illegal, Steps, Untileable, is_short, require
+from shapewise.lowering.kernels.product.describe import has_one_matrix
+
+MAX_OPS = 96
+"""A body is emitted a few times over, and compiling it takes time."""
+_LONGEST_WHOLE = {"along a row": 16384, "along a product": 1024, "across rows": 256}
+"""A longer axis of a reduction is divided among tasks, where it can be."""
+_SMALL_BOX = 1024
+
+
+class Anatomy:
+    """`nodes` are in order, and `outputs` are those that are stored. Raises Illegal."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], lanes: int) -> None:
+        self.nodes, self.outputs, self.lanes = list(nodes), list(outputs), lanes
+        self.everything = self.nodes
+        """With the tail, which `nodes` loses."""
+        self.products = [node for node in nodes if node.kind == "product"]
+        self.splits: dict[Node, Split] = {}
+        self.tail: Anatomy | None = None
+        """What is computed from merged reductions, once all the tasks have ended."""
+        self.branches = self._branches()
+        self.loops = self._loops()
+        self.rows = self._add_product_spaces() if self.products else self._add_chain_spaces()
+        self.loops.follow_reshapes()
+        self._divide(self._long_axes())
+        self._check_products()
+        self.steps = Steps(self.nodes, self.stored, self.loops, self.branches, lanes)
+
+    @property
+    def stored(self) -> list[Node]:
+        """What the tasks write: results, and the partial results of split reductions."""
+        after = downstream(self.splits, self.everything)
+        return [*self.splits, *(node for node in self.outputs if node not in after)]
+
+    @property
+    def is_flat(self) -> bool:
+        return all(node.kind in FUNCTIONS and node.shape == self.nodes[0].shape for node in self.nodes)
+
+    def order_of(self, node: Node) -> object:
+        """Equal for two kernels in which a sum takes its terms in the same order. None if it is like no other."""
+        if node not in self.nodes:
+            return self.tail and self.tail.order_of(node)
+        if not self.steps.is_loop(node):
+            return "short"
+        axis = reduced_axis(self.loops, node)
+        is_along = any(node in sweep.reductions and sweep.axes[-1] is axis for sweep in self.steps.sweeps)
+        return None if node in self.splits else is_along
+
+    def is_transposed(self, product: Node) -> bool:
+        """Whether its second operand is so narrow that the first plays the weights."""
+        return isinstance(product.op, MatmulOp) and product.op.streams_a and not self.computes_x(product)
+
+    def computes_x(self, product: Node) -> bool:
+        return any(x in self.loops.axes for x in product.operands)
+
+    def is_batched(self, product: Node) -> bool:
+        """Whether each index of its leading axes has weights of its own, or it is transposed."""
+        return isinstance(product.op, MatmulOp) and (
+            self.is_transposed(product) or not has_one_matrix(product.op)
+        )
+
+    def rows_and_columns(self, product: Node) -> tuple[Axes, Axes, Axes]:
+        """The axes of its result: those of the batch, that of one matrix's rows, and that of its columns."""
+        axes, op = self.loops.axes[product], product.op
+        has_rows, has_columns = (len(x.type.shape) > 1 for x in op.operands[:2])  # type: ignore[union-attr]
+        end = len(axes) - has_columns
+        return axes[: end - has_rows], axes[end - has_rows : end], axes[end:]
+
+    def _branches(self) -> list[Branch]:
+        branches: list[Branch] = []
+        for product in self.products:
+            if not any(product in branch.nodes for branch in branches):
+                new = Branch([product], downstream([product], self.nodes))
+                for other in [branch for branch in branches if branch.nodes & new.nodes]:
+                    branches.remove(other)
+                    new = Branch(other.products + new.products, other.nodes | new.nodes)
+                branches.append(new)
+        return branches or [Branch([], set(self.nodes))]
+
+    def _loops(self) -> Loops:
+        branch_of = {node: branch for branch in self.branches for node in branch.nodes}
+        for node in reversed(self.nodes):  # what only feeds a branch counts with it
+            for operand in node.operands if node in branch_of and node.kind != "product" else ():
+                branch_of.setdefault(operand, branch_of[node])
+        for shares_inputs in (True, False):
+            loops = Loops(self.nodes, lambda node: branch_of.get(node, self.branches[0]), shares_inputs)
+            if loops.resolve():
+                return loops
+        raise Untileable("a value would be needed along the kernel's rows and across them")
+
+    def _add_chain_spaces(self) -> Space:
+        """The rows and the columns are those of the largest value that is reduced or stored."""
+        loops = self.loops
+        reductions = [node for node in self.nodes if node.kind in REDUCTIONS]
+        sources = [
+            loops.reads[n][0][1] for n in reductions if not is_short(reduced_axis(loops, n), self.lanes)
+        ]
+        root = max(
+            ([axis for axis in axes if axis] for axes in (*sources, *map(loops.axes.get, self.outputs))),  # type: ignore[union-attr]
+            key=lambda axes: nominal_size(tuple(axis.size for axis in axes)),
+        )
+        self._lane_axis = min(
+            reversed(root), key=lambda a: (is_short(a, self.lanes), a.depth[1]), default=None
+        )
+        # A task that has all of some small axes can span several indices of the next one.
+        for start in range(1, len(root) - 1):
+            if isinstance(size := amount(tuple(root[start:])), int) and size <= _SMALL_BOX:
+                root[start].is_whole = True
+        rows = loops.add_space(tuple(root[:-1]))
+        self.branches[0].columns = loops.add_space(tuple(root[-1:]))
+        return rows
+
+    def _add_product_spaces(self) -> Space:
+        self._lane_axis = None
+        batch, matrix, _ = self.rows_and_columns(self.products[0])
+        rows = self.loops.add_space((*batch, *matrix))
+        for branch in self.branches:
+            branch.columns = self.loops.add_space(self.rows_and_columns(branch.products[0])[2])
+            for product in branch.products:
+                batch, matrix, columns = self.rows_and_columns(product)
+                require(_size((*batch, *matrix)) == amount(rows.total), "their products have different rows")
+                self.loops.place((*batch, *matrix), rows, ())
+                if _size(columns) == amount(branch.columns.total):
+                    self.loops.place(columns, branch.columns, ())
+                else:
+                    branch.columns.granule = branch.columns.total
+            if any(product in branch.nodes and product not in branch.products for product in self.products):
+                branch.columns.granule = branch.columns.total
+        return rows
+
+    def _long_axes(self) -> list[Axis]:
+        def is_long(axis: Axis) -> bool:
+            if self.products and axis.space is not self.rows:
+                return _exceeds(axis, "along a product") and amount(axis.extent) == amount(axis.space.total)  # type: ignore[union-attr]
+            return _exceeds(axis, "along a row" if axis is self._lane_axis else "across rows")
+
+        axes = (reduced_axis(self.loops, node) for node in self.nodes if node.kind in REDUCTIONS)
+        return [axis for axis in dict.fromkeys(axes) if axis and axis.space and is_long(axis)]
+
+    def _divide(self, long_axes: list[Axis]) -> None:
+        """Split the reductions that can be, and keep the axes of the others whole."""
+        self.splits = {}
+        for axis in long_axes:
+            self.splits |= splits_along(axis, self.everything, self.outputs, self.loops, self.splits)
+        self.nodes = cone(self.stored, self.everything)
+        for node in self.nodes:
+            if (
+                node.kind in REDUCTIONS
+                and node not in self.splits
+                and (whole := reduced_axis(self.loops, node))
+            ):
+                whole.is_whole = True
+        while self._settle():
+            pass
+        for axis in {split.axis for split in self.splits.values()}:
+            assert axis.space
+            is_lowest = amount(axis.unit) == amount(axis.space.granule)
+            if axis.role != "moving" or not is_lowest or amount(axis.extent) != amount(axis.space.period):
+                return self._divide([other for other in long_axes if other is not axis])
+            axis.space.aligned_to = axis.space.period
+        after = downstream(self.splits, self.everything)
+        if later := [node for node in self.outputs if node in after and node not in self.splits]:
+            self.tail = Anatomy(cone(later, self.everything, stop=self.splits), later, self.lanes)
+
+    def _settle(self) -> bool:
+        """Returns whether a granule had to grow, so that each element of a result has one writer."""
+        for space in self.loops.spaces:
+            space.settle()
+            space.aligned_to = space.total if self.products else space.period
+        for node in self.stored:
+            axes = self.loops.reads[node][0][1] if node in self.splits else self.loops.axes[node]
+            branches = [branch for branch in self.branches if node in branch.nodes]
+            require(
+                branches or len(self.branches) == 1, "a value before the products is needed elsewhere too"
+            )
+            for space in (self.rows, (branches or self.branches)[0].columns):
+                if (gap := space.first_gap(axes)) is not None:
+                    space.granule = gap
+                    return True
+        return False
+
+    def _check_products(self) -> None:
+        experts = {_routing(product) for product in self.products}
+        require(len(experts) <= 1, "products fuse with experts only if they send each row to the same one")
+        if any(experts):
+            require(
+                (
+                    amount(self.rows.granule) == 1
+                    and not any(s.axis.space is self.rows for s in self.splits.values())
+                ),
+                "an expert has only some of the rows",
+            )
+        for product in self.products:
+            batch, matrix, _ = self.rows_and_columns(product)
+            unit: Extent = ()
+            for axis in filter(None, reversed((*batch, *matrix))):
+                require(
+                    axis.space is self.rows and amount(axis.unit) == amount(unit),
+                    "their products have different rows",
+                )
+                unit = axis.extent
+            require(amount(unit) == amount(self.rows.total), "their products have different rows")
+            require(
+                len(self.products) == 1 or not self.is_transposed(product),
+                "a product by a few vectors runs alone",
+            )
+            if self.is_batched(product):
+                one_matrix = tuple(filter(None, matrix))
+                require(self.rows.fits_in(one_matrix), "a task has rows of only one matrix")
+                self.rows.align(one_matrix)
+        if self.products and not all(isinstance(amount(space.granule), int) for space in self.loops.spaces):
+            raise Untileable("a task would need all of an axis whose size is dynamic")
+
+
+def _size(axes: Axes) -> object:
+    return amount(tuple(filter(None, axes)))
+
+
+def _exceeds(axis: Axis, way: str) -> bool:
+    return not isinstance(axis.size, int) or axis.size > _LONGEST_WHOLE[way]
+
+
+def _routing(product: Node) -> object:
+    op = product.op
+    return isinstance(op, GroupedMatmulOp) and (op.group_ids or op.row_counts, op.weight_shape[0])
+
+
+def anatomy_of(nodes: Sequence[Node], outputs: Sequence[Node], lanes: int) -> Anatomy | None:
+    """None for an op that has a kernel of its own, such as attention, with any epilogue. Raises Illegal."""
+    require(len({node.op for node in nodes}) <= MAX_OPS, f"a kernel holds {MAX_OPS} ops at most")
+    inside = set(nodes)
+    for node in nodes:
+        if not inside.isdisjoint(node.in_memory):
+            raise Illegal(f"{node.op and node.op.name} reads that operand from memory")
+    if len({node.op for node in nodes}) > 1 and any(0 in node.shape for node in nodes):
+        raise Untileable("one of its values is empty")
+    if not (others := [node for node in nodes if node.kind == "other"]):
+        if 0 in outputs[0].shape:
+            raise Untileable("its result is empty")
+        return Anatomy(nodes, outputs, lanes)
+    if len(nodes) > 1:
+        _check_epilogue(others[0], nodes, outputs)
+    return None
+
+
+def _check_epilogue(anchor: Node, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+    """Attention hands on its results a vector at a time."""
+    assert anchor.op
+    require(isinstance(anchor.op, HeadsOp), f"{anchor.op.name} does not fuse")
+    after = downstream([anchor], nodes)
+    require(after.issuperset(outputs), "an input of the epilogue is needed elsewhere too")
+    for node in nodes:
+        is_pointwise = node.kind in FUNCTIONS and (node not in after or node.shape == anchor.shape)
+        is_input = node not in after and node.kind in ("iota", "gather", *VIEWS) and node.kind != "reshape"
+        require(
+            node is anchor or is_pointwise or is_input, "attention takes only pointwise ops of its own shape"
+        )

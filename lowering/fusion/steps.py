@@ -1,0 +1,271 @@
+"""What one task does, in order: sweeps over its share of some values, and products.
+
+A value is computed on demand, in registers, in each sweep that needs it. It is held in scratch only if it
+must be, or if that saves work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shapewise.dialects.sizes import Dim
+from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, reshape_groups
+from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, operations
+from shapewise.lowering.fusion.splits import reduced_axis
+
+MOST_HELD = 1 << 20
+"""The elements of scratch that the least share of a task may need."""
+_MOST_KEPT = 1 << 16
+"""Likewise for one value that need not be held."""
+_WORTH_KEEPING = 8  # operations; fewer are quicker to do again than to store and load
+
+
+class Illegal(Exception):
+    """Says why ops cannot be one kernel."""
+
+
+class Untileable(Illegal):
+    """The ops suit each other, but their sizes give tasks no shares that they could hold."""
+
+
+def require(condition: object, why_not: str) -> None:
+    if not condition:
+        raise Illegal(why_not)
+
+
+def is_short(axis: Axis | None, lanes: int) -> bool:
+    """Whether it would leave half of a vector empty. Rows then go in the lanes, and it becomes a loop."""
+    return axis is None or (isinstance(axis.size, int) and axis.size <= lanes // 2)
+
+
+class Store(NamedTuple):
+    """A sweep computes `node` at `axes`, and puts it in the place of `into`: itself, or a concat."""
+
+    node: Node
+    axes: Axes
+    into: Node
+    after: tuple[Node, ...] = ()
+    """The parts of a concat that come before it."""
+
+
+@dataclass(eq=False)
+class Sweep:
+    axes: list[Axis]
+    """Its loops, outermost first. The last is in the lanes."""
+    stores: list[Store] = field(default_factory=list)
+    reductions: list[Node] = field(default_factory=list)
+
+
+Step = Sweep | Node
+"""The node is a product, or the quantizing of its rows."""
+
+
+class Steps:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        stored: Sequence[Node],
+        loops: Loops,
+        branches: Sequence[Branch],
+        lanes: int,
+    ) -> None:
+        self._nodes, self._stored, self._loops, self._branches, self._lanes = (
+            nodes,
+            set(stored),
+            loops,
+            branches,
+            lanes,
+        )
+        self._inside = set(nodes)
+        self.held: set[Node] = set()
+        self.in_order: set[Node] = set()
+        """Those that must lie row-major."""
+        self._hold_what_must_be()
+        self._hoist()
+        self._waited_for = {
+            node for node in nodes if node in self.held or node.kind in ("concat", "quantize")
+        }
+        self._levels: dict[Node, int] = {}
+        for node in nodes:
+            self._levels[node] = max(map(self._ready, node.operands), default=0)
+        self._steps: dict[tuple[int, Branch | None, object], Step] = {}
+        self._place()
+        self.of: dict[Branch | None, list[Step]] = {branch: [] for branch in (None, *branches)}
+        """Each branch's steps. Those of None come before any product."""
+        for (_, branch, _), step in sorted(self._steps.items(), key=lambda item: item[0][0]):
+            self.of[branch].append(step)
+            if isinstance(step, Sweep):
+                self._choose_lanes(step)
+        if sum(map(self.room, self.held)) > MOST_HELD:
+            raise Untileable("a task would have to hold too much, or an axis whose size is dynamic")
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [step for steps in self.of.values() for step in steps if isinstance(step, Sweep)]
+
+    def room(self, node: Node) -> float:
+        """The elements that it has in one granule of each space."""
+        sizes = [least_size(axis) for axis in self._loops.axes[node] if axis]
+        return math.prod(sizes) if all(isinstance(size, int) for size in sizes) else math.inf
+
+    def is_loop(self, node: Node) -> bool:
+        """Whether it is a reduction that a sweep makes. A short one is computed on demand."""
+        return node.kind in REDUCTIONS and not is_short(reduced_axis(self._loops, node), self._lanes)
+
+    def _hold_what_must_be(self) -> None:
+        for node in self._nodes:
+            source = node.operands[0] if node.operands else None
+            if (
+                node.kind == "product"
+                or self.is_loop(node)
+                or (node.kind == "concat" and node not in self._stored)
+            ):
+                self.held.add(node)
+            if node.kind in ("product", "quantize") and source in self._inside:
+                self.in_order.add(source)  # type: ignore[arg-type]
+            if node.kind == "reshape" and source and self._joins_axes(node, source):
+                require(source in self._inside, "a reshape of an input stands between them")
+                self.in_order.add(source)
+        self.held |= self.in_order
+        for node in self.held:
+            if not self._has_own_place(node):
+                raise Untileable("a value of several rows would be needed again after a product")
+
+    def _joins_axes(self, reshape: Node, source: Node) -> bool:
+        """Whether a vector may cross the end of an axis of its source."""
+        axes = self._loops.reads[reshape][0][1]
+        groups = [[axes[index] for index in old] for old, _ in reshape_groups(source.shape, reshape.shape)]
+        if source.kind == "product" and any(len(group) > 1 and axes[-1] in group for group in groups):
+            raise Illegal("a reshape would join a product's rows and columns")
+        return any(axis and axis.role == "inner" for group in groups for axis in group[1:])
+
+    def _has_own_place(self, node: Node) -> bool:
+        """Around products, a task's share is swept in several runs, which are held side by side."""
+        axes = [axis for axis in self._loops.axes[node] if axis]
+        moving = {axis.space for axis in axes if axis.role == "moving"}
+        return all(a.space in moving or a.space.is_one_run for a in axes if a.role == "outer")  # type: ignore[union-attr]
+
+    def _hoist(self) -> None:
+        """What is broadcast is computed once, in a sweep of its own, where its rows can fill the lanes."""
+        broadcast = set()
+        for node in reversed(self._nodes):
+            width = sum(map(bool, self._loops.axes[node]))
+            for operand, axes in self._loops.reads[node]:
+                if (node.kind in VIEWS and node in broadcast) or (
+                    node.kind not in ("reshape", "concat") and sum(map(bool, axes)) < width
+                ):
+                    broadcast.add(operand)
+        self._costs: dict[Node, float] = {}
+        for node in self._nodes:
+            cost = operations(node.kind) + sum(self._costs.get(operand, 0) for operand in node.operands)
+            cost += _WORTH_KEEPING * (node.kind in REDUCTIONS)
+            if (
+                node in broadcast
+                and node.kind not in (*VIEWS, "concat", "iota")
+                and cost > 1
+                and self._may_keep(node)
+            ):
+                self.held.add(node)
+            self._costs[node] = 0 if node in self.held else cost
+
+    def _may_keep(self, node: Node) -> bool:
+        across = any(axis and axis.role == "moving" and axis.depth[1] == 0 for axis in self._loops.axes[node])
+        return self.room(node) * (self._lanes if across else 1) <= _MOST_KEPT and self._has_own_place(node)
+
+    def _ready(self, node: Node) -> int:
+        """The first level at which a sweep can read it."""
+        return self._levels.get(node, 0) + (node in self._waited_for)
+
+    def _branch_of(self, node: Node, axes: Axes) -> Branch | None:
+        spaces = {axis.space for axis in axes if axis and axis.role != "inner"}
+        return next((b for b in self._branches if node in b.nodes or b.columns in spaces), None)
+
+    def _sweep(self, node: Node, axes: Axes, level: int) -> Sweep:
+        wide = [axis for axis in axes if axis]
+        sweep = self._steps.setdefault((level, self._branch_of(node, axes), frozenset(wide)), Sweep(wide))
+        assert isinstance(sweep, Sweep)
+        return sweep
+
+    def _place(self) -> None:
+        """Backwards, so that a costly value knows all the sweeps that want it."""
+        wanted: dict[Node, list[tuple[int, Sweep]]] = defaultdict(list)
+        for node in reversed(self._nodes):
+            axes, level, reads = self._loops.axes[node], self._levels[node], self._loops.reads[node]
+            own: list[Sweep] = []
+            if node.kind in ("product", "quantize"):
+                self._steps[level, self._branch_of(node, axes), node] = node
+            elif self.is_loop(node):
+                own.append(self._sweep(node, reads[0][1], level))
+                own[0].reductions.insert(0, node)
+            elif node.kind == "concat":
+                for place, (part, at) in enumerate(reads):
+                    own.append(self._sweep(node, at, level))
+                    own[-1].stores.append(Store(part, at, node, node.operands[:place]))
+            elif node in self.held or node in self._stored:
+                own.append(self._sweep(node, axes, level))
+                own[0].stores.append(Store(node, axes, node))
+            if node in self._stored and (node.kind == "product" or self.is_loop(node)):
+                self._sweep(node, axes, level + 1).stores.append(Store(node, axes, node))
+            sweeps = [(level, sweep) for sweep in own]
+            if node not in self._waited_for:
+                sweeps += (
+                    wanted[node]
+                    if not own or node.kind in VIEWS
+                    else [w for w in wanted[node] if w[0] <= level]
+                )
+                sweeps = sweeps if own else self._kept(node, sweeps)
+            for operand in node.operands:
+                wanted[operand] += [entry for entry in sweeps if entry not in wanted[operand]]
+
+    def _kept(self, node: Node, sweeps: list[tuple[int, Sweep]]) -> list[tuple[int, Sweep]]:
+        """The sweeps that compute it. If it is costly, the first leaves it for the later ones."""
+        if (
+            len(sweeps) < 2
+            or self._costs[node] < _WORTH_KEEPING
+            or node.kind in VIEWS
+            or not self._may_keep(node)
+        ):
+            return sweeps
+        level, first = min(sweeps, key=lambda entry: entry[0])
+        if set(first.axes) != set(filter(None, self._loops.axes[node])):
+            return sweeps
+        self.held.add(node)
+        first.stores.append(Store(node, self._loops.axes[node], node))
+        return [entry for entry in sweeps if entry[0] == level]
+
+    def _choose_lanes(self, sweep: Sweep) -> None:
+        """The lanes follow memory, unless that axis is so short that it pays to turn the rows into them."""
+        sweep.axes.sort(key=lambda axis: (axis.role != "outer", -axis.depth[1]))
+        long = [axis for axis in sweep.axes if axis.role != "outer" and not is_short(axis, self._lanes)]
+        if not long or long[-1] is sweep.axes[-1]:
+            return
+        size = math.prod(axis.size for axis in sweep.axes[sweep.axes.index(long[-1]) + 1 :])
+        work = sum(self._costs.get(store.node, 0) or _WORTH_KEEPING for store in sweep.stores)
+        if sweep.reductions or (work + 4) * self._lanes > (work + 2 * size) * size:
+            sweep.axes.remove(long[-1])
+            sweep.axes.append(long[-1])
+
+    def evaluated(self, sweep: Sweep, available: set[Node]) -> Iterator[tuple[Node, int]]:
+        """What a sweep computes or reads for each vector, and how many times."""
+        pending = [(store.node, 1) for store in sweep.stores] + [(n.operands[0], 1) for n in sweep.reductions]
+        seen = set()
+        while pending:
+            node, times = entry = pending.pop()
+            if entry in seen:
+                continue
+            seen.add(entry)
+            if node in self._inside and node not in available:
+                times *= node.operands[0].shape[-1] if node.kind in REDUCTIONS else 1
+                pending += [(operand, times) for operand in node.operands if node.kind != "gather"]
+            yield node, times
+
+
+def least_size(axis: Axis) -> Dim:
+    """What a task has of an axis, if it has one granule."""
+    if axis.role == "inner":
+        return axis.size
+    return axis.space.scale(axis) if axis.role == "moving" and axis.space else 1

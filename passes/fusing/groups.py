@@ -1,0 +1,161 @@
+"""A function's ops in groups, each of which is a kernel. A step gives new groups and leaves the old ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from shapewise.lowering.fusion.steps import require
+from shapewise.passes.fusing.dataflow import Dataflow
+from shapewise.passes.fusing.pricing import Price, Pricing
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    flow: Dataflow
+    pricing: Pricing
+    ops: tuple[Operation, ...]
+    outputs: tuple[SSAValue, ...]
+    history: tuple[tuple[str, str], ...] = ()
+    """The kind and the reason of each fusion that made it."""
+
+    @cached_property
+    def has(self) -> frozenset[Operation]:
+        return frozenset(self.ops)
+
+    @cached_property
+    def members(self) -> tuple[Operation, ...]:
+        return self.flow.members(self.ops) if len(self.ops) > 1 else self.ops
+
+    @cached_property
+    def reads(self) -> list[SSAValue]:
+        needed = dict.fromkeys(value for op in self.ops for value in self.flow.reads[op])
+        return [value for value in needed if value.owner not in self.has]
+
+    @cached_property
+    def price(self) -> Price:
+        """Raises Illegal."""
+        return self.pricing.price(self.members, self.outputs)
+
+
+class Change(NamedTuple):
+    parts: tuple[Group, ...]
+    joined: Group
+    """What replaces the parts."""
+    feeders: dict[Group, Group | None]
+    """The groups that lose or gain outputs because of a copy, and what becomes of each."""
+
+    @property
+    def before(self) -> list[Price]:
+        return [group.price for group in (*self.parts, *self.feeders)]
+
+    @property
+    def after(self) -> list[Price]:
+        return [group.price for group in (self.joined, *self.feeders.values()) if group]
+
+
+@dataclass(frozen=True)
+class Grouping:
+    flow: Dataflow
+    order: list[Group | None]
+    """An order that can run, with gaps where groups were joined."""
+    place: dict[Group, int] = field(repr=False)
+    holders: dict[Operation, tuple[Group, ...]] = field(repr=False)
+    """The groups that compute an op. The first stores it for any that does not."""
+
+    @classmethod
+    def of(cls, flow: Dataflow, pricing: Pricing) -> Grouping:
+        groups = [Group(flow, pricing, (op,), tuple(op.results)) for op in flow.ops]
+        return cls(flow, list(groups), {g: n for n, g in enumerate(groups)}, {g.ops[0]: (g,) for g in groups})
+
+    @property
+    def groups(self) -> list[Group]:
+        return list(filter(None, self.order))
+
+    def owner(self, op: Operation) -> Group:
+        return self.holders[op][0]
+
+    def producers(self, group: Group) -> list[Group]:
+        found = (self.holders[value.owner][0] for value in group.reads if value.owner in self.holders)  # type: ignore[index]
+        return list(dict.fromkeys(found))
+
+    def readers(self, value: SSAValue) -> list[Group]:
+        groups = (group for user in self.flow.users[value] for group in self.holders[user])
+        return [group for group in dict.fromkeys(groups) if value.owner not in group.has]
+
+    def consumers(self, group: Group) -> list[Group]:
+        return list(dict.fromkeys(reader for value in group.outputs for reader in self.readers(value)))
+
+    def _waiting_for(self, group: Group) -> list[Group]:
+        """Whatever touches a cache keeps its place among the others that do."""
+        later = (self.flow.next_on_a_cache.get(op) for op in group.ops)
+        return self.consumers(group) + [self.owner(op) for op in later if op and op not in group.has]
+
+    def _after(self, parts: Sequence[Group]) -> set[Group] | None:
+        """The other groups that depend on the parts, up to the last part. None if a part depends on those."""
+        end, found, pending = max(map(self.place.__getitem__, parts)), set[Group](), list(parts)
+        while pending:
+            group = pending.pop()
+            for user in self._waiting_for(group):
+                if user in parts and group not in parts:
+                    return None
+                if user not in parts and user not in found and self.place[user] < end:
+                    found.add(user)
+                    pending.append(user)
+        return found
+
+    def can_join(self, parts: Sequence[Group]) -> bool:
+        return self._after(parts) is not None
+
+    def change(self, parts: Sequence[Group], copied: Iterable[Operation] = ()) -> Change:
+        """The parts as one group, which also has its own copies of some ops. Raises Illegal."""
+        require(self.can_join(parts), "another kernel must run between them")
+        flow, has = self.flow, {*copied, *(op for part in parts for op in part.ops)}
+
+        def outputs(ops: Iterable[Operation], owners: Sequence[Group]) -> tuple[SSAValue, ...]:
+            values = (value for op in ops if self.owner(op) in owners for value in op.results)
+            return tuple(filter(is_needed, values))
+
+        def is_needed(value: SSAValue) -> bool:
+            if value in flow.returned or not flow.users[value]:
+                return True
+            if value.owner not in has and not has.isdisjoint(flow.users[value]):
+                return True
+            return any(reader not in parts for reader in self.readers(value))
+
+        ops, history = flow.in_order(has), tuple(entry for part in parts for entry in part.history)
+        joined = replace(parts[0], ops=ops, outputs=outputs(ops, parts), history=history)
+        feeders: dict[Group, Group | None] = {}
+        for feeder in dict.fromkeys(owner for owner in map(self.owner, ops) if owner not in parts):
+            if (kept := outputs(feeder.ops, [feeder])) != feeder.outputs:
+                needed = {value.owner for value in kept}
+                for op in reversed(feeder.ops):
+                    needed.update(value.owner for value in flow.reads[op] if op in needed)
+                live = tuple(op for op in feeder.ops if op in needed)
+                feeders[feeder] = replace(feeder, ops=live, outputs=kept) if live else None
+        return Change(tuple(parts), joined, feeders)
+
+    def changed(self, change: Change, kind: str, reason: str) -> Grouping:
+        """What stood among the parts moves before the new group or, if it depends on them, after it."""
+        parts, after = change.parts, self._after(change.parts) or set()
+        joined = replace(change.joined, history=(*change.joined.history, (kind, reason)))
+        order, place, holders = self.order.copy(), self.place.copy(), self.holders.copy()
+        first, last = min(map(place.__getitem__, parts)), max(map(place.__getitem__, parts))
+        others = [group for group in order[first : last + 1] if group and group not in parts]
+        moved = [*(g for g in others if g not in after), joined, *(g for g in others if g in after)]
+        order[first : last + 1] = [*[None] * (last + 1 - first - len(moved)), *moved]
+        place.update((group, number) for number, group in enumerate(moved, last + 1 - len(moved)))
+        for part in parts:
+            del place[part]
+        for old, new in change.feeders.items():
+            order[number := place.pop(old)] = new
+            place.update({new: number} if new else {})
+        renamed = dict.fromkeys(parts, joined) | change.feeders
+        for op in {op for group in (joined, *change.feeders) for op in group.ops}:
+            groups = (*(renamed.get(group, group) for group in holders[op]), joined)
+            holders[op] = tuple(dict.fromkeys(group for group in groups if group and op in group.has))
+        return Grouping(self.flow, order, place, holders)

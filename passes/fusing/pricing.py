@@ -1,0 +1,219 @@
+"""Whether some ops can be one kernel, and what that would move, compute and take."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from shapewise.dialects.base import SwOp
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.plan import Plan, ProductKernel
+from shapewise.lowering.fusion.anatomy import Anatomy, anatomy_of
+from shapewise.lowering.fusion.grid import lead_product
+from shapewise.lowering.fusion.nodes import Node, Nodes, operations
+from shapewise.lowering.fusion.steps import Illegal
+from shapewise.lowering.fusion.work import WorkCounter
+from shapewise.lowering.kernels.families import RULES, family_for
+from shapewise.lowering.kernels.family import ValueShapes
+from shapewise.lowering.kernels.problem import Problem
+from shapewise.lowering.kernels.product.plans import is_as_asked
+from shapewise.lowering.kernels.values import memory_order
+from shapewise.machine.target import Target
+from shapewise.passes.planning.candidates import (
+    Candidate,
+    legal_plans,
+    thread_counts,
+    usable_plan,
+    weight_bytes,
+)
+from shapewise.passes.planning.cost import priced_seconds
+
+_ROW_TILES = (2, 4, 6, 8, 12, 24)
+"""A task that has whole rows may need fewer of them than a plain product's, so that each thread gets some."""
+
+
+class Price(NamedTuple):
+    bytes: int
+    flops: int
+    seconds: float
+    reorders: bool = False
+    """Whether a sum takes its terms in another order than it would alone."""
+
+
+class Pricing:
+    def __init__(self, function: FuncOp, sizes: ValueShapes, target: Target, threads: int | None) -> None:
+        """With `threads`, a kernel will be planned again for up to that many."""
+        self.nodes, self.sizes, self.target, self._threads = Nodes(function), sizes, target, threads
+        self._program_bytes = weight_bytes(function)
+        self.plan_of = cache(lambda op: usable_plan(op, sizes, target))
+        self.problem_of = cache(lambda op: RULES[type(op)].describe(op, sizes))
+        self._numbers: dict[Hashable, int] = {}
+        self._signatures: dict[Node, int] = {}
+        self._prices: dict[Hashable, Price | str] = {}
+        self._candidates: dict[Hashable, list[Candidate]] = {}
+        self._orders: dict[Node, object] = {}
+
+    def price(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
+        """Raises Illegal."""
+        if len(members) == 1 and isinstance(fusion := members[0], FusionOp):
+            try:
+                return self.price(fusion.members, fusion.end.operands)
+            except Illegal:
+                return Price(0, 0, 0)  # lowering says what is wrong with it
+        if not all(op in self.nodes.parts for op in members):
+            if len(members) > 1:
+                raise Illegal("a call, or a fusion that is in the IR already, stays as it is")
+            return Price(0, 0, 0)
+        if (key := self._structure(members, outputs)) not in self._prices:
+            try:
+                self._prices[key] = self._price(members, outputs)
+            except Illegal as why:
+                self._prices[key] = str(why) if len(members) > 1 else Price(0, 0, 0)
+        if isinstance(price := self._prices[key], str):
+            raise Illegal(price)
+        return price
+
+    def _structure(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Hashable:
+        """Equal for kernels that differ only in their buffers, as those of equal layers do."""
+        places: dict[Node, int] = {}
+        key: list[int] = []
+
+        def visit(node: Node, is_member: bool) -> int:
+            if node not in places:
+                operands = (*node.operands, *node.in_memory) if is_member or node.kind == "transpose" else ()
+                key.extend(
+                    [*[visit(operand, False) for operand in operands], -1 - is_member, self._signature(node)]
+                )
+                places[node] = len(places)
+            return places[node]
+
+        for node in self.nodes.of(members):
+            visit(node, True)
+        return *key, *(places[self.nodes[value]] for value in outputs)
+
+    def _signature(self, node: Node) -> int:
+        if node not in self._signatures:
+            parts: tuple[object, ...] = (node.kind, node.element, node.shape, node.shape_in(self.sizes))
+            parts += tuple(memory_order(node.value)) if node.value else ()
+            if isinstance(op := node.op, SwOp):
+                parts += tuple(item for item in op.attributes.items() if item[0] != "reason")
+                parts += (
+                    (self.problem_of(op),) if node.kind in ("product", "other") and type(op) in RULES else ()
+                )
+            self._signatures[node] = self._numbers.setdefault(parts, len(self._numbers))
+        return self._signatures[node]
+
+    def _anatomy(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Anatomy | None:
+        return anatomy_of(self.nodes.of(members), [self.nodes[v] for v in outputs], self.target.lanes)
+
+    def _price(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
+        if not (anatomy := self._anatomy(members, outputs)):
+            return self._with_own_kernel(members, outputs)
+        lead, plan = self.lead(members, anatomy)
+        plans, counts = [plan], [plan.threads]
+        if self._may_replan(members):
+            plans += self._with_fewer_rows(anatomy, plan)
+            counts = thread_counts(self._threads or 1)
+        prices = [price for plan in plans for price in self._prices_under(anatomy, lead, plan, counts)]
+        return min(prices, key=lambda price: price.seconds)._replace(
+            reorders=len(members) > 1 and self._reorders(anatomy)
+        )
+
+    def _may_replan(self, members: Sequence[Operation]) -> bool:
+        return (
+            bool(self._threads) and len(members) > 1 and not any(getattr(op, "kept", False) for op in members)
+        )
+
+    def lead(self, members: Sequence[Operation], anatomy: Anatomy) -> tuple[SwOp, Plan]:
+        """The op whose plan the kernel follows, and that plan on the most threads that any op asks for."""
+        planned = [op for op in members if type(op) in RULES and isinstance(op, SwOp)]
+        lead = (
+            lead_product(anatomy).op
+            if anatomy.products
+            else max(planned, key=lambda op: self.problem_of(op).flops)
+        )
+        assert isinstance(lead, SwOp)
+        return lead, replace(self.plan_of(lead), threads=max(self.plan_of(op).threads for op in planned))
+
+    def _with_fewer_rows(self, anatomy: Anatomy, plan: Plan) -> list[Plan]:
+        has_wide_tasks = any(
+            branch.columns.granule and branch.columns.is_whole for branch in anatomy.branches
+        )
+        if not anatomy.products or not has_wide_tasks or plan.align_rows > 1:
+            return []
+        tiles = (1,) if plan.kernel == ProductKernel.DIRECT and plan.block_rows <= 32 else _ROW_TILES
+        return [replace(plan, block_rows=count * plan.tile_rows) for count in tiles]
+
+    def _prices_under(
+        self, anatomy: Anatomy, lead: SwOp, plan: Plan, thread_counts: Sequence[int]
+    ) -> list[Price]:
+        plans = {node: plan if node.op is lead else self.plan_of(node.op) for node in anatomy.products}
+        counter = WorkCounter(anatomy, self.sizes, plans, self.target)
+        launches = counter.launches()
+        moved, flops = round(launches[0].footprint), round(counter.flops)
+        return [
+            Price(moved, flops, priced_seconds(launches, self.target, threads, self._program_bytes))
+            for threads in thread_counts
+        ]
+
+    def _with_own_kernel(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
+        """Attention with its epilogue, or an op that does not fuse."""
+        nodes = self.nodes.of(members)
+        (anchor,) = [node.op for node in nodes if node.kind == "other"]
+        problem, plan = self.problem_of(anchor), self.plan_of(anchor)
+        launches = family_for(problem).work(problem, self.target, plan)
+        elements = math.prod(self.sizes[anchor.results[0]])  # type: ignore[union-attr]
+        read = {x.value for node in nodes for x in node.operands if x not in nodes and x.value}
+        more = sum(map(self._bytes, (*read, *outputs))) - self._bytes(anchor.results[0])  # type: ignore[union-attr]
+        flops = elements * sum(operations(node.kind) for node in nodes)
+        launches[-1].footprint += more
+        launches[-1].add(
+            overlapping=False, multiply=flops / self.target.lanes, move=more / 4 / self.target.lanes
+        )
+        return Price(
+            problem.bytes + more, problem.flops + flops, priced_seconds(launches, self.target, plan.threads)
+        )
+
+    def _bytes(self, value: SSAValue) -> int:
+        return int(math.prod(self.sizes[value]) * element_of(value).size)
+
+    def _reorders(self, anatomy: Anatomy) -> bool:
+        for node in anatomy.everything:
+            if node.kind == "product" and getattr(node.op, "streams_a", False) and anatomy.computes_x(node):
+                return True
+            if node.kind == "reduce_sum" and node.element.is_float and node.op:
+                if node not in self._orders:
+                    alone = self._anatomy([node.op], node.op.results)
+                    self._orders[node] = alone and alone.order_of(node)
+                if (order := anatomy.order_of(node)) is None or order != self._orders[node]:
+                    return True
+        return False
+
+    def candidates(
+        self, members: Sequence[Operation], outputs: Sequence[SSAValue]
+    ) -> tuple[SwOp, Problem, list[Candidate]] | None:
+        """The plans of a fused kernel, cheapest first. None if it keeps the one that it has."""
+        if not self._may_replan(members) or not (anatomy := self._anatomy(members, outputs)):
+            return None
+        lead, own = self.lead(members, anatomy)
+        problem, counts = self.problem_of(lead), thread_counts(self._threads or 1)
+        if (key := self._structure(members, outputs)) not in self._candidates:
+            # What was decomposed, packed and quantized for its present plan must serve the new one.
+            plans = [
+                replace(plan, threads=1)
+                for plan in (own, *legal_plans(problem, self.target, counts[-1]))
+                if plan.fused == own.fused and is_as_asked(problem, plan) == is_as_asked(problem, own)
+            ]
+            plans += self._with_fewer_rows(anatomy, plans[0])
+            found = [
+                Candidate(**replace(plan, threads=threads).as_dict(), estimate=price.seconds)
+                for plan in dict.fromkeys(plans)
+                for threads, price in zip(counts, self._prices_under(anatomy, lead, plan, counts))
+            ]
+            self._candidates[key] = sorted(found, key=lambda candidate: candidate.estimate)
+        return lead, problem, self._candidates[key]
