@@ -1,22 +1,26 @@
-"""Each engine's way to run a language model. `weights` is a width, or "large" for the random Q4_0 file."""
+"""Each engine's way to run a language model. `weights` is a width, or the name of a random model."""
 
 import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from model_files import converted, large_gguf, small_folder, small_gguf
+from model_files import RANDOM_MODELS, converted, random_gguf, small_folder, small_gguf
+from race import Worker
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 Tokens = list[int]
-CONTEXT, LARGE_CONTEXT = 1024, 4608
+CONTEXT, LARGE_CONTEXT = 1024, 4352
 
 
 class Runner(NamedTuple):
@@ -25,17 +29,22 @@ class Runner(NamedTuple):
     logits: Callable[[Tokens], Any]
     stored: int
     """Bytes of weights, with every copy of the tied embedding."""
+    generate_batch: Callable[[list[Tokens], int], Iterable[Tokens]] | None = None
+    """A token for each of some prompts of one length, at each step."""
 
 
 def shapewise(weights: str, threads: int) -> Runner:
     from shapewise.models import load
 
-    if weights == "large":
-        model = load(large_gguf(), threads=threads, context=LARGE_CONTEXT)
+    if weights in RANDOM_MODELS:
+        model = load(random_gguf(weights), threads=threads, context=LARGE_CONTEXT)
     else:
         model = load(small_folder(), None if weights == "f32" else weights, threads=threads, context=CONTEXT)
     return Runner(
-        lambda ids, count: model.generate(ids, count, stop_at_eos=False), model.logits, model.nbytes
+        partial(model.generate, stop_at_eos=False),
+        model.logits,
+        model.nbytes,
+        partial(model.generate_batch, stop_at_eos=False),
     )
 
 
@@ -71,36 +80,48 @@ def llamacpp(weights: str, threads: int) -> Runner:
 
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     ll.llama_backend_init()
-    kind = {"int8": "Q8_0", "int4": "Q4_0", "int4-km": "Q4_K_M", "large": None}[weights]
-    path, length = (small_gguf(kind), CONTEXT) if kind else (large_gguf(), LARGE_CONTEXT)
+    kind = {"int8": "Q8_0", "int4": "Q4_0", "int4-km": "Q4_K_M"}.get(weights)
+    path, length = (small_gguf(kind), CONTEXT) if kind else (random_gguf(weights), LARGE_CONTEXT)
     model = ll.llama_model_load_from_file(bytes(path), ll.llama_model_default_params())
-    options = ll.llama_context_default_params()
-    options.n_ctx, options.n_batch, options.n_threads, options.n_threads_batch = (
-        length,
-        length,
-        threads,
-        threads,
+    vocabulary, batch = (
+        ll.llama_vocab_n_tokens(ll.llama_model_get_vocab(model)),
+        ll.llama_batch_init(length, 0, 1),
     )
-    context, batch = ll.llama_init_from_model(model, options), ll.llama_batch_init(length, 0, 1)
-    vocabulary = ll.llama_vocab_n_tokens(ll.llama_model_get_vocab(model))
 
-    def feed(ids: Tokens, past: int, rows: int = 1) -> Any:
+    @cache
+    def context_for(sequences: int) -> Any:
+        options = ll.llama_context_default_params()
+        options.n_ctx = options.n_batch = length
+        options.n_seq_max, options.n_threads, options.n_threads_batch = sequences, threads, threads
+        return ll.llama_init_from_model(model, options)
+
+    def feed(prompts: list[Tokens], past: int, rows: int = 1) -> Any:
+        """The last `rows` logits of each."""
+        context, count = context_for(len(prompts)), len(prompts[0])
         if not past:
             ll.llama_memory_clear(ll.llama_get_memory(context), False)
-        batch.n_tokens = len(ids)
-        for i, token in enumerate(ids):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, past + i, i >= len(ids) - rows
-            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+        batch.n_tokens = len(prompts) * count
+        for at, (sequence, i) in enumerate(np.ndindex(len(prompts), count)):
+            batch.token[at], batch.pos[at], batch.logits[at] = (
+                prompts[sequence][i],
+                past + i,
+                i >= count - rows,
+            )
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
         if ll.llama_decode(context, batch):
             raise RuntimeError("llama_decode failed")
-        return np.ctypeslib.as_array(ll.llama_get_logits(context), (rows, vocabulary))
+        return np.ctypeslib.as_array(ll.llama_get_logits(context), (len(prompts) * rows, vocabulary))
+
+    def generate_batch(prompts: list[Tokens], count: int) -> Iterator[Tokens]:
+        past = 0
+        for _ in range(count):
+            yield (tokens := feed(prompts, past).argmax(1).tolist())
+            prompts, past = [[token] for token in tokens], past + len(prompts[0])
 
     def generate(prompt: Tokens, count: int) -> Iterator[int]:
-        yield (token := int(feed(prompt, 0).argmax()))
-        for past in range(len(prompt), len(prompt) + count - 1):
-            yield (token := int(feed([token], past).argmax()))
+        return (token for (token,) in generate_batch([prompt], count))
 
-    return Runner(generate, lambda ids: feed(ids, 0, len(ids)).copy(), path.stat().st_size)
+    return Runner(generate, lambda ids: feed([ids], 0, len(ids)).copy(), path.stat().st_size, generate_batch)
 
 
 def onnxruntime(weights: str, threads: int) -> Runner:
@@ -190,13 +211,43 @@ def openvino(weights: str, threads: int) -> Runner:
 
 _WIDTHS = {
     torch: "f32",
-    shapewise: "int8 int4 f32 large",
+    shapewise: "int8 int4 f32",
     accelerate: "int8 int4 f32",
-    llamacpp: "int8 int4 int4-km large",
+    llamacpp: "int8 int4 int4-km",
     onnxruntime: "int8 int4 int4-k",
     ctranslate2: "int8",
     openvino: "int8 int4",
 }
-VARIANTS = {
-    f"{engine.__name__}/{w}": (engine, w) for engine, widths in _WIDTHS.items() for w in widths.split()
-}
+VARIANTS = [f"{engine.__name__}/{w}" for engine, widths in _WIDTHS.items() for w in widths.split()]
+
+
+def _serve(label: str, _: Any, threads: int, pipe: Connection) -> None:
+    """Runs each task that arrives on the engine's model."""
+    name, weights = label.split("/")
+    engine, runner = next(engine for engine in _WIDTHS if engine.__name__ == name), None
+    while True:
+        task, argument = pipe.recv()
+        try:
+            runner = runner or engine(weights, threads)
+            pipe.send(task(runner, argument))
+        except Exception as failure:  # one engine's absence must not end the comparison
+            pipe.send(RuntimeError(f"{label}: {type(failure).__name__}: {failure}"))
+
+
+@contextmanager
+def serving(label: str, threads: int) -> Iterator[Callable[..., Any]]:
+    worker = Worker(label, None, threads, _serve)
+
+    def ask(task: Callable[[Runner, Any], Any], argument: Any = None) -> Any:
+        if isinstance(reply := worker.ask((task, argument)), Exception):
+            raise reply
+        return reply
+
+    try:
+        yield ask
+    finally:
+        worker.process.kill()
+
+
+def peak_megabytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024

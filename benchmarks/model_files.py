@@ -1,31 +1,46 @@
-"""The models that models.py runs, in each engine's format. Each is made once, and then cached."""
+"""The models that models.py and sizes.py run, in each engine's format. Each is made once, and then cached."""
 
-import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 from platformdirs import user_cache_path
 
 SMALL, SMALL_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008
-LARGE = {  # Llama 3.2 1B
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500000.0,
-}
 Kind = gguf.GGMLQuantizationType
+FileTensors = Iterable[tuple[str, np.ndarray, Kind]]
+
+
+class Sizes(NamedTuple):
+    architecture: str
+    layers: int
+    vocabulary: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope_base: float = 5e5
+    experts: int = 0
+    chosen: int = 0
+
+
+SMOLLM2 = Sizes("llama", 30, 49152, 576, 1536, 9, 3, 64, 1e5)
+LLAMA_1B = Sizes("llama", 16, 128256, 2048, 8192, 32, 8, 64)
+QWEN3_30B = Sizes("qwen3moe", 6, 18944, 2048, 768, 32, 4, 128, experts=128, chosen=8)
+"""An eighth of the layers and of the vocabulary of Qwen3-30B-A3B."""
+RANDOM_MODELS = {
+    "dense-q4_0": (LLAMA_1B, Kind.Q4_0),
+    "dense-q4_k": (LLAMA_1B, Kind.Q4_K),
+    "dense-q8_0": (LLAMA_1B, Kind.Q8_0),
+    "experts-q4_k": (QWEN3_30B, Kind.Q4_K),
+}
 
 
 def made(name: str, make: Callable[[Path], Any]) -> Path:
@@ -76,57 +91,81 @@ def _write_small(folder: Path) -> None:
     import ml_dtypes  # noqa: F401 (teaches NumPy bf16)
     from safetensors.numpy import load_file
 
-    config = json.loads((small_folder() / "config.json").read_text())
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    half, tensors = config["hidden_size"] // config["num_attention_heads"] // 2, []
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, SMOLLM2.layers)
+    half, tensors = SMOLLM2.head_size // 2, []
     for name, w in load_file(small_folder() / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp turns neighbours, not halves
             w = w.reshape(-1, 2, half, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
         tensors.append((names.get_name(name, (".weight",)), w.astype(np.float32), Kind.F32))
-    _write_gguf(folder, config, tensors)
+    _write_gguf(folder, SMOLLM2, tensors)
 
 
-def large_gguf() -> Path:
-    """Random weights, in the formats of llama.cpp's Q4_0 files: the tied embedding is Q6_K."""
-    random, width, wide = np.random.default_rng(0), LARGE["hidden_size"], LARGE["intermediate_size"]
-    keys = width // LARGE["num_attention_heads"] * LARGE["num_key_value_heads"]
+def random_gguf(name: str) -> Path:
+    sizes, kind = RANDOM_MODELS[name]
+    return made(name, lambda folder: _write_gguf(folder, sizes, _random_tensors(sizes, kind))) / "model.gguf"
 
-    def blocks(rows: int, depth: int, kind: Kind) -> tuple[np.ndarray, Kind]:
+
+def _random_tensors(s: Sizes, kind: Kind) -> Iterator[tuple[str, np.ndarray, Kind]]:
+    """Formats are mixed as in llama.cpp's own files."""
+    random = np.random.default_rng(0)
+
+    def matrix(name: str, kind: Kind, *shape: int, spread: float = 0.01) -> tuple[str, np.ndarray, Kind]:
+        """Random codes, scaled so that the weights have a mean near 0 and about this standard deviation."""
         values, size = gguf.GGML_QUANT_SIZES[kind]
-        data = random.integers(256, size=(rows, depth // values, size), dtype=np.uint8)
-        place, scale = (0, 4e-3) if kind == Kind.Q4_0 else (-1, 2e-5)
-        data.view(np.float16)[..., place] = random.choice([-scale, scale], data.shape[:2])
-        return data.reshape(rows, -1), kind
+        data = random.integers(256, size=(*shape[:-1], shape[-1] // values, size), dtype=np.uint8)
+        scale = spread / {Kind.Q4_0: 4.6, Kind.Q8_0: 74, Kind.Q4_K: 260, Kind.Q6_K: 1370}[kind]
+        scales = random.choice(np.float16([-scale, scale]), data.shape[:-1])
+        data.view(np.float16)[..., -1 if kind == Kind.Q6_K else 0] = scales
+        if kind == Kind.Q4_K:
+            data.view(np.float16)[..., 1] = scales * 7.5
+        return f"{name}.weight", data.reshape(*shape[:-1], -1), kind
 
-    def tensors() -> Iterable[tuple[str, np.ndarray, Kind]]:
-        shapes = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width)}
-        shapes |= {"attn_output": (width, width), "ffn_gate": (wide, width), "ffn_up": (wide, width)}
-        shapes |= {"ffn_down": (width, wide)}
-        yield "token_embd.weight", *blocks(LARGE["vocab_size"], width, Kind.Q6_K)
-        yield "output_norm.weight", np.ones(width, np.float32), Kind.F32
-        for layer in range(LARGE["num_hidden_layers"]):
-            for name in ("attn_norm", "ffn_norm"):
-                yield f"blk.{layer}.{name}.weight", np.ones(width, np.float32), Kind.F32
-            for name, shape in shapes.items():
-                yield f"blk.{layer}.{name}.weight", *blocks(*shape, Kind.Q4_0)
+    def gain(name: str, size: int) -> tuple[str, np.ndarray, Kind]:
+        return f"{name}.weight", np.ones(size, np.float32), Kind.F32
 
-    return made("large-Q4_0", lambda folder: _write_gguf(folder, LARGE, tensors())) / "model.gguf"
+    fine = Kind.Q8_0 if kind == Kind.Q8_0 else Kind.Q6_K
+    # The embedding outweighs the layers, so that the choice of experts follows the token.
+    yield matrix("token_embd", kind if s.experts else fine, s.vocabulary, s.width, spread=1)
+    yield gain("output_norm", s.width)
+    if s.experts:
+        yield matrix("output", fine, s.vocabulary, s.width)
+    each, suffix = ((s.experts,), "_exps") if s.experts else ((), "")
+    for layer in range(s.layers):
+        at, mixed = f"blk.{layer}.", fine if kind == Kind.Q4_K and layer % 2 == 0 else kind
+        yield gain(at + "attn_norm", s.width)
+        yield gain(at + "ffn_norm", s.width)
+        yield matrix(at + "attn_q", kind, s.heads * s.head_size, s.width)
+        yield matrix(at + "attn_k", kind, s.kv_heads * s.head_size, s.width)
+        yield matrix(at + "attn_v", mixed, s.kv_heads * s.head_size, s.width)
+        yield matrix(at + "attn_output", kind, s.width, s.heads * s.head_size)
+        yield matrix(at + "ffn_gate" + suffix, kind, *each, s.inner, s.width)
+        yield matrix(at + "ffn_up" + suffix, kind, *each, s.inner, s.width)
+        yield matrix(at + "ffn_down" + suffix, mixed, *each, s.width, s.inner)
+        if s.experts:
+            yield gain(at + "attn_q_norm", s.head_size)
+            yield gain(at + "attn_k_norm", s.head_size)
+            router = random.standard_normal((s.experts, s.width), np.float32) / 50
+            yield at + "ffn_gate_inp.weight", router, Kind.F32
 
 
-def _write_gguf(
-    folder: Path, config: dict[str, Any], tensors: Iterable[tuple[str, np.ndarray, Kind]]
-) -> None:
-    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
+def _write_gguf(folder: Path, sizes: Sizes, tensors: FileTensors) -> None:
+    writer = gguf.GGUFWriter(folder / "model.gguf", sizes.architecture)
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(sizes.vocabulary)
+    writer.add_context_length(32768)
+    writer.add_block_count(sizes.layers)
+    writer.add_embedding_length(sizes.width)
+    writer.add_feed_forward_length(sizes.inner)
+    writer.add_head_count(sizes.heads)
+    writer.add_head_count_kv(sizes.kv_heads)
+    writer.add_key_length(sizes.head_size)
+    writer.add_value_length(sizes.head_size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(sizes.rope_base)
+    if sizes.experts:
+        writer.add_expert_count(sizes.experts)
+        writer.add_expert_used_count(sizes.chosen)
+        writer.add_expert_feed_forward_length(sizes.inner)
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

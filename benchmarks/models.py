@@ -1,7 +1,8 @@
 """Whole language models on shapewise and its peers. Prints Markdown, and exits with 1 if a target is missed.
 
-small: SmolLM2's quality, size and speed. large: decoding in the shape of Llama 3.2 1B, against llama.cpp.
-start: from the command to the first token. docs/models.md says how to install the peers. Linux only.
+small: SmolLM2's quality, size and speed. start: from the command to the first token.
+experts: what padding each expert to 128 rows costs Granite. turns: what a second turn costs.
+scores: the memory of log_probs. docs/models.md says how to install the peers. Linux only.
 The text in models.txt was written for this benchmark by a model.
 """
 
@@ -11,21 +12,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import islice
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from model_engines import VARIANTS, Runner, Tokens
-from model_files import LARGE, SMALL, SMALL_WEIGHTS, small_folder
-from race import Worker
+from model_engines import VARIANTS, Runner, Tokens, peak_megabytes, serving
+from model_files import SMALL, SMALL_WEIGHTS, small_folder
 from tokenizers import Tokenizer
 
+from shapewise.lab.timing import compare
 from shapewise.machine.host import available_cores
+from shapewise.models import load
 
 PREFILL, PROMPT, DECODE = 512, 128, 64
 OURS = ("shapewise", "accelerate")
@@ -40,41 +42,11 @@ class Figures(NamedTuple):
 
 
 # The speeds are least ratios to the fastest peer with weights of that width. The rest are upper bounds.
-TARGETS = {"int8": Figures(1.0, 1.5, 0.005, 1.1, 350), "int4": Figures(1.25, 1.5, 0.19, 0.7, 300)}
-LARGE_DEPTHS, LARGE_STEPS, LARGE_RATIO, LARGE_SPARE_MEGABYTES = (128, 4096), 24, 1.2, 300
+TARGETS = {"int8": Figures(1.5, 1.6, 0.005, 1.1, 350), "int4": Figures(1.5, 1.8, 0.19, 0.7, 300)}
 START_SECONDS = {"empty cache": 15, "warm": 3}
-
-
-def _serve(label: str, _: Any, threads: int, pipe: Connection) -> None:
-    """Runs each task that arrives on the engine's model."""
-    engine, weights = VARIANTS[label]
-    runner = None
-    while True:
-        task, argument = pipe.recv()
-        try:
-            runner = runner or engine(weights, threads)
-            pipe.send(task(runner, argument))
-        except Exception as failure:  # one engine's absence must not end the comparison
-            pipe.send(RuntimeError(f"{label}: {type(failure).__name__}: {failure}"))
-
-
-@contextmanager
-def serving(label: str, threads: int) -> Iterator[Callable[..., Any]]:
-    worker = Worker(label, None, threads, _serve)
-
-    def ask(task: Callable[[Runner, Any], Any], argument: Any = None) -> Any:
-        if isinstance(reply := worker.ask((task, argument)), Exception):
-            raise reply
-        return reply
-
-    try:
-        yield ask
-    finally:
-        worker.process.kill()
-
-
-def _peak_megabytes() -> float:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FIRST_TURN, SECOND_TURN, MOST_TURN_RATIO = 1024, 64, 1.25
+SCORED, MOST_SCORING_MEGABYTES = 8000, 200
 
 
 def _speeds(runner: Runner, text: Tokens) -> tuple[float, float]:
@@ -92,7 +64,7 @@ def _sizes(runner: Runner, text: Tokens) -> tuple[float, float]:
     list(runner.generate(text[:PREFILL], 1))
     Path("/proc/self/clear_refs").write_text("5")
     _speeds(runner, text)
-    return runner.stored / SMALL_WEIGHTS, _peak_megabytes()
+    return runner.stored / SMALL_WEIGHTS, peak_megabytes()
 
 
 def _log_odds(runner: Runner, text: Tokens) -> Any:
@@ -108,7 +80,7 @@ def small(args: argparse.Namespace) -> Iterator[str]:
         truth = stock(_log_odds, text)
     entrants, quality, perplexity, figures = {}, {}, {}, {}
     with ExitStack() as running:
-        for label in (v for v in VARIANTS if v.startswith(tuple(args.engines)) and "large" not in v):
+        for label in (v for v in VARIANTS if v.startswith(tuple(args.engines))):
             ask = running.enter_context(serving(label, args.threads))
             try:
                 sizes, odds = ask(_sizes, text), ask(_log_odds, text)
@@ -143,38 +115,68 @@ def _judge(figures: dict[str, Figures]) -> Iterator[str]:
         yield from (f"{width} {n}" for n in Figures._fields[2:] if getattr(ours, n) > getattr(target, n))
 
 
-_under_way: list[Iterator[int]] = []
+def _padded(problem: Any, target: Any, candidates: Any) -> Any:
+    return next((plan for plan in candidates if plan.align_rows == 128), candidates[0])
 
 
-def _fill(runner: Runner, depth: int) -> tuple[float, float]:
-    """Reads a prompt, and leaves the run open. Returns the weights' megabytes, and the process's peak."""
-    prompt = np.random.default_rng(0).integers(LARGE["vocab_size"], size=depth).tolist()
-    _under_way.clear()
-    _under_way.append(iter(runner.generate(prompt, 2**20)))
-    _steps(runner, 2)
-    return runner.stored / 2**20, _peak_megabytes()
+def experts(args: argparse.Namespace) -> Iterator[str]:
+    model = load(EXPERTS, threads=args.threads)
+    models = {"default": model, "padded": model.with_policy(SimpleNamespace(choose=_padded))}
+    print("| Phase | Default, tokens/s | Padded to 128 rows | Its share of the speed (95% interval) |")
+    print("|---|--:|--:|--:|")
+    for phase, batch in (("prefill", 1), ("decode", 1), ("decode", 8)):
+        calls = {name: each.phase(phase, batch=batch, prompt_tokens=256) for name, each in models.items()}
+        timings = compare(
+            {name: partial(c.function, *c.arguments) for name, c in calls.items()}, 3 * args.rounds
+        )
+        default, padded = (calls[name].tokens / timings[name].seconds for name in models)
+        share = timings["padded"].speedup
+        label = f"{phase}, {batch} sequences" if batch > 1 else phase
+        print(f"| {label} | {default:.1f} | {padded:.1f} | {share} |")
+        if share.high >= 1:
+            yield f"padding showed no loss in {label}"
 
 
-def _steps(runner: Runner, count: int) -> float:
-    start = time.perf_counter()
-    return len(list(islice(_under_way[0], count))) / (time.perf_counter() - start)
+def turns(args: argparse.Namespace) -> Iterator[str]:
+    """A second turn, against reading everything again, and against reading only its own tokens."""
+    model, random = load(small_folder(), threads=args.threads), np.random.default_rng(0)
+
+    def seconds(ids: Tokens) -> float:
+        began = time.perf_counter()
+        list(model.generate(ids, 1))
+        return time.perf_counter() - began
+
+    step, (chunk, caches, _, last), _ = model.phase("prefill", prompt_tokens=SECOND_TURN)
+    for offset in range(0, FIRST_TURN, SECOND_TURN):
+        step(chunk, caches, np.array([offset]), last)
+    samples = []
+    for _ in range(1 + 3 * args.rounds):
+        ids = random.integers(model.config.vocabulary, size=FIRST_TURN + SECOND_TURN).tolist()
+        whole, _ = seconds(ids), seconds(ids[:FIRST_TURN])
+        second, began = seconds(ids), time.perf_counter()
+        step(chunk, caches, np.array([FIRST_TURN]), last)
+        samples.append((second / whole, second / (time.perf_counter() - began)))
+    share, ratio = map(median, zip(*samples[1:]))
+    print(
+        f"A turn of {SECOND_TURN} tokens after {FIRST_TURN:,} takes {share:.2f} of the time to read them all,"
+    )
+    print(f"and {ratio:.2f} of the one call that reads those {SECOND_TURN}; target {MOST_TURN_RATIO}")
+    if ratio > MOST_TURN_RATIO:
+        yield "second turn"
 
 
-def large(args: argparse.Namespace) -> Iterator[str]:
-    print("| After | shapewise, tokens/s | llama.cpp | Ratio | MB beyond weights and cache |")
-    print("|--:|--:|--:|--:|--:|")
-    keys = LARGE["hidden_size"] // LARGE["num_attention_heads"] * LARGE["num_key_value_heads"]
-    with serving("shapewise/large", args.threads) as ours, serving("llamacpp/large", args.threads) as theirs:
-        for depth in LARGE_DEPTHS:
-            (weights, peak), _ = ours(_fill, depth), theirs(_fill, depth)
-            spare = peak - weights - depth * LARGE["num_hidden_layers"] * 2 * keys * 2 / 2**20
-            rounds = [(ours(_steps, LARGE_STEPS), theirs(_steps, LARGE_STEPS)) for _ in range(args.rounds)]
-            (our, their), ratio = map(median, zip(*rounds)), median(a / b for a, b in rounds)
-            print(f"| {depth:,} | {our:.1f} | {their:.1f} | {ratio:.2f} | {spare:.0f} |", flush=True)
-            if ratio < LARGE_RATIO:
-                yield f"decoding after {depth}"
-            if spare > LARGE_SPARE_MEGABYTES:
-                yield f"memory after {depth}"
+def scores(args: argparse.Namespace) -> Iterator[str]:
+    model = load(small_folder(), threads=args.threads)
+    ids = np.random.default_rng(0).integers(model.config.vocabulary, size=SCORED)
+    Path("/proc/self/clear_refs").write_text("5")
+    list(model.generate(ids, 8, stop_at_eos=False))
+    generating = peak_megabytes()
+    model.log_probs(ids)
+    more, logits = peak_megabytes() - generating, SCORED * model.config.vocabulary * 4 / 2**20
+    print(f"log_probs of {SCORED:,} tokens, whose logits would take {logits:,.0f} MB,")
+    print(f"peaks {more:.0f} MB above generating; target {MOST_SCORING_MEGABYTES}")
+    if more > MOST_SCORING_MEGABYTES:
+        yield "the memory of log_probs"
 
 
 def start(args: argparse.Namespace) -> Iterator[str]:
@@ -205,7 +207,7 @@ def start(args: argparse.Namespace) -> Iterator[str]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (small, large, start)}
+    parts = {part.__name__: part for part in (small, start, experts, turns, scores)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default, all")
     parser.add_argument(

@@ -40,7 +40,7 @@ _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<eos>", "<turn|>"),
     *("<|return|>", "<|call|>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
-    f"<\uff5cend{_SPACE}of{_SPACE}sentence\uff5c>",
+    *("</s>", f"<\uff5cend{_SPACE}of{_SPACE}sentence\uff5c>"),
 }
 
 
@@ -109,12 +109,9 @@ def _ggml(given: Mapping[str, Any]) -> Entries:
 
 def gguf_end_ids(given: Mapping[str, Any]) -> frozenset[int]:
     entries = _ggml(given)
-    words, kinds = entries.get("tokens", ()), entries.get("token_type")
-    ends = {i for i, word in enumerate(words) if word in _ENDS}
-    if kinds and "</s>" in words and kinds[words.index("</s>")] == _CONTROL:  # not an HTML tag
-        ends.add(words.index("</s>"))
+    ends = frozenset(i for i, word in enumerate(entries.get("tokens", ())) if word in _ENDS)
     named = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-    return frozenset(ends).union(*(entries.ids(f"{kind}_token_id") for kind in named))
+    return ends.union(*(entries.ids(f"{kind}_token_id") for kind in named))
 
 
 def gguf_tokenizer(given: Mapping[str, Any], place: str) -> Tokenizer:
