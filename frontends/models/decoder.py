@@ -11,6 +11,8 @@ from shapewise.models.weights import Layer, Linear, ModelWeights
 
 Values = Any
 """NumPy arrays, or what stands for them under `sw.jit`."""
+_WORTH_A_LAYER = 128
+"""For so many tokens, it pays to compile the last layer apart, with an MLP for only the rows that count."""
 
 
 def scaled(x: Values, factor: float) -> Values:
@@ -86,24 +88,31 @@ class Decoder:
         y = product(self.gated(product(rows, w.gate), product(rows, w.up)), w.down)
         return (y.reshape(x.shape[0], router.chosen, -1) * shares[:, :, None]).sum(axis=1)
 
-    def layer(
-        self, x: Values, w: Layer, turn: Values, cache: Values, window: int | None, router: Router | None
-    ) -> Values:
+    def layer(self, x: Values, w: Layer, turn: Values, cache: Values, kind: Any, rows: Values) -> Values:
+        window, router = kind
         y = self.attention(self.norm(x, w.attention_gain), w, turn, cache, window)
         x = x + scaled(self.norm(y, w.out_gain), self.config.residual_scale)
+        if rows is not None:
+            x = x[rows]
         h = self.norm(x, w.mlp_gain)
         y = self.experts(h, w, router) if router else self.mlp(h, w)
         return x + scaled(self.norm(y, w.down_gain), self.config.residual_scale)
 
-    def hidden(self, ids: Values, caches: Values, offsets: Values, beams: Values = None) -> Values:
-        """The last layer's output for `ids` [batch, tokens]. Row b follows `offsets[b]` cached tokens."""
+    def hidden(
+        self, ids: Values, caches: Values, offsets: Values, rows: Values = None, beams: Values = None
+    ) -> Values:
+        """The last layer's output for `ids` [batch, tokens], or for those of them that `rows` picks.
+
+        Sequence b follows the `offsets[b]` tokens that are in the caches.
+        """
         config, layer = self.config, sw.jit(self.layer, inline=False)  # compiled once for all equal layers
         positions = offsets[:, None] + np.arange(ids.shape[1], like=ids)
         turns = {rope: cos_and_sin(rope, positions) for rope in dict.fromkeys(config.ropes) if rope}
         x = scaled(np.asarray(self.weights.embedding, like=ids)[ids.ravel()], config.embedding_scale)
-        for i, w in enumerate(self.weights.layers):
-            turn = turns[rope] if (rope := config.ropes[i]) else None
-            x = layer(x, w, turn, (*caches[i], offsets, beams), config.windows[i], config.routers[i])
+        for i, (w, rope) in enumerate(zip(self.weights.layers, config.ropes)):
+            cache, kind = (*caches[i], offsets, beams), (config.windows[i], config.routers[i])
+            is_last = i == len(caches) - 1
+            x = layer(x, w, turns[rope] if rope else None, cache, kind, rows if is_last else None)
         return x
 
     def head(self, x: Values) -> Values:
@@ -116,8 +125,9 @@ class Decoder:
         self, ids: Values, caches: Values, offsets: Values, rows: Values = None, beams: Values = None
     ) -> Values:
         """The logits after each token, or only after those that `rows` picks."""
-        x = self.hidden(ids, caches, offsets, beams)
-        return self.head(x if rows is None else x[rows])
+        if rows is not None and ids.shape[1] < _WORTH_A_LAYER:
+            return self.head(self.hidden(ids, caches, offsets, None, beams)[rows])
+        return self.head(self.hidden(ids, caches, offsets, rows, beams))
 
     def log_probs(self, x: Values, following: Values) -> Values:
         """Of the id that follows each row. Only reductions read the logits, so they need not be stored."""

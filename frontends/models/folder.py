@@ -1,8 +1,11 @@
 """Reading a model as transformers saves it, from a folder or from the Hugging Face Hub."""
 
+import io
 import json
+import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,18 +31,19 @@ def download(name: str) -> Path:
         cached = hub.try_to_load_from_cache(name, "config.json")
         folder = Path(cached).parent if isinstance(cached, str) else None
         try:
-            with hub.utils.disable_progress_bars():
+            with redirect_stderr(io.StringIO()):  # it draws progress bars even if nothing is missing
                 revision = folder.name if folder else None
                 folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
         except OSError as error:
             if not folder:
                 raise
             warnings.warn(f"only the cached files of {name} are used: {_hub_failure(error)}", stacklevel=4)
-        if not (folder / "config.json").exists():
-            raise _no_config(hub.list_repo_files(name), f"fetch one with `hf download {name} FILE`, and give")
-        _without_tensors(folder)  # a model that we lack is refused before its weights are fetched
-        if missing := [shard for shard in _shard_names(folder) if not (folder / shard).exists()]:
-            hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
+        if (folder / "config.json").exists():
+            _without_tensors(folder)  # a model that we lack is refused before its weights are fetched
+            if missing := _missing(folder):
+                hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
+        if missing := _missing(folder):
+            raise ShapewiseError(_lacking(missing[0], hub.list_repo_files(name)))
         return folder
     except ShapewiseError as error:
         raise ShapewiseError(error.message, name) from None
@@ -56,36 +60,37 @@ def _hub_failure(error: BaseException) -> str:
         return "the model is gated: accept its terms on the hub, and then run `hf auth login`"
     if status in (401, 403, 404):
         return f"the hub has no such model, or it is private or gated (HTTP {status}); see `hf auth login`"
-    return f"the hub did not give it: {str(cause).strip().splitlines()[0]}"
+    return f"the hub did not give it: {' '.join(str(cause).split())}"
 
 
-def _no_config(files: Iterable[str], advice: str = "give") -> ShapewiseError:
-    if found := sorted(file for file in files if file.lower().endswith(".gguf")):
-        return ShapewiseError(
-            f"it holds no config.json, but GGUF files such as {found[0]!r}; {advice} its path"
+def _missing(folder: Path) -> list[str]:
+    return [name for name in ("config.json", *_shard_names(folder)) if not (folder / name).exists()]
+
+
+def _lacking(name: str, files: Sequence[str]) -> str:
+    if found := [file for file in files if file.lower().endswith(".gguf")]:
+        return (
+            f"it holds no {name}, but GGUF files such as {min(found)!r}; give the path of one on this machine"
         )
-    return ShapewiseError("it holds no config.json")
+    if any(file.endswith(".bin") for file in files):
+        return f"it holds no {name}; .bin files are pickles, which could run any code"
+    return f"it holds no {name}"
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    if not (folder / "config.json").exists():
-        raise ShapewiseError(_no_config(path.name for path in folder.iterdir()).message, str(folder))
-    checkpoint, family, is_tied = _without_tensors(folder)
+    if (folder / "config.json").exists():
+        checkpoint, family, is_tied = _without_tensors(folder)
+    if missing := _missing(folder):
+        raise ShapewiseError(_lacking(missing[0], os.listdir(folder)), str(folder))
     tensors = checkpoint.tensors
     for shard in _shard_names(folder):
-        if not (folder / shard).exists():
-            has_pickles = any(folder.glob("*.bin"))
-            note = "; .bin files are pickles, which could run any code" if has_pickles else ""
-            raise ShapewiseError(f"the shard {shard!r} is missing{note}", str(folder))
         with reading(folder / shard):
             arrays = load_arrays(folder / shard)
         for name, array in arrays.items():
             if not any(part in name for part in _UNUSED):
                 tensors[family.renamed(name, {"language_model": ""})] = FileTensor(name, array, array.shape)
     if not is_tied and "lm_head" not in tensors:
-        raise ShapewiseError(
-            "tensor 'lm_head.weight' is missing, and tie_word_embeddings is not set", str(folder)
-        )
+        raise ShapewiseError("'lm_head.weight' is missing, and tie_word_embeddings is not set", str(folder))
     if is_tied and (head := tensors.get("lm_head")):
         embedding = tensors.setdefault("model.embed_tokens", head)
         if np.array_equal(embedding.data, head.data):
@@ -93,7 +98,7 @@ def read_folder(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     """A file that is absent has no entries."""
     if not path.exists():
         return {}
@@ -105,8 +110,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _without_tensors(folder: Path) -> tuple[Checkpoint, Family, bool]:
     """Also whether the head is the embedding."""
-    given = read_json(folder / "config.json")
-    generation = read_json(folder / "generation_config.json")
+    given = _read_json(folder / "config.json")
+    generation = _read_json(folder / "generation_config.json")
     with reading(folder / "config.json"):
         if given.get("model_type") == "gemma3":  # with a vision tower, which text does not need
             given |= given["text_config"] | {"model_type": "gemma3_text", "architectures": None}
@@ -121,7 +126,7 @@ def _without_tensors(folder: Path) -> tuple[Checkpoint, Family, bool]:
     def tokenizer() -> Any:
         from shapewise.models.vocabularies import folder_tokenizer
 
-        return folder_tokenizer(folder, kind, *map(read_json, (folder / name for name in _TEXT_FILES[1:])))
+        return folder_tokenizer(folder, kind, *map(_read_json, (folder / name for name in _TEXT_FILES[1:])))
 
     return Checkpoint(config, {}, tokenizer, block), family, bool(entries.get("tie_word_embeddings"))
 
@@ -143,7 +148,7 @@ def _shard_names(folder: Path) -> list[str]:
     if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
         return ["model.safetensors"]
     with reading(folder / _INDEX):
-        names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
+        names = sorted(set(_read_json(folder / _INDEX)["weight_map"].values()))
         if outside := [name for name in names if Path(name).name != name]:
             raise ShapewiseError(f"the shard {outside[0]!r} is not in the model's own folder")
     return names

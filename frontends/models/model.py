@@ -188,13 +188,11 @@ class Model:
                 table[offsets[0]] = np.resize(parents, beams)
                 offsets[:] += 1
                 self._require_room(offsets[0])
-                return self._step(np.resize(tokens, (beams, 1)), cache.layers, offsets, None, table)[
-                    : len(tokens)
-                ]
+                logits = self._step(np.resize(tokens, (beams, 1)), cache.layers, offsets, None, table)
+                return logits[: len(tokens)]
 
-            return best_continuation(
-                self._prefill(prompt, cache.row(0)), advance, count, beams, self.config.end_ids
-            )
+            first = self._prefill(prompt, cache.row(0))
+            return best_continuation(first, advance, count, beams, self.config.end_ids)
 
     def phase(
         self, name: str, *, batch: int = 1, prompt_tokens: int = 128, chunk: int | None = None

@@ -51,7 +51,7 @@ def folder_tokenizer(
     if not (path := folder / "tokenizer.json").exists():
         raise ShapewiseError("text needs a tokenizer, and there is no tokenizer.json", str(folder))
     with reading(path):
-        coder = tokenizers.Tokenizer.from_file(str(path))
+        coder = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     place = folder / "tokenizer_config.json"
     with reading(place if config else path):
         if "added_tokens_decoder" not in config:  # the two older files count only then
@@ -82,8 +82,11 @@ def _add_tokens(coder: tokenizers.Tokenizer, config: Mapping[str, Any], added_id
     """Those that tokenizer.json lacks. Gives the special ones that have a name, such as `bos_token`."""
 
     def token(entry: Any, **flags: bool) -> AddedToken:
-        fields: dict[str, Any] = entry if isinstance(entry, dict) else {"content": entry}
-        return AddedToken(**{key: value for key, value in (fields | flags).items() if key != "__type"})
+        fields: dict[str, Any] = (
+            {**entry, **flags} if isinstance(entry, dict) else {"content": entry, **flags}
+        )
+        fields.pop("__type", None)
+        return AddedToken(**fields)
 
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     named = {name: entry for name, entry in config.items() if name.endswith("_token")}

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,6 @@ from shapewise.models.checkpoint import Checkpoint, FileTensor, unsupported
 Progress = Callable[[int, int], object]
 """Called with the layers that are ready, and their number."""
 
-_LEAST_BYTES = {"int8": 1, "int4": 0.5}
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(F8.dtype).astype(np.float32)  # quicker than astype
 
 
@@ -51,26 +50,13 @@ class ModelWeights(NamedTuple):
     head: Linear
     cache_types: list[np.dtype]
     """For each layer."""
-
-    @property
-    def nbytes(self) -> int:
-        leaves = _leaves([self.embedding, self.layers, self.gain, self.head])
-        return sum({id(leaf): leaf.nbytes for leaf in leaves}.values())
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple | list):
-        for branch in tree:
-            yield from _leaves(branch)
-    elif tree is not None:
-        yield tree
+    nbytes: int
 
 
 def pack_checkpoint(checkpoint: Checkpoint, precision: str | None, progress: Progress | None) -> ModelWeights:
     config, packer = checkpoint.config, _Packer(checkpoint, precision)
-    rounded = [t.data for t in checkpoint.tensors.values() if precision and not t.format]
-    saved = sum(data.nbytes - data.size * _LEAST_BYTES[precision or ""] for data in rounded)
-    require_memory(int(sum(t.data.nbytes for t in checkpoint.tensors.values()) - saved), "the model")
+    least = sum(_least_bytes(tensor, precision) for tensor in checkpoint.tensors.values())
+    require_memory(least, "the model")
 
     # The largest come first, while there is the most room to hold them both mapped and packed.
     # Four bits in these two cost more quality than they save bytes.
@@ -88,7 +74,12 @@ def pack_checkpoint(checkpoint: Checkpoint, precision: str | None, progress: Pro
         stray = min(tensor.name for tensor in packer.left.values())
         raise ShapewiseError(f"tensor {stray!r} is no part of the architecture that the config names")
     types = [np.dtype(np.float16 if precision and _fits_f16(layer) else np.float32) for layer in layers]
-    return ModelWeights(embedding.weights, layers, gain, head, types)
+    return ModelWeights(embedding.weights, layers, gain, head, types, packer.nbytes)
+
+
+def _least_bytes(tensor: FileTensor, precision: str | None) -> int:
+    is_rounded = precision and not tensor.format
+    return tensor.data.size // (2 if precision == "int4" else 1) if is_rounded else tensor.data.nbytes
 
 
 def _fits_f16(layer: Layer) -> bool:
@@ -109,16 +100,13 @@ class _Packer:
 
     def __init__(self, checkpoint: Checkpoint, precision: str | None) -> None:
         self.checkpoint, self.config, self.precision = checkpoint, checkpoint.config, precision
-        self.left = dict(checkpoint.tensors)
+        self.left, self.nbytes = dict(checkpoint.tensors), 0
         self._maps = set(filter(None, (_map_of(tensor.data) for tensor in self.left.values())))
 
     def layer(self, number: int) -> Layer:
         config, router, at = self.config, self.config.routers[number], f"model.layers.{number}."
-        width, queries, keys = (
-            config.width,
-            config.heads * config.head_size,
-            config.kv_heads * config.head_size,
-        )
+        width = config.width
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         mlp, inner = ("mlp.experts.", router.mlp_width) if router else ("mlp.", config.mlp_width)
         experts = (router.experts,) if router else ()
         self._split(at + "self_attn.", "qkv", {"q": queries, "k": keys, "v": keys})
@@ -158,14 +146,13 @@ class _Packer:
             packed = self._packed(tensor, precision)
         except ShapewiseError as error:
             raise ShapewiseError(f"tensor {tensor.name!r}: {error.message}") from None
+        self.nbytes += packed.nbytes
         for pages in self._maps:  # they count as the process's memory until they are given back
             pages.madvise(mmap.MADV_DONTNEED)
-        bias = (
-            self._vector(f"{name}.bias", shape[0])
-            if len(shape) == 2 and f"{name}.bias" in self.left
-            else None
-        )
-        return Linear(packed, bias if name.endswith(self.config.biases) else None)
+        if len(shape) == 3 or f"{name}.bias" not in self.left:
+            return Linear(packed, None)
+        bias = self._vector(f"{name}.bias", shape[0])
+        return Linear(packed, bias if name.endswith(self.config.biases) else None)  # as transformers does
 
     def _packed(self, tensor: FileTensor, precision: str | None) -> sw.PackedWeights:
         if tensor.format:
@@ -187,6 +174,7 @@ class _Packer:
             raise unsupported(f"tensor {tensor.name!r}: the format", tensor.format, "floats for a vector")
         vector = np.asarray(tensor.data, np.float32) + offset
         vector.flags.writeable = False  # so that a call need not check it for changes
+        self.nbytes += vector.nbytes
         return vector
 
     def _split(self, at: str, fused: str, parts: dict[str, int], experts: tuple[int, ...] = ()) -> None:
@@ -229,11 +217,7 @@ class _Packer:
         if tensor.scales is not None:
             return tensor
         *experts, rows, depth = tensor.shape
-        own = (
-            f"{name}_scale_inv"
-            if experts and f"{name}_scale_inv" in self.left
-            else f"{name}.weight_scale_inv"
-        )
+        own = f"{name}_scale_inv" if experts else f"{name}.weight_scale_inv"
         if own not in self.left:
             raise ShapewiseError(f"tensor {tensor.name!r} is FP8, but its weight_scale_inv is missing")
         scales = self._take(own, (*experts, ceil_div(rows, outputs), ceil_div(depth, inputs))).data
@@ -243,9 +227,10 @@ class _Packer:
 def _rows(tensor: FileTensor, outputs: slice | Array) -> FileTensor:
     """Some outputs of a matrix, of each expert, or of a bias."""
     index = (slice(None), outputs) if len(tensor.shape) == 3 else (outputs,)
-    data, scales = tensor.data[index], None if tensor.scales is None else tensor.scales[index]
+    data = tensor.data[index]
+    shape = data.shape[: len(index)] + tensor.shape[len(index) :]
     return tensor._replace(
-        data=data, shape=data.shape[: len(index)] + tensor.shape[len(index) :], scales=scales
+        data=data, shape=shape, scales=None if tensor.scales is None else tensor.scales[index]
     )
 
 

@@ -61,11 +61,13 @@ def test_so_are_those_of_experts(tmp_path):
 
 
 @pytest.mark.slow
-def test_log_probs_across_chunks(model):
+def test_a_prompt_of_several_chunks(model):
     ids = random_ids(340)
     truth = plain_logits(TENSORS, DENSE, ids)
     truth -= np.logaddexp.reduce(truth, 1, keepdims=True)
     np.testing.assert_allclose(model.log_probs(ids), truth[range(339), ids[1:]], atol=1e-3)
+    for length in (230, 340):  # the last token is in a chunk of each kind
+        assert list(model.generate(ids[:length], 2)) == plain_greedy(ids[:length], 2)
 
 
 def test_decoding_picks_what_a_plain_implementation_would(model):

@@ -64,7 +64,12 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.asked, server.repositories = (
             [],
-            {"small": files, "gated": files, "only-gguf": {"m.gguf": b"GGUF"}},
+            {
+                "small": files,
+                "gated": files,
+                "only-gguf": {"m.gguf": b"GGUF"},
+                "gguf-and-config": {"m.gguf": b"GGUF", "config.json": files["config.json"]},
+            },
         )
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
@@ -100,6 +105,7 @@ def test_what_a_cache_lacks_is_fetched_and_then_no_network_is_needed(hub, tmp_pa
         ("gated", "the model is gated"),
         ("unknown", "the hub has no such model"),
         ("only-gguf", "such as 'm.gguf'"),
+        ("gguf-and-config", "such as 'm.gguf'"),
     ],
 )
 def test_a_refusal_names_its_cause(hub, name, message):

@@ -93,7 +93,8 @@ def test_missing_and_truncated_files(tmp_path):
     assert "no such file or folder" in refusal(tmp_path / "absent")
     assert "it holds no config.json" in refusal(tmp_path)
     (tmp_path / "m.gguf").touch()
-    assert "but GGUF files such as 'm.gguf'; give its path" in refusal(tmp_path)
+    assert "but GGUF files such as 'm.gguf'; give the path" in refusal(tmp_path)
+    (tmp_path / "m.gguf").unlink()
     weights = save_folder(tmp_path, random_llama()) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     assert "model.safetensors: it is truncated" in refusal(tmp_path)
@@ -102,7 +103,7 @@ def test_missing_and_truncated_files(tmp_path):
     weights.rename(tmp_path / "pytorch_model.bin")
     assert "pickles" in refusal(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "2.safetensors"}}))
-    assert "the shard '2.safetensors' is missing" in refusal(tmp_path)
+    assert "it holds no 2.safetensors" in refusal(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": ')
     assert "config.json: error: it is truncated or damaged" in refusal(tmp_path)
 
