@@ -54,14 +54,14 @@ class Decoder:
         return self.norm(y, gain) if config.qk_norm == "each head" else y
 
     def attention(self, x: Values, w: Layer, turn: Values, cache: Values, window: int | None) -> Values:
-        keys, values, offsets, beams = cache
-        q = self.heads(x, w.q, w.q_gain, len(offsets))
-        k = self.heads(x, w.k, w.k_gain, len(offsets))
-        v = self.heads(x, w.v, None, len(offsets))
+        batch = len(cache["offset"])
+        q = self.heads(x, w.q, w.q_gain, batch)
+        k = self.heads(x, w.k, w.k_gain, batch)
+        v = self.heads(x, w.v, None, batch)
         if turn:
             q, k = rotate(q, *turn), rotate(k, *turn)
-        seen, scale = (window - 1, 0) if window else None, self.config.attention_scale
-        mixed = sw.cached_attention(q, k, v, keys, values, offsets, beams=beams, window=seen, scale=scale)
+        seen = (window - 1, 0) if window else None
+        mixed = sw.cached_attention(q, k, v, **cache, window=seen, scale=self.config.attention_scale)
         return self.linear(mixed.transpose(0, 2, 1, 3).reshape(x.shape[0], -1), w.out)
 
     def gated(self, gate: Values, up: Values) -> Values:
@@ -109,9 +109,9 @@ class Decoder:
         positions = offsets[:, None] + np.arange(ids.shape[1], like=ids)
         turns = {rope: cos_and_sin(rope, positions) for rope in dict.fromkeys(config.ropes) if rope}
         x = scaled(np.asarray(self.weights.embedding, like=ids)[ids.ravel()], config.embedding_scale)
-        for i, (w, rope) in enumerate(zip(self.weights.layers, config.ropes)):
-            cache, kind = (*caches[i], offsets, beams), (config.windows[i], config.routers[i])
-            is_last = i == len(caches) - 1
+        for i, (w, rope, (keys, values)) in enumerate(zip(self.weights.layers, config.ropes, caches)):
+            cache = {"keys": keys, "values": values, "offset": offsets, "beams": beams}
+            kind, is_last = (config.windows[i], config.routers[i]), i == len(caches) - 1
             x = layer(x, w, turns[rope] if rope else None, cache, kind, rows if is_last else None)
         return x
 
