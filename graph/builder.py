@@ -24,9 +24,10 @@ from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, shape_of
 from shapewise.dialects.symbols import Symbol
 from shapewise.graph.captures import Captures
 from shapewise.graph.constants import constant_op, element_named, number_as, tensor_type
-from shapewise.graph.places import Place, users_place
+from shapewise.graph.places import CallChain, Place, users_callers, users_place
 from shapewise.graph.sizes import GraphSizes
 from shapewise.graph.tensor import Size, Tensor, Weights, symbol_of
+from shapewise.passes.decisions import is_heard, report
 from shapewise.runtime.arguments import as_array
 from shapewise.runtime.calls.program import Traced
 
@@ -156,12 +157,14 @@ class Graph:
 
     def append(self, op: Operation) -> Operation:
         if place := self.place():
-            if place not in self.known:
+            callers = users_callers() if self.follows_python and is_heard() else ()
+            if (key := (place, callers)) not in self.known:
                 file, line, column = place
-                self.known[place] = builtin.FileLineColLoc(
+                self.known[key] = builtin.FileLineColLoc(
                     StringAttr(file), builtin.IntAttr(line), builtin.IntAttr(column)
                 )
-            op.location = self.known[place]
+                report(CallChain(self.known[key], (place, *callers)))
+            op.location = self.known[key]
         self.block.add_op(op)
         return op
 

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,12 +19,28 @@ _FOLDERS = (os.path.join(_PACKAGE, "graph"), os.path.join(_PACKAGE, "tracing"), 
 _NOT_THE_USERS = (*(folder + os.sep for folder in _FOLDERS), contextlib.__file__)
 
 
-def users_place() -> Place | None:
-    """Where the innermost frame outside the builder, the API and NumPy stands."""
+class CallChain(NamedTuple):
+    """For whoever is listening: how the ops that share this very location object were reached."""
+
+    location: object
+    places: tuple[Place, ...]
+
+
+def _users_places() -> Iterator[Place]:
+    """Where each frame outside the builder, the API and NumPy stands, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame:
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            yield frame.f_code.co_filename, frame.f_lineno, _column(frame.f_code, frame.f_lasti)
         frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno, _column(frame.f_code, frame.f_lasti)) if frame else None
+
+
+def users_place() -> Place | None:
+    return next(_users_places(), None)
+
+
+def users_callers() -> tuple[Place, ...]:
+    return tuple(_users_places())[1:]
 
 
 @lru_cache(4096)

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shapewise.lab.compiled import Compiled
+from shapewise.lab.explanation import fusion_json
 from shapewise.lab.journal import Journal, key_for
+from shapewise.lab.outline import Outline
 from shapewise.lab.subjects import ModelOptions, Subject
 from shapewise.lab.terminal import status
 from shapewise.lab.timing import Call, Ratio, Timing, compare
+from shapewise.passes.fuse_kernels import FusionDecision
 from shapewise.passes.planning.policy import Policy
 
 
@@ -41,6 +44,33 @@ class Standing(NamedTuple):
     worst: Result
     kernels: int
 
+    def as_json(self) -> dict[str, Any]:
+        return {"policy": self.policy, "speedup": self.speedup.value, "speedup_interval": self.speedup[1:]}
+
+
+class Worth(NamedTuple):
+    """One fusion decision. Its speedup is the time with this one answer changed, over the time as it is."""
+
+    subject: str
+    policy: str
+    decision: FusionDecision
+    place: str
+    runs: int
+    timing: Timing
+
+    def as_json(self) -> dict[str, Any]:
+        is_fused, speedup = self.decision.status == "fused", self.timing.speedup
+        fusing = speedup if is_fused else speedup.inverse
+        return {
+            **{"subject": self.subject, "policy": self.policy, "fused": is_fused, "place": self.place},
+            **fusion_json(self.decision),
+            **self.timing.as_json(),
+            "runs": self.runs,
+            "changed_seconds": self.timing.seconds * speedup.value,
+            "fusing_speedup": fusing.value,
+            "fusing_speedup_interval": fusing[1:],
+        }
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -67,9 +97,21 @@ class Bench:
             steps, tokens = self.options.new_tokens, self.options.new_tokens * subject.tokens
             timings = {name: timing.repeated(steps) for name, timing in timings.items()}
         return [
-            Result(subject.source, subject.phase, name, compiled[name].kernel_count, tokens, timings[name])
+            Result(subject.source, subject.phase, name, compiled[name].count_kernels(), tokens, timings[name])
             for name in policies
         ]
+
+    def worth(self, policy: str, outline: Outline, decision: FusionDecision) -> Worth:
+        compiled, subject, first = outline.compiled, outline.subject, decision.members[0]
+
+        def measure() -> dict[str, Timing]:
+            status(f"{subject.name}: changing the {decision.kind} of {', '.join(decision.ops)}")
+            changed = compiled.with_answers({decision.id: decision.status != "fused"})
+            return compare({"changed": changed.call(), "as it is": compiled.call()}, self.seconds)
+
+        key = key_for(subject, subject.name, policy, decision.id)
+        (timing,) = self.journal.timings(key, ["as it is"], measure).values()
+        return Worth(subject.name, policy, decision, outline.place_of(first), outline.runs_of(first), timing)
 
     def _prefill(self, compiled: Compiled) -> Call:
         """A whole prompt, in all its chunks. Each is new, so that none finds its start in the cache."""
@@ -80,6 +122,12 @@ class Bench:
 
         call()
         return call
+
+
+def by_estimate(outline: Outline) -> list[FusionDecision]:
+    """The legal fusions, those with the most at stake first."""
+    stakes = {d.id: abs(d.fusion.gain) * outline.runs_of(d.members[-1]) for d in outline.fusions if d.fusion}
+    return sorted({d.id: d for d in outline.fusions if d.fusion}.values(), key=lambda d: -stakes[d.id])
 
 
 def league(results: Sequence[Result]) -> list[Standing]:

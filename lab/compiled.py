@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import cycle
+from itertools import cycle, product
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -49,10 +50,13 @@ class Compiled:
         threads: int | None = None,
         target: str = "host",
         backend: str = "native",
+        loops: ModuleOp | None = None,
     ) -> None:
+        """`loops` are the subject, lowered already."""
         self.subject, self.threads, self.target, self.backend = subject, threads, target, backend
-        self.module, self.policy = subject.module, load_policy(policy, threads)
-        if subject.passes and subject.text:
+        self.module = loops or subject.module
+        self.policy = self._asked_for = load_policy(policy, threads)
+        if subject.passes and subject.text and not loops:
             named_target = None if target == "host" else target
             self.module = _transformed(
                 subject.module, subject.passes, policy=policy, threads=threads, target=named_target
@@ -67,14 +71,19 @@ class Compiled:
             i for i, a in enumerate(self.arguments) if (a.constant or a.panels) and not a.is_updated
         ]
 
+    def with_answers(self, answers: Mapping[str, bool]) -> "Compiled":
+        """Under the same policy, but for these fusions."""
+        return Compiled(self.subject, self._asked_for.overriding(answers), self.threads, self.target)
+
     @cached_property
     def layouts(self) -> list[Layout]:
         """Those of the call, found without making up its values."""
-        given = self.subject.given
-        shapes = solve_inputs(self.subject.module, given, self.subject.shapes)
-        by_name = {argument.name: shape for argument, shape in zip(self.subject.arguments, shapes)}
+        subject, given = self.subject, self.subject.given
+        is_whole = len(given) == len(subject.arguments) and not subject.shapes
+        shapes = [] if is_whole else solve_inputs(subject.module, given, subject.shapes)
+        made_up = {argument.name: shape for argument, shape in zip(subject.arguments, shapes)}
         return [
-            layout_of(a, admit(a, given[a.name])) if a.name in given else Layout(by_name[a.name], a.strides)
+            layout_of(a, admit(a, given[a.name])) if a.name in given else Layout(made_up[a.name], a.strides)
             for a in self.arguments
         ]
 
@@ -89,15 +98,6 @@ class Compiled:
         """The IR that a call lowers, and what was decided on the way there. It runs nothing."""
         with listening() as decisions:
             return self.variants.specialized(self.layouts, self.bound, self.policy, self.threads), decisions
-
-    @cached_property
-    def decisions(self) -> Decisions:
-        return self.specialize()[1]
-
-    @property
-    def kernel_count(self) -> int:
-        program, arrays = self.program(self.subject.inputs)
-        return len(program.profile(*arrays))
 
     def program(self, inputs: Mapping[str, Array]) -> tuple[Program, list[Array]]:
         """With its weights bound, and the other arguments."""
@@ -115,35 +115,37 @@ class Compiled:
 
     def call(self) -> Call:
         """The compiled code, ready to be timed. Where weights must be cold, it goes round copies of them."""
-        with listening() as decisions:
-            variant = self.variants.find(self.layouts, self.bound, self.policy, self.threads)
-        vars(self).setdefault("decisions", decisions)
-        held = [a for i, a in enumerate(self.arguments) if i in self.bound or a.is_updated or not self.bound]
-        size = sum(self.subject.inputs[a.name].nbytes * min(1, a.element.bits / 8) for a in held)
-        cold_bytes = min(self.subject.model_bytes, _COLD_CACHES * find_target().l3_bytes)
-        require_memory(int(cold_bytes), "timing it with cold weights")
-        calls = []
-        for copy in range(min(math.ceil(max(1, cold_bytes) / max(1, size)), _MOST_COPIES)):
-            pairs = zip(self.arguments, variant.arguments)
-            arrays = tuple(
-                self._array(given, wanted, copy if given in held else 0) for given, wanted in pairs
-            )
-            calls.append(partial(variant.code.bind(arrays, self.threads or usable_threads()), arrays))
+        calls = [partial(launch, arrays) for launch, arrays in self.launches()]
         turns = cycle(calls)
         return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
+    def count_kernels(self) -> int:
+        launch, arrays = self.launches()[0]
+        return len(launch.profile(arrays))
+
+    def launches(self) -> list[tuple[Any, tuple[Array, ...]]]:
+        """Native code with its arrays: once, or once for each copy of cold weights."""
+        variant = self.variants.find(self.layouts, self.bound, self.policy, self.threads)
+        weights = set(self.bound or range(len(self.arguments)))
+        cold = {a.name: a for i, a in enumerate(self.arguments) if i in weights or a.is_updated}
+        size = sum(self.subject.inputs[a.name].nbytes * min(1, a.element.bits / 8) for a in cold.values())
+        cold_bytes = min(self.subject.model_bytes, _COLD_CACHES * find_target().l3_bytes)
+        require_memory(int(cold_bytes), "timing it with cold weights")
+        launches, pairs = [], list(zip(self.arguments, variant.arguments))
+        for copy in range(min(math.ceil(max(1, cold_bytes) / max(1, size)), _MOST_COPIES)):
+            arrays = tuple(self._array(a, wanted, copy if a.name in cold else 0) for a, wanted in pairs)
+            launches.append((variant.code.bind(arrays, self.threads or usable_threads()), arrays))
+        return launches
+
     def _array(self, given: Argument, wanted: Argument, copy: int) -> Array:
         """Rivals share it, since where an array happens to lie can change a time by a few percent."""
-        shared, key = (
-            self.subject.conformed,
-            (given.name, wanted.type, wanted.transposed, wanted.strides, copy),
-        )
-        if key not in shared:
+        key = given.name, wanted.type, wanted.transposed, wanted.strides, copy
+        if key not in self.subject.conformed:
             array = admit(given, self.subject.inputs[given.name])
             if copy or given.type != wanted.type:
                 array = unpacked(given, array)
-            shared[key] = conform(wanted, np.copy(array) if copy else array)
-        return shared[key]
+            self.subject.conformed[key] = conform(wanted, np.copy(array) if copy else array)
+        return self.subject.conformed[key]
 
 
 def _transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:
@@ -173,10 +175,8 @@ def checker(subject: Subject, inputs: Mapping[str, Array]) -> Check:
     expected = _logits(Compiled(plain, "default"), text)
 
     def error(compiled: Compiled) -> float:
-        distance = np.linalg.norm(_logits(compiled, text) - expected)
-        return float(
-            np.nan_to_num(distance / np.linalg.norm(expected - expected.mean(-1)[:, None]), nan=np.inf)
-        )
+        distance = np.linalg.norm(_logits(compiled, text) - expected) / np.linalg.norm(expected)
+        return float(np.nan_to_num(distance, nan=np.inf))
 
     # `unfused` leaves activations as floats, so its error is what rounding them can do.
     rounding = cache(lambda: error(Compiled(plain, "unfused")))
@@ -190,12 +190,14 @@ def checker(subject: Subject, inputs: Mapping[str, Array]) -> Check:
 
 
 def _logits(compiled: Compiled, text: Sequence[int]) -> Array:
-    """Those of each call, as a model's phase reads the text from its start."""
+    """Less their means, as a model's phase reads the text from its start. Of a chunk, every eighth row's."""
     inputs = compiled.subject.inputs
     program, _ = compiled.program(inputs)
-    rows, size = inputs["ids"].shape
-    logits = []
-    for offset in range(0, len(text), size):
-        step = {"ids": np.tile(np.resize(text[offset:], size), (rows, 1)), "offsets": np.full(rows, offset)}
-        logits.append(program(*(step.get(a.name, inputs[a.name]) for a in program.arguments)))
-    return np.concatenate(logits)
+    batch, size = inputs["ids"].shape
+    rows = []
+    for offset, row in product(range(0, len(text), size), range(size - 1, -1, -8)):
+        ids = np.tile(np.resize(text[offset:], size), (batch, 1))
+        step = {**inputs, "ids": ids, "offsets": np.full(batch, offset), "rows": np.array([row])}
+        rows.append(program(*(step[argument.name] for argument in program.arguments)))
+    logits = np.concatenate(rows)
+    return logits - logits.mean(-1, keepdims=True)

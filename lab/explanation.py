@@ -1,59 +1,78 @@
-"""What the compiler decided for each op of a program, and why, as data and as text."""
+"""What the compiler decided in a program, and why, as text and as data; or where policies differ."""
 
-import linecache
-from collections.abc import Iterator, Sequence
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from shapewise.dialects.errors import location_of
-from shapewise.lab.compiled import Compiled
-from shapewise.lab.terminal import duration
-from shapewise.passes.decisions import Note, listening
+from xdsl.ir import Operation
+
+from shapewise.dialects.errors import location_of, printable
+from shapewise.lab.outline import Outline, Step, short_place
+from shapewise.lab.terminal import counted, duration, print_table, say
+from shapewise.passes.decisions import Note
 from shapewise.passes.fuse_kernels import FusionDecision
 from shapewise.passes.plan import Decision
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.widen_indices import Widening
-from shapewise.runtime.calls.variants import lowered
 
-_RUNNERS_UP = 4
-_WIDENINGS = 3
+_RUNNERS_UP, _WIDENINGS, _INDENT = 4, 3, 14
+_MANY_PLANS = 8
+"""With more than this, the plans of pointwise ops, and repeats of any decision, are shown only on request."""
 
 
 @dataclass
 class Explanation:
+    """One op's plan, with all else that was decided there."""
+
+    outline: Outline
     decision: Decision
-    location: str
-    source: str
-    """The line that the op is on."""
+    steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    widened: list[Widening] = field(default_factory=list)
-    fusions: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """Those that end at this op, by the order in which they were decided."""
+    fusions: list[FusionDecision] = field(default_factory=list)
+    """Those that end at this op."""
+
+    @property
+    def place(self) -> str:
+        return self.outline.place_of(self.decision.op)
 
     @property
     def runners_up(self) -> list[Candidate]:
         """Cheapest estimate first."""
         return [c for c in self.decision.candidates if c.plan != self.decision.chosen.plan]
 
-    def as_json(self) -> dict[str, Any]:
+    @property
+    def widened(self) -> list[Widening]:
+        return [widening for step in self.steps for widening in step.widened]
+
+    def as_json(self, policy: str) -> dict[str, Any]:
         problem, chosen = self.decision.problem, self.decision.chosen
         return {
+            "subject": self.outline.subject.name,
+            "policy": policy,
             "op": f"sw.{problem.op}",
-            "location": self.location,
-            "source": self.source,
+            "location": location_of(self.decision.op),
+            "place": self.place,
+            "source": self.outline.source_of(self.place),
             "problem": {**asdict(problem), "flops": problem.flops, "bytes": problem.bytes},
             **_candidate_json(chosen),
             "reason": chosen.reason,
-            "notes": list(self.notes),
-            "runners_up": [_candidate_json(candidate) for candidate in self.runners_up],
-            "fusions": list(self.fusions.values()),
+            "notes": self.notes,
+            "runners_up": list(map(_candidate_json, self.runners_up)),
+            "fusions": list(map(fusion_json, self.fusions)),
+            "kernels": sum((step.kernels for step in self.steps), Counter[str]()),
             "widened": [widening._asdict() for widening in self.widened],
+            "profile": self.outline.target.profile.name,
         }
 
     def lines(self, everything: bool) -> Iterator[tuple[str, str]]:
         """Each line of the text, with its label."""
         problem, chosen = self.decision.problem, self.decision.chosen
-        yield "source", self.source
+        if source := self.outline.source_of(self.place):
+            yield "source", textwrap.shorten(source, _width() - _INDENT, placeholder=" ...")
         yield "problem", ", ".join(f"{name} {size}" for name, size in problem.sizes.items())
         types = "/".join(dict.fromkeys(problem.types.values()))
         yield "", f"{types}, {problem.flops:,} FLOPs, {problem.bytes:,} bytes"
@@ -63,26 +82,55 @@ class Explanation:
         yield "padding", f"{chosen.waste:.1%} of the arithmetic" if chosen.waste else "none"
 
         shown = self.runners_up if everything else _unlike(self.runners_up, chosen)
-        rows = [
-            f"{duration(c.estimate):>8}  {c.plan}" + f" ({c.waste:.0%} padding)" * (c.waste >= 0.005)
-            for c in shown
-        ]
+        padding = [f" ({c.waste:.0%} padding)" if c.waste >= 0.005 else "" for c in shown]
+        rows = [f"{duration(c.estimate):>8}  {c.plan}{waste}" for c, waste in zip(shown, padding)]
         yield from _labelled("runners-up", rows or ["none"], len(self.runners_up) - len(shown))
-        rows = list(dict.fromkeys(map(widening_text, self.widened)))
+        rows = list(dict.fromkeys(map(_widening_text, self.widened)))
         count = len(rows) if everything else _WIDENINGS
         yield from _labelled("indices", rows[:count] or ["all fit in i32"], len(rows) - count)
+
+
+def explanations(outline: Outline) -> list[Explanation]:
+    found: dict[Operation, Explanation] = {
+        decision.op: Explanation(outline, decision) for decision in outline.plans
+    }
+
+    def owner(location: str, ops: Iterable[Operation] = ()) -> Explanation:
+        """The parts of an op that was decomposed, and copies for views, count with the plan before them."""
+        earlier = [e for e in found.values() if _position(location_of(e.decision.op)) <= _position(location)]
+        nearest = max(earlier, key=lambda e: _position(location_of(e.decision.op)), default=None)
+        return next((found[op] for op in ops if op in found), nearest or next(iter(found.values())))
+
+    if found:
+        for note in outline.decisions.of(Note):
+            owner(note.location).notes.append(note.text)
+        for fusion in outline.fusions:
+            owner(location_of(fusion.members[-1]), fusion.members[-1:]).fusions.append(fusion)
+        for step in outline.steps:
+            owner(location_of(step.op) if step.op else "", step.members).steps.append(step)
+    return list(found.values())
+
+
+def _position(location: str) -> list[int]:
+    return list(map(int, location.rsplit(":", 2)[1:]))
+
+
+def fusion_json(decision: FusionDecision) -> dict[str, Any]:
+    found = {name: getattr(decision, name) for name in ("id", "kind", "ops", "locations", "status", "reason")}
+    return found | (decision.fusion.facts() if decision.fusion else {})
 
 
 def _candidate_json(candidate: Candidate) -> dict[str, Any]:
     return {**candidate.plan.as_dict(), "estimate": candidate.estimate, "waste": candidate.waste}
 
 
-def widening_text(widening: Widening) -> str:
+def _widening_text(widening: Widening) -> str:
     return f"widened to i64: {widening.what}, whose range is {widening.low}..{widening.high}"
 
 
-def _labelled(label: str, rows: Sequence[str], left_out: int) -> Iterator[tuple[str, str]]:
-    for number, row in enumerate([*rows, *[f"and {left_out} more (--all lists them)"] * (left_out > 0)]):
+def _labelled(label: str, rows: list[str], left_out: int) -> Iterator[tuple[str, str]]:
+    more = [f"and {left_out} more (--all lists them)"] if left_out > 0 else []
+    for number, row in enumerate(rows + more):
         yield "" if number else label, row
 
 
@@ -94,45 +142,123 @@ def _unlike(candidates: Sequence[Candidate], chosen: Candidate) -> list[Candidat
     return sorted(shown[: max(_RUNNERS_UP, len(best) + 1)], key=candidates.index)
 
 
-def _line(location: str) -> int:
-    return int(location.rsplit(":", 2)[1]) if location else 0
+def _width() -> int:
+    return max(60, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 110
 
 
-def fusion_json(decision: FusionDecision) -> dict[str, Any]:
-    names = ("id", "kind", "ops", "locations", "status", "reason")
-    return {name: getattr(decision, name) for name in names} | (
-        decision.fusion.facts() if decision.fusion else {}
+def _print_lines(lines: Iterable[tuple[str, str]]) -> None:
+    for label, text in lines:
+        head = f"  {printable(label)} ".ljust(_INDENT)
+        say(
+            *textwrap.wrap(
+                printable(text) or "-", _width(), initial_indent=head, subsequent_indent=" " * _INDENT
+            )
+        )
+
+
+def _fusion_lines(outline: Outline, decision: FusionDecision, label: str) -> Iterator[tuple[str, str]]:
+    text, fusion = f"{decision.kind} of {', '.join(decision.ops)}", decision.fusion
+    saved = f" ({fusion.saved_bytes:,} bytes saved, {fusion.extra_flops:,} FLOPs repeated)" if fusion else ""
+    yield label, text + saved
+    yield "", " to ".join(dict.fromkeys(short_place(outline.place_of(decision.members[i])) for i in (0, -1)))
+
+
+def print_summary(policy: str, outline: Outline) -> None:
+    statuses = Counter(fusion.status for fusion in outline.fusions)
+    text = f"{outline.subject.name}, under {policy}: {counted(outline.kernel_count, 'kernel')}"
+    text += f", estimated at {duration(outline.estimate)}." if outline.estimate else "."
+    if statuses:
+        text += " Fusions: {fused} taken, {declined} declined, {illegal} illegal.".format_map(statuses)
+    say(text)
+
+
+def print_explanation(outline: Outline, everything: bool) -> None:
+    rows = []
+    for steps in outline.alike_steps():
+        estimate = sum(step.runs * step.price.seconds for step in steps if step.price)
+        figures = [duration(estimate), f"{estimate / outline.estimate:.0%}"] if estimate else ["-", "-"]
+        runs = str(sum(step.runs for step in steps))
+        rows.append([runs, *figures, ", ".join(steps[0].kernels), steps[0].ops, short_place(steps[0].place)])
+    say("")
+    print_table(["runs", "estimate", "share", "kernels", "ops", "place"], rows, words=(3, 4, 5))
+
+    shown = found = explanations(outline)
+    if len(found) > _MANY_PLANS and not everything:
+        telling = [
+            e for e in reversed(found) if e.notes or e.widened or e.decision.chosen.kernel != "rowwise"
+        ]
+        firsts = {(e.decision.problem.key, e.decision.chosen.plan, *e.notes): e.decision.op for e in telling}
+        shown = [explanation for explanation in found if explanation.decision.op in firsts.values()]
+    for explanation in shown:
+        say("", f"{short_place(explanation.place)}: sw.{explanation.decision.problem.op}")
+        _print_lines(explanation.lines(everything))
+    if len(shown) < len(found):
+        say("", f"{len(found) - len(shown)} more plans are pointwise or repeat these (--all lists them).")
+    if not found:
+        say("", "no op here needs a plan")
+        widened = (widening for step in outline.steps for widening in step.widened)
+        _print_lines(dict.fromkeys(("indices", f"{w.location}: {_widening_text(w)}") for w in widened))
+    alike: dict[object, list[FusionDecision]] = {}
+    for number, fusion in enumerate(outline.fusions):
+        is_merged = len(found) > _MANY_PLANS and not everything
+        key = (fusion.kind, *fusion.ops, fusion.status, fusion.reason, fusion.fusion and fusion.fusion.key)
+        alike.setdefault(key if is_merged else number, []).append(fusion)
+    if alike:
+        say("", "Fusions:")
+    for fusion, *others in alike.values():
+        more = f" (and {len(others)} more like it)" if others else ""
+        _print_lines([*_fusion_lines(outline, fusion, fusion.status), ("", fusion.reason + more)])
+
+
+def differences(outlines: Mapping[str, Outline]) -> dict[str, list[Explanation]]:
+    """For each policy, the plans that not all share, and the fusions whose ops not all put in one kernel."""
+    found = {policy: explanations(outline) for policy, outline in outlines.items()}
+    plans = Counter(
+        (key, e.decision.chosen.plan) for each in found.values() for key, e in _keyed(each).items()
     )
+    for policy, each in found.items():
+        for explanation in each:
+            explanation.fusions = [
+                f for f in explanation.fusions if is_disputed(f, outlines[policy], outlines)
+            ]
+        shared = {key for (key, _), count in plans.items() if count == len(outlines)}
+        found[policy] = [e for key, e in _keyed(each).items() if e.fusions or key not in shared]
+    return found
 
 
-def _source(location: str, text: str, name: str) -> str:
-    """A traced op has the place of its Python line."""
-    file = location.rsplit(":", 2)[0]
-    if file != name:
-        return linecache.getline(file, _line(location)).strip() if file.endswith(".py") else ""
-    return "".join(["", *text.split("\n")][_line(location) :][:1]).strip()
+def _keyed(each: Sequence[Explanation]) -> dict[object, Explanation]:
+    """By what is the same under every policy."""
+    seen, keyed = Counter[object](), {}
+    for explanation in each:
+        seen[key := (explanation.place, explanation.decision.problem.op)] += 1
+        keyed[key, seen[key]] = explanation
+    return keyed  # type: ignore[return-value]
 
 
-def explain(compiled: Compiled) -> tuple[list[Explanation], list[Widening]]:
-    """Also returns the widenings of no decision."""
-    source = compiled.subject.text or ("", "")
-    with listening() as heard:
-        lowered(compiled.specialize()[0])
-    decisions, widenings = list({d.op: d for d in heard.of(Decision)}.values()), heard.of(Widening)
-    places = [location_of(decision.op) for decision in decisions]
-    explanations = [Explanation(d, at, _source(at, *source)) for d, at in zip(decisions, places)]
+def is_disputed(fusion: FusionDecision, own: Outline, outlines: Mapping[str, Outline]) -> bool:
+    names = [own.names[op] for op in fusion.members]
+    return len({outline.is_one_kernel(names) for outline in outlines.values()}) > 1
 
-    def owner(location: str) -> Explanation:
-        # The later ops of a group, and copies for layout ops, count with the decision before them.
-        earlier = (e for e in explanations if _line(e.location) <= _line(location))
-        return max(earlier, key=lambda e: _line(e.location), default=explanations[0])
 
-    for note in heard.of(Note) if explanations else ():
-        owner(note.location).notes.append(note.text)
-    by_op = {explanation.decision.op: explanation for explanation in explanations}
-    for order, fusion in enumerate(heard.of(FusionDecision) if explanations else ()):
-        last = fusion.members[-1]
-        (by_op.get(last) or owner(location_of(last))).fusions[order] = fusion_json(fusion)
-    for widening in widenings if explanations else ():
-        owner(widening.location).widened.append(widening)
-    return explanations, [] if explanations else widenings
+def print_differences(outlines: Mapping[str, Outline]) -> None:
+    plans = {policy: _keyed(explanations(outline)) for policy, outline in outlines.items()}
+    blocks: list[list[tuple[str, str]]] = []
+    for key, first in {key: e for keyed in plans.values() for key, e in keyed.items()}.items():
+        chosen = {policy: keyed[key].decision.chosen for policy, keyed in plans.items() if key in keyed}
+        if len({candidate.plan for candidate in chosen.values()}) > 1:
+            blocks.append([("plan", f"sw.{first.decision.problem.op} at {short_place(first.place)}")])
+            blocks[-1] += [(policy, f"{c.plan}: {c.reason}") for policy, c in chosen.items()]
+    for own, fusion in {
+        f.id: (outline, f) for outline in outlines.values() for f in outline.fusions
+    }.values():
+        if is_disputed(fusion, own, outlines):
+            blocks.append(list(_fusion_lines(own, fusion, "fusion")))
+            for policy, outline in outlines.items():
+                is_joined = outline.is_one_kernel(own.names[op] for op in fusion.members)
+                unasked = "fused, by other steps" if is_joined else "not fused; it was not asked this"
+                said = (f"{f.status}: {f.reason}" for f in outline.fusions if f.id == fusion.id)
+                blocks[-1].append((policy, next(said, unasked)))
+    say(f"They differ in {counted(len(blocks), 'decision')}.")
+    for block in blocks:
+        say("")
+        _print_lines(block)

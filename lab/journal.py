@@ -3,18 +3,15 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.printer import print_module
 from shapewise.lab.subjects import Subject
 from shapewise.lab.timing import Timing
 from shapewise.machine.host import host_cpu_name
@@ -77,18 +74,6 @@ def _opened(path: Path) -> bytes:
 
 
 def key_for(subject: Subject, *more: object) -> str:
-    """All that a time depends on. Ids and lengths set the amount of work; floats and weights do not."""
-    inputs = subject.inputs
-    steering = (inputs[a.name] for a in subject.arguments if not (a.element.is_float or a.constant))
-    program = print_module(subject.module), [x.shape for x in inputs.values()], digest(steering)
-    machine = version("shapewise"), host_cpu_name(), find_target()
-    facts = program, list(map(str, subject.passes)), subject.model_bytes, machine, more
+    """Of all that a time depends on."""
+    facts = subject.fingerprint, version("shapewise"), host_cpu_name(), find_target(), more
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
-
-
-def digest(arrays: Iterable[Array]) -> str:
-    state = hashlib.sha256()
-    for array in arrays:
-        state.update(str(array.shape).encode())
-        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return state.hexdigest()

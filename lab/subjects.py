@@ -1,11 +1,12 @@
 """What a command works on. IR, a Python function, an ONNX file and a model's phase all become a `Subject`."""
 
+import hashlib
 import inspect
 import math
 import re
 import runpy
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +21,7 @@ import shapewise as sw
 from shapewise.dialects.calls import flattened
 from shapewise.dialects.elements import F32, Array
 from shapewise.dialects.errors import ShapewiseError, blaming, unknown_name
+from shapewise.dialects.printer import print_module
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QuantizedOp
 from shapewise.dialects.signature import (
     CONSTANT,
@@ -31,6 +33,7 @@ from shapewise.dialects.signature import (
 )
 from shapewise.dialects.sizes import UNKNOWN, shape_of
 from shapewise.dialects.symbols import Guards
+from shapewise.graph.places import CallChain
 from shapewise.lab.samples import NamedShapes, make_inputs
 from shapewise.lab.terminal import status
 from shapewise.machine.memory import require_memory
@@ -38,6 +41,7 @@ from shapewise.mlir import new_context
 from shapewise.mlir.compile import read_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text, path_or_stdin
+from shapewise.passes.decisions import listening
 from shapewise.runtime.arguments import PanelArray
 from shapewise.runtime.calls.program import Traced
 from shapewise.storage.arrays import converted, load_arrays
@@ -74,6 +78,10 @@ class Subject:
     model: Any = None
     phase: str = ""
     tokens: int = 0
+    """Those that a model's call reads."""
+    cached_tokens: int = 0
+    callers: Mapping[int, str] = field(default_factory=dict)
+    """By the id of a location in a helper function, the line that tells this call of it from the others."""
 
     @property
     def name(self) -> str:
@@ -91,6 +99,13 @@ class Subject:
     def conformed(self) -> dict[object, Array]:
         """The inputs in each form that compiled code has asked for."""
         return {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Ids and lengths set the amount of work. The values of floats and of weights do not."""
+        steering = (self.inputs[a.name] for a in self.arguments if not (a.element.is_float or a.constant))
+        shapes = [array.shape for array in self.inputs.values()]
+        return ascii((print_module(self.module), shapes, digest(steering), self.passes, self.model_bytes))
 
     def afresh(self) -> "Subject":
         """A copy to work on, so that the inputs that are made up for it are freed with it."""
@@ -132,6 +147,13 @@ class _Source(NamedTuple):
     name: str
     arguments: Collection[str]
     sized: Callable[[str, Given, NamedShapes], Subject]
+
+
+def digest(arrays: Iterable[Array]) -> str:
+    state = hashlib.sha256()
+    for array in arrays:
+        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()
 
 
 def kind_of(word: str) -> str:
@@ -217,6 +239,18 @@ def _of_trace(
     return Subject(name, module, real, shapes, guards=traced.guards)
 
 
+def _of_call(name: str, jitted: Any, args: Any, kwargs: Any, stand_ins: Collection[Array] = ()) -> Subject:
+    with listening() as heard:
+        traced, arrays = _traced(jitted, args, kwargs)
+    chains, callers = heard.of(CallChain), {}
+    for location, places in chains:
+        others = {other.places for other in chains if other.places[0] == places[0]} - {places}
+        parted = [next((i for i, (a, b) in enumerate(zip(places, other)) if a != b), 0) for other in others]
+        if any(parted):
+            callers[id(location)] = "{}:{}:{}".format(*places[max(parted)])
+    return replace(_of_trace(name, traced, arrays, stand_ins), callers=callers)
+
+
 def _stand_in(name: str, shape: Sequence[int], dtype: Any, value: int = 1) -> Array:
     require_memory(math.prod(size or 1 for size in shape) * np.dtype(dtype).itemsize, f"making up {name!r}")
     return np.full(shape, value, dtype)
@@ -266,7 +300,7 @@ def _of_function(file: str, function: Any, name: str, given: Given, shapes: Name
             raise ShapewiseError(f"argument '{p.name}' has no size; {hint}", name)
     with blaming(f"tracing {name}", file, name):
         jitted = function if isinstance(function, Jitted) else sw.jit(function)
-        return _of_trace(name, *_traced(jitted, call.args, call.kwargs), stand_ins.values())
+        return _of_call(name, jitted, call.args, call.kwargs, stand_ins.values())
 
 
 from shapewise.tracing.jit import Jitted  # noqa: E402
@@ -335,5 +369,5 @@ def _phases(word: str, options: ModelOptions) -> Iterator[Subject]:
     for phase in [options.phase] if options.phase else PHASES:
         length = options.prompt_tokens + (options.new_tokens // 2 if phase == "decode" else 0)
         function, arguments, tokens = model.phase(phase, batch=options.batch, prompt_tokens=length)
-        traced, arrays = _traced(function, arguments, {})
-        yield replace(_of_trace(word, traced, arrays, ()), model=model, phase=phase, tokens=tokens)
+        subject, cached = _of_call(word, function, arguments, {}), length if phase == "decode" else tokens
+        yield replace(subject, model=model, phase=phase, tokens=tokens, cached_tokens=cached)

@@ -13,9 +13,9 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lab.compiled import Compiled, checker
-from shapewise.lab.journal import Journal, digest, key_for
+from shapewise.lab.journal import Journal, key_for
 from shapewise.lab.samples import solve_inputs, with_own_caches
-from shapewise.lab.subjects import Subject
+from shapewise.lab.subjects import Subject, digest
 from shapewise.lab.terminal import status
 from shapewise.lab.timing import EQUAL, Call, Ratio, Timing, race
 from shapewise.lowering.kernels.problem import Problem
@@ -136,7 +136,9 @@ def plan_choice(problem: Problem, candidate: Candidate) -> Choice:
 
 
 def _fusion_choice(compiled: Compiled) -> Choice:
-    answers = [(d.fusion, d.status == "fused") for d in compiled.decisions.of(FusionDecision) if d.fusion]
+    answers = [
+        (d.fusion, d.status == "fused") for d in compiled.specialize()[1].of(FusionDecision) if d.fusion
+    ]
     taken, declined = ([fusion for fusion, fused in answers if fused == answer] for answer in (True, False))
     declined_kinds = dict.fromkeys(fusion.kind for fusion in declined)
     if not taken or not declined:
@@ -160,7 +162,7 @@ def _rival_policies(default: Choice) -> Iterator[Policy]:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Sweeper:
     policies: Mapping[str, Policy]
     """By the name to report each under. The first is the default."""
     journal: Journal

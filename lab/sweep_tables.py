@@ -20,7 +20,8 @@ from shapewise.machine.target import find_target
 _NOTICEABLE, _BAD = 1.05, 1.25
 _LEGEND = (
     "x2: on two threads. fusing: the best unfused time over the best fused one.",
-    "Under each policy, its regret: its time over the best plan's. In brackets, 95% intervals.",
+    "Under each policy, its regret: its time over the best plan's.",
+    "±: the wider side of the 95% interval.",
 )
 
 
@@ -43,7 +44,7 @@ def regrets(contests: Sequence[Contest]) -> dict[str, Regret]:
 
 def _regret_cell(ratio: Ratio) -> Text:
     colour = "red" if ratio.value > _BAD else "yellow" if ratio.value > _NOTICEABLE else ""
-    return Text("1.00") if ratio == EQUAL else Text(str(ratio), colour if ratio.is_clear else "dim")
+    return Text("1.00") if ratio == EQUAL else Text(ratio.brief, colour if ratio.is_clear else "dim")
 
 
 def print_tables(
@@ -66,9 +67,15 @@ def print_tables(
             if len(contest.front) == 1
             else f"no difference found: {'; '.join(contest.front)}"
         )
-        time, gain = duration(contest.seconds(contest.ranking[0])), str(contest.fusion_gain or "-")
+        time, gain = duration(contest.seconds(contest.ranking[0])), contest.fusion_gain
         rows.append(
-            [contest.name, best, time, gain, *(_regret_cell(contest.regret(name)) for name in summary)]
+            [
+                contest.name,
+                best,
+                time,
+                gain.brief if gain else "-",
+                *(_regret_cell(contest.regret(name)) for name in summary),
+            ]
         )
     print_table(["problem", "best plan", "time", "fusing", *summary], rows, (0, 1), file)
     say("", *_LEGEND, "", file=file)

@@ -8,7 +8,7 @@ from typing import IO
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from shapewise.dialects.errors import printable
@@ -46,11 +46,12 @@ def print_table(
     file: IO[str] | None = None,
 ) -> None:
     """The columns of `words` may wrap. The others hold numbers."""
-    columns = (
-        Column(header, overflow="fold") if number in words else Column(header, justify="right", no_wrap=True)
-        for number, header in enumerate(map(printable, headers))
-    )
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for number, header in enumerate(map(printable, headers)):
+        is_words = number in words
+        table.add_column(
+            header, justify="left" if is_words else "right", no_wrap=not is_words, overflow="fold"
+        )
     for row in rows:
         table.add_row(*(printable(cell) if isinstance(cell, str) else cell for cell in row))
     console = _console(file)

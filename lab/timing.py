@@ -60,6 +60,10 @@ class Ratio(NamedTuple):
         """Of a speedup."""
         return "no difference found" if not self.is_clear else "faster" if self.value > 1 else "slower"
 
+    @property
+    def brief(self) -> str:
+        return f"{self.value:.2f} ±{max(self.high / self.value, self.value / self.low) - 1:.0%}"
+
     def __str__(self) -> str:
         digits = 3 if self.high - self.low < 0.05 else 2
         return "{1:.{0}f} [{2:.{0}f}, {3:.{0}f}]".format(digits, *self)

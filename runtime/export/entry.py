@@ -71,7 +71,7 @@ class _Integer:
     __radd__, __rmul__ = __add__, __mul__
 
 
-class _Entry(Writer):
+class _CFunction(Writer):
     """A function that starts by filling in a frame from its size parameters."""
 
     def __init__(self, interface: Interface) -> None:
@@ -130,7 +130,7 @@ class _Entry(Writer):
 
 
 def _main(interface: Interface) -> str:
-    w, threads = _Entry(interface), Value("i32", "%threads")
+    w, threads = _CFunction(interface), Value("i32", "%threads")
     w.refuse_negative(threads)
     planned = constant("i64", interface.manifest.threads)
     w.measure(w.select(w.compare("icmp eq", threads, 0), planned, w.resize(threads, "i64")))
@@ -151,7 +151,7 @@ def _main(interface: Interface) -> str:
 
 
 def _shapes(interface: Interface) -> str:
-    w = _Entry(interface)
+    w = _CFunction(interface)
     w.measure(constant("i64", 1))
     shapes = {number: Value("ptr", f"%shape{number}") for number in interface.dynamic_results()}
     for number, shape in shapes.items():

@@ -2,19 +2,23 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 
 from rich.text import Text
 
 from shapewise.cli import measuring, options, subjects
-from shapewise.lab.bench import Bench, Result, league
+from shapewise.dialects.errors import printable
+from shapewise.lab.bench import Bench, Result, Worth, by_estimate, league
+from shapewise.lab.compiled import Compiled
 from shapewise.lab.journal import Journal
+from shapewise.lab.outline import Outline, short_place
 from shapewise.lab.subjects import Subject
 from shapewise.lab.terminal import Cell, counted, duration, print_table, say
 from shapewise.lab.timing import Ratio
 from shapewise.machine.host import host_cpu_name, usable_threads
 
-_SECONDS = 3
+_SECONDS, _ABLATION_SECONDS = 3, 1
 _COLOURS = {"faster": "green", "slower": "red", "no difference found": "dim"}
 _INPUTS_SHOWN = 4
 
@@ -23,37 +27,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("subjects", nargs="+", metavar="SUBJECT", help=f"{subjects.HELP}; a folder of IR files")
     add("--policy", action="append", metavar="P", help="repeat it to compare each with the first")
+    add("--ablate", action="store_true", help="time each fusion decision with that one answer changed")
+    add("--limit", type=options.limit, metavar="N", help="ablate only the N with the most at stake")
     add("--json", action="store_true", help="print JSON")
-    measuring.add_arguments(parser, None, "each subject (default: 3)")
+    measuring.add_arguments(parser, None, "each subject (default: 3), and each decision (default: 1)")
 
 
 def run(args: argparse.Namespace) -> int:
     policies = options.policies_by_name(args.policy, args.threads)
-    seconds = _SECONDS if args.seconds is None else args.seconds
-    sizes: dict[str, str] = {}
+    seconds = args.seconds if args.seconds is not None else _ABLATION_SECONDS if args.ablate else _SECONDS
+    sizes, worths = dict[str, str](), list[Worth]()
 
     def measure(subject: Subject, journal: Journal) -> list[Result]:
         sizes[subject.source] = _sizes(subject, args)
-        return Bench(journal, args.threads, seconds, subjects.model_options(args)).results(subject, policies)
+        bench = Bench(journal, args.threads, seconds, subjects.model_options(args))
+        for name in policies if args.ablate else []:
+            outline = Outline(Compiled(subject, policies[name], args.threads))
+            worths.extend(bench.worth(name, outline, each) for each in by_estimate(outline)[: args.limit])
+        return bench.results(subject, policies)
 
-    results, is_complete = measuring.measure_each(
-        args, subjects.read(args, args.subjects, timed=True), measure
-    )
-    threads = usable_threads(args.threads)
+    listed = subjects.read(args, args.subjects, timed=True)
+    results, is_complete = measuring.measure_each(args, listed, measure)
     if args.json:
-        facts = {"source": " ".join(args.subjects), "inputs": "; ".join(sizes.values())}
-        found = {"cpu": host_cpu_name(), "threads": threads, "results": [r.as_json() for r in results]}
-        standings = [
-            {"policy": s.policy, "speedup": s.speedup.value, "speedup_interval": s.speedup[1:]}
-            for s in league(results)
-        ]
-        print(json.dumps(facts | found | {"league": standings}, indent=1))
+        found = {
+            **{"source": " ".join(args.subjects), "inputs": "; ".join(sizes.values())},
+            **{"cpu": host_cpu_name(), "threads": usable_threads(args.threads)},
+            "results": [result.as_json() for result in results],
+            "league": [standing.as_json() for standing in league(results)],
+            "decisions": [worth.as_json() for worth in worths],
+        }
+        print(json.dumps(found, indent=1))
         return 0 if is_complete else 1
-    what = "{}: {}".format(*sizes.popitem()) if len(sizes) == 1 else counted(len(sizes), "subject")
-    say(f"{what}; {counted(threads, 'thread')} on {host_cpu_name()}", "")
+    what = "{}: {}".format(*next(iter(sizes.items()))) if len(sizes) == 1 else counted(len(sizes), "subject")
+    say(f"{what}; {measuring.machine(args)}", "")
     _print_results(results)
     if len(policies) > 1:
         say("", f"speedup: over {results[0].policy}, round by round, with its 95% interval.")
+    if args.ablate:
+        _print_worths(worths)
     if len(policies) > 1 and len(sizes) > 1:
         _print_league(results)
     return 0 if is_complete else 1
@@ -74,28 +85,32 @@ def _speedup(ratio: Ratio) -> list[Cell]:
 
 
 def _print_results(results: Sequence[Result]) -> None:
-    short = measuring.short_names(result.source for result in results)
+    short, rows = measuring.short_names(result.source for result in results), list[list[Cell]]()
+    for source, phase, policy, kernels, tokens, timing in results:
+        is_first, title = (
+            policy == results[0].policy,
+            f"{short[source] if len(short) > 1 else ''} {phase}".strip(),
+        )
+        if title and is_first:
+            rows.append([Text(printable(title), "bold")])
+        speed = f"{tokens / timing.seconds:,.1f} tokens/s" if tokens else duration(timing.seconds)
+        rows.append([f"  {policy}" if title else policy, f"{kernels:,}", speed, f"{timing.spread:.0%}"])
+        rows[-1] += [] if is_first else _speedup(timing.speedup)
+    print_table(["policy", "kernels", "median", "spread", "speedup", ""], rows, words=(0, 5))
 
-    def rows() -> Iterator[list[Cell]]:
-        for result in results:
-            timing, is_first = result.timing, result.policy == results[0].policy
-            name = f"{short[result.source] if len(short) > 1 else ''} {result.phase}".strip()
-            speed = (
-                f"{result.tokens / timing.seconds:,.1f} tokens/s"
-                if result.tokens
-                else duration(timing.seconds)
-            )
-            figures = [f"{result.kernels:,}", speed, f"{timing.spread:.0%}", f"{timing.rounds:,}"]
-            yield [
-                name if is_first else "",
-                result.policy,
-                *figures,
-                *([] if is_first else _speedup(timing.speedup)),
-            ]
 
-    start = 0 if len(short) > 1 or results[0].phase else 1
-    headers = ["subject", "policy", "kernels", "median", "spread", "rounds", "speedup", ""]
-    print_table(headers[start:], (row[start:] for row in rows()), words=(0, 1 - start, 7 - start))
+def _print_worths(worths: Sequence[Worth]) -> None:
+    for (subject, policy), own in groupby(worths, lambda worth: (worth.subject, worth.policy)):
+        rows = []
+        for _, _, decision, place, _, timing in sorted(
+            own, key=lambda worth: worth.timing.speedup, reverse=True
+        ):
+            fusion = f"{decision.kind} of {', '.join(decision.ops)}"
+            rows.append([*_speedup(timing.speedup), decision.status, fusion, short_place(place)])
+        say("", f"The decisions of {policy} in {subject}", "")
+        print_table(["worth", "", "answer", "fusion", "place"], rows, words=range(1, 5))
+    legend = "worth: the time with that one answer changed, over the time as it is."
+    say("", legend if worths else "There is no legal fusion to decide.")
 
 
 def _print_league(results: Sequence[Result]) -> None:

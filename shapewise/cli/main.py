@@ -18,6 +18,7 @@ COMMANDS = {
     "sweep": ("sweep", "time the candidate plans over a range of shapes"),
     "bench": ("bench", "compare policies on a whole program or model"),
     "tune": ("tune", "save the fastest plans as a policy"),
+    "report": ("report", "draw each policy's kernels, with what each decision is worth, as a page"),
     "calibrate": ("calibrate", "measure this machine for the cost model"),
     "generate": ("generate", "stream a language model's answer to a prompt"),
     "import": ("import_model", "write an ONNX model's attention and matmuls, or a decoder layer, as IR"),
@@ -75,7 +76,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     print(printable(f"{getattr(message, 'label', 'warning')}: {message}"), file=sys.stderr)
 
 
-class _Parser(argparse.ArgumentParser):
+class _SuggestingParser(argparse.ArgumentParser):
     """Suggests the right name for a misspelt option or choice."""
 
     def error(self, message: str) -> NoReturn:
@@ -101,7 +102,7 @@ def _dispatch(argv: list[str]) -> int:
     module, summary = COMMANDS[argv[0]]
     command = import_module(f"shapewise.cli.{module}")
     description = f"{summary[0].upper()}{summary[1:]}."
-    parser = _Parser(f"shapewise {argv[0]}", description=description, conflict_handler="resolve")
+    parser = _SuggestingParser(f"shapewise {argv[0]}", description=description, conflict_handler="resolve")
     command.add_arguments(parser)
     try:
         return command.run(parser.parse_args(argv[1:]))
@@ -112,7 +113,7 @@ def _dispatch(argv: list[str]) -> int:
 def _without_command(argv: list[str]) -> int:
     from importlib.metadata import version
 
-    parser = _Parser(
+    parser = _SuggestingParser(
         "shapewise",
         usage="shapewise [-h] [--version] COMMAND ...",
         description="A small compiler for attention and quantized matmul on CPUs.",

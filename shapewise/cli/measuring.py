@@ -18,7 +18,8 @@ from shapewise.cli import options, subjects
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.lab.journal import Journal
 from shapewise.lab.subjects import Subject
-from shapewise.lab.terminal import finish_step, progress, say, status
+from shapewise.lab.terminal import counted, finish_step, progress, say, status
+from shapewise.machine.host import host_cpu_name, usable_threads
 
 T = TypeVar("T")
 _OUTPUT_FLAGS = ("json", "format", "output", "plot", "plans")
@@ -31,6 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: float | None, timed:
     cold = "whether weights come from memory, not a cache (default: for a model's layer, as in the model)"
     add("--cold", action=argparse.BooleanOptionalAction, help=cold)
     subjects.add_arguments(parser)
+
+
+def machine(args: argparse.Namespace) -> str:
+    return f"{counted(usable_threads(args.threads), 'thread')} on {host_cpu_name()}"
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from shapewise.dialects.signature import LOOPS, entry_function
 from shapewise.lab import checking, profiling
 from shapewise.lab.checking import Comparison
 from shapewise.lab.compiled import Compiled, checker
+from shapewise.lab.outline import Outline
 from shapewise.lab.samples import make_inputs
 from shapewise.lab.subjects import Subject
 from shapewise.lab.terminal import say
@@ -54,8 +55,10 @@ def run(args: argparse.Namespace) -> int:
         if args.output:
             save_arrays(args.output, saved)
         if args.profile or args.trace:
-            profiles.append(profiling.profile(compiled))
-            profiling.print_profile(profiles[-1])
+            outline = Outline(compiled)
+            rows = list(profiling.rows_of(outline, profiling.time_kernels(outline)))
+            profiling.print_profile(outline, rows)
+            profiles += rows
     if args.trace:
         write_atomically(args.trace, profiling.chrome_trace(profiles))
     if failed:

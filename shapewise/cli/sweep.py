@@ -13,7 +13,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.lab import grids, plot, sweep_tables
 from shapewise.lab.journal import Journal
 from shapewise.lab.subjects import Subject
-from shapewise.lab.sweep import Contest, Sweep, other_uses
+from shapewise.lab.sweep import Contest, Sweeper, other_uses
 from shapewise.lab.terminal import say
 from shapewise.storage.files import check_writable, write_atomically
 
@@ -77,7 +77,7 @@ def sweep(
         listed += [replace(subject, passes=chosen) for subject in grids.grid_subjects(kind, words)]
 
     def measure(subject: Subject, journal: Journal) -> Iterator[Contest]:
-        sweeper = Sweep(loaded, journal, args.threads, args.limit, args.seconds, args.only)
+        sweeper = Sweeper(loaded, journal, args.threads, args.limit, args.seconds, args.only)
         if not (contests := sweeper.contests(subject)):
             say(f"note: {subject.name} leaves a policy nothing to choose", file=sys.stderr)
         yield from sweeper.measured(subject, [c for c in contests if not (for_table and c.key in seen)])

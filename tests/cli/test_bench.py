@@ -3,7 +3,9 @@
 import json
 
 import pytest
-from front_door import example, shapewise
+from front_door import example, pretended_timings, shapewise
+
+from shapewise.lab import bench
 
 QUICK = "--seconds", 0, "--threads", 1
 
@@ -27,6 +29,75 @@ def test_each_policy_plans_its_own_program(tmp_path):
     assert "x 3x256" in (text := shapewise(*line).out) and "\ndefault " in text
 
 
+FUNCTIONS = """
+import numpy as np
+def pair(x): return np.exp(x) + 1
+def triple(x): return np.tanh(np.exp(x) + 1)
+pair.example = triple.example = (np.ones((4, 8), np.float32),)
+"""
+
+
+@pytest.fixture
+def races(tmp_path, monkeypatch):
+    """Stands in for the timing: each kernel takes 1 ms. Lists the races that ran."""
+    ran = []
+
+    def pretend(calls, seconds):
+        ran.append(list(calls))
+        return pretended_timings({key: 1e-3 * len(c.func.profile(*c.args)) for key, c in calls.items()})
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.py").write_text(FUNCTIONS)
+    monkeypatch.setattr(bench, "compare", pretend)
+    return ran
+
+
+def test_several_subjects_end_in_a_league_table(races):
+    line = "bench", "f.py", "--policy", "never", "--policy", "fused", "--policy", "unfused"
+    found = json.loads(shapewise(*line, "--json").out)
+    rows = [(r["subject"], r["kernels"], r["speedup"]) for r in found["results"] if r["policy"] != "unfused"]
+    assert rows == [("f.py:pair", 2, 1), ("f.py:pair", 1, 2), ("f.py:triple", 3, 1), ("f.py:triple", 1, 3)]
+    assert (found["league"][0]["policy"], found["league"][0]["speedup"]) == ("fused", pytest.approx(6**0.5))
+    text = " ".join(shapewise(*line).out.split())
+    assert "unfused 3 3 ms 0% 1.000 [0.990, 1.010] no difference found" in text
+    assert "fused 2 2.449 [2.432, 2.467] 2 0 0 2.00 on pair" in text.partition("League")[2]
+
+
+@pytest.mark.parametrize(("policy", "speedup"), [("default", 2), ("never", 0.5), ("search", 2)])
+def test_ablating_prices_each_decision_with_the_facts_that_the_policy_saw(races, policy, speedup):
+    line = "bench", "f.py:pair", "--policy", policy, "--ablate"
+    (found,) = json.loads(shapewise(*line, "--json").out)["decisions"]
+    assert (found["fused"], found["speedup"], found["fusing_speedup"]) == (speedup == 2, speedup, 2)
+    assert found["speedup_interval"] == pytest.approx([speedup / 1.01, speedup * 1.01])
+    assert (found["producer"]["ops"], found["consumer"]["shape"], found["saved_bytes"]) == (
+        ["exp"],
+        [4, 8],
+        256,
+    )
+    explained = json.loads(shapewise("explain", "f.py:pair", "--json").out)
+    assert [fusion["id"] for entry in explained for fusion in entry["fusions"]] == [found["id"]]
+    assert "chain of exp, add" in shapewise(*line).out
+
+
+def test_an_interrupted_bench_resumes_unless_a_policy_was_edited(races, monkeypatch, tmp_path):
+    pretend, line = bench.compare, ("bench", "f.py", "--policy", "mine.py")
+
+    def interrupted(calls, seconds):
+        if races:
+            raise KeyboardInterrupt
+        return pretend(calls, seconds)
+
+    for is_edited in (False, True):
+        races.clear()
+        (tmp_path / "mine.py").write_text("passes = []")
+        with monkeypatch.context() as patch:
+            patch.setattr(bench, "compare", interrupted)
+            assert shapewise(*line).status == 130
+        if is_edited:
+            (tmp_path / "mine.py").write_text("fuse = lambda fusion, target: False")
+        assert shapewise(*line).status == 0 and len(races) == 2 + is_edited
+
+
 def test_an_onnx_model_gets_inputs_whose_sizes_agree(tmp_path):
     onnx = pytest.importorskip("onnx")
     text = """<ir_version: 10, opset_import: ["" : 21]>
@@ -44,7 +115,7 @@ def test_a_language_model_is_timed_in_tokens_a_second(tmp_path):
     from language_models import random_llama, save_folder
 
     save_folder(tmp_path, random_llama())
-    sizes = "--prompt-tokens", 3, "--new-tokens", 2, "--weights", "int4"
+    sizes = "--prompt-tokens", 3, "--new-tokens", 2, "--weights", "int4", "--batch", 3
     status, out, err = shapewise(
         "bench", tmp_path, "--policy", "default", "--policy", "unfused", *sizes, *QUICK, "--json"
     )
@@ -55,7 +126,7 @@ def test_a_language_model_is_timed_in_tokens_a_second(tmp_path):
     ]
     assert found == [
         (phase, policy, n)
-        for phase, n in (("prefill", 3), ("decode", 2))
+        for phase, n in (("prefill", 3), ("decode", 6))
         for policy in ("default", "unfused")
     ]
 
@@ -72,3 +143,15 @@ def test_a_language_model_is_timed_in_tokens_a_second(tmp_path):
 def test_mistakes(line, status, message):
     outcome = shapewise("bench", *line.split())
     assert outcome.status == status and message in outcome.err
+
+
+@pytest.mark.slow
+def test_an_imported_layer_is_timed_cold(tmp_path):
+    pytest.importorskip("gguf")
+    from language_models import random_llama, save_folder
+
+    save_folder(tmp_path, random_llama())
+    assert shapewise("import", tmp_path, "-o", tmp_path / "ir", "--dim", "context=16").status == 0
+    for flags in ((), ("--no-cold",)):
+        out = shapewise("bench", tmp_path / "ir" / "decode.mlir", *QUICK, *flags).out
+        assert "median" in out and ("cold weights" in out) != bool(flags)

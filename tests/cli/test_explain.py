@@ -1,11 +1,16 @@
 """`shapewise explain` says what was decided, and why."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from shapewise.cli.main import main
+from shapewise.passes.decisions import listening
+from shapewise.passes.fuse_kernels import FusionDecision
+from shapewise.passes.plan import Decision
+from shapewise.runtime.native import NativeCode
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -85,3 +90,45 @@ def test_a_program_with_nothing_to_decide(explain, tmp_path):
 def test_a_wrong_shape_is_refused(capsys):
     assert main(["explain", str(EXAMPLES / "grouped_scales.mlir"), "--shape", "x=4x255"]) == 1
     assert "argument 'x' has shape [4, 255]" in capsys.readouterr().err
+
+
+def test_two_policies_give_only_their_differences(explain, tmp_path):
+    (tmp_path / "f.py").write_text("import numpy as np\ndef f(x): return np.exp(x) + 1, np.tanh(x.T @ x * 2)")
+    (tmp_path / "all.py").write_text("fuse = lambda fusion, target: (fusion.kind != 'siblings', 'why not')")
+    rule = "(fusion.kind != 'siblings' and 'exp' not in fusion.ops, 'exp is dear')"
+    (tmp_path / "most.py").write_text(f"fuse = lambda fusion, target: {rule}")
+    line = f"{tmp_path}/f.py:f", "--shape", "x=8x8", "--threads", "1", "--policy", str(tmp_path / "all.py")
+    text = " ".join(explain(*line, "--policy", str(tmp_path / "most.py")).split())
+    assert "chain of exp, add" in text and "all fused: why not most declined: exp is dear" in text
+    assert "tanh" not in text and "matmul" not in text
+    entries = explain(*line, "--policy", str(tmp_path / "most.py"), "--json")
+    found = {(e["policy"], f["status"], *f["ops"]) for e in entries for f in e["fusions"]}
+    assert found == {("all", "fused", "exp", "add"), ("most", "declined", "exp", "add")}
+    (tmp_path / "same.py").write_text((tmp_path / "all.py").read_text())
+    assert "They differ in 0 decisions" in explain(*line, "--policy", str(tmp_path / "same.py"))
+
+
+@pytest.mark.slow
+def test_the_kernels_and_plans_of_a_model_are_those_that_generate_runs(explain, tmp_path, monkeypatch):
+    pytest.importorskip("gguf")
+    from language_models import random_llama, save_folder
+
+    from shapewise.models import load
+
+    save_folder(tmp_path, random_llama())
+    entries = explain(tmp_path, "--prompt-tokens", "5", "--new-tokens", "2", "--json")
+    model, ran, bind = load(tmp_path), {}, NativeCode.bind
+
+    def noting(code, *arguments):
+        ran[code] = Counter(name for name, _ in code.manifest.kernels)
+        return bind(code, *arguments)
+
+    monkeypatch.setattr(NativeCode, "bind", noting)
+    with listening() as heard:
+        assert len(list(model.generate([1, 2, 3, 4, 5], 3, stop_at_eos=False))) == 3
+    phases = [[e for e in entries if e["subject"].endswith(phase)] for phase in ("prefill", "decode")]
+    assert [sum((Counter(e["kernels"]) for e in phase), Counter()) for phase in phases] == [*ran.values()]
+    plans = {decision.op: decision.chosen.plan.as_dict() for decision in heard.of(Decision)}.values()
+    assert all(plan.items() <= entry.items() for plan, entry in zip(plans, entries, strict=True))
+    listed = {(f["id"], f["status"]) for e in entries for f in e["fusions"] if f["status"] != "illegal"}
+    assert listed and listed == {(f.id, f.status) for f in heard.of(FusionDecision) if f.fusion}

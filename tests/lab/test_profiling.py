@@ -8,51 +8,65 @@ import pytest
 from front_door import example, one_op, shapewise
 
 import shapewise as sw
+from shapewise.lab import profiling
 from shapewise.lab.compiled import Compiled
-from shapewise.lab.profiling import profile
+from shapewise.lab.outline import Outline
 from shapewise.lab.subjects import Subject
+from shapewise.machine.target import find_target
 from shapewise.mlir import read_module
 
 SQUARE = "tensor<8x8xf32>"
 
 
-def kernels_of(text, shapes=None, policy=None):
-    return profile(Compiled(Subject("test", read_module(text), shapes=shapes or {}), policy, threads=1))
+def rows_of(text, shapes=None, policy=None):
+    """Those with figures."""
+    outline = Outline(Compiled(Subject("test", read_module(text), shapes=shapes or {}), policy, threads=1))
+    return [row for row in profiling.rows_of(outline, profiling.time_kernels(outline)) if row.price]
 
 
 @pytest.mark.parametrize(("rows", "bound"), [(1, "bytes"), (301, "flops")])
 def test_work_is_counted_at_the_calls_sizes_and_the_floor_is_the_slower_resource(rows, bound):
-    text = one_op("matmul", "?x512xf32", a="?x512xf32", b="512x512xf32")
-    kernels, target = kernels_of(text, {"a": (rows, 512)})
-    (kernel,) = (kernel for kernel in kernels if kernel.demand)
-    assert kernel.demand[:2] == (2 * rows * 512 * 512, 4 * (512 * 512 + 2 * rows * 512))
-    arithmetic = kernel.demand.flops / target.profile.rates.per_second["flops"][0]
-    assert kernel.floor == arithmetic if bound == "flops" else kernel.floor > arithmetic
-    assert float(kernel.figures()["GFLOP/s"]) == pytest.approx(
-        kernel.demand.flops / kernel.seconds / 1e9, abs=0.06
-    )
+    (row,) = rows_of(one_op("matmul", "?x512xf32", a="?x512xf32", b="512x512xf32"), {"a": (rows, 512)})
+    assert row.price[:2] == (4 * (512 * 512 + 2 * rows * 512), 2 * rows * 512 * 512)
+    arithmetic = row.price.flops / find_target().profile.rates.per_second["flops"][0]
+    assert row.floor == arithmetic if bound == "flops" else row.floor > arithmetic
+    assert float(row.figures()["GFLOP/s"]) == pytest.approx(row.price.flops / row.seconds / 1e9, abs=0.06)
 
 
 def test_ops_that_share_a_place_keep_their_own_work():
-    kernels, _ = kernels_of(
-        f"""func.func @main(%a: {SQUARE}, %b: tensor<8x3xf32>) -> tensor<8x3xf32> {{
-          %c = sw.matmul %a, %a : ({SQUARE}, {SQUARE}) -> {SQUARE} loc("f.py":7:1)
-          %d = sw.matmul %c, %b {{policy = "never"}} : ({SQUARE}, tensor<8x3xf32>) -> tensor<8x3xf32> loc("f.py":7:1)
-          func.return %d : tensor<8x3xf32>
-        }}"""
-    )
-    assert [(k.location, k.demand.flops) for k in kernels if k.demand] == [
-        ("f.py:7:1", 1024),
-        ("f.py:7:1", 384),
-    ]
+    text = f"""func.func @main(%a: {SQUARE}, %b: tensor<8x3xf32>) -> tensor<8x3xf32> {{
+      %c = sw.matmul %a, %a : ({SQUARE}, {SQUARE}) -> {SQUARE} loc("f.py":7:1)
+      %d = sw.matmul %c, %b : ({SQUARE}, tensor<8x3xf32>) -> tensor<8x3xf32> loc("f.py":7:1)
+      func.return %d : tensor<8x3xf32>
+    }}"""
+    found = [(row.place, row.price.flops) for row in rows_of(text, policy="never")]
+    assert found == [("f.py:7:1", 1024), ("f.py:7:1", 384)]
 
 
-def test_a_fusion_counts_all_its_arithmetic_and_only_the_bytes_at_its_border_at_each_call():
+def test_equal_layers_add_up_and_a_fusion_counts_only_the_bytes_at_its_border():
     layer = sw.jit(lambda x, w: np.tanh(x @ w) + x, inline=False)
     x = np.ones((32, 32), np.float32)
-    kernels, _ = kernels_of(sw.jit(lambda x, w: layer(layer(x, w), w)).ir(x, x), policy="fused")
-    first, second = (kernel.demand for kernel in kernels if kernel.demand)
-    assert first == second and first.flops > 2 * 32**3 and first.bytes == 3 * x.nbytes and first.estimate > 0
+    (row,) = rows_of(sw.jit(lambda x, w: layer(layer(x, w), w)).ir(x, x), policy="fused")
+    assert row.runs == 2 and row.price.flops > 2 * 32**3 and row.price.bytes == 3 * x.nbytes
+
+
+def test_a_product_with_an_epilogue_counts_its_weights():
+    weights = sw.pack_weights(np.ones((512, 512), np.float32), quantize="int8")
+    text = sw.jit(lambda x: np.tanh(sw.qmatmul(x, weights) + x)).ir(np.ones((1, 512), np.float32))
+    (row,) = rows_of(text, policy="fused")
+    assert "tanh" in row.name and row.price.bytes == pytest.approx(weights.nbytes, rel=0.05)
+
+
+def test_the_kernels_of_a_helper_are_told_apart_by_its_callers(tmp_path):
+    lines = [
+        "def helper(x): return x @ x",
+        "def middle(x): return helper(x)",
+        "def f(x):",
+        "    y = middle(x)",
+    ]
+    (tmp_path / "f.py").write_text("\n".join([*lines, "    return middle(y)"]))
+    out = shapewise("run", f"{tmp_path}/f.py:f", "--shape", "x=8x8", "--policy", "never", "--profile").out
+    assert "f.py:1:23 from f.py:4:9" in out and "f.py:1:23 from f.py:5:12" in out
 
 
 def test_the_chrome_trace_has_the_kernels_of_the_table(tmp_path):

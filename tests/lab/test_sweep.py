@@ -92,7 +92,7 @@ def test_names_stay_text_in_the_table_the_csv_and_the_plot(races, tmp_path, caps
     (tmp_path / f"{name}.mlir").write_text(grids.attention(length=3).text)
     files = ["-o", str(tmp_path / "times.csv"), "--plot", str(tmp_path / "plot.svg")]
     assert main(["sweep", str(tmp_path), *QUICK, "--plans", *files]) == 0
-    assert f"] {name} unfused 1.00" in " ".join(capsys.readouterr().out.split())
+    assert f"% {name} unfused 1.00" in " ".join(capsys.readouterr().out.split())
     rows = list(csv.DictReader(io.StringIO((tmp_path / "times.csv").read_text())))
     assert {row["name"] for row in rows} == {f"'{name}"}
     assert {(row["fused"], row["over_best"]) for row in rows} == {("False", "1"), ("True", "4")}
