@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,11 +22,11 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.glue import IotaOp, ReshapeOp
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, shape_of
 from shapewise.dialects.symbols import Symbol
-from shapewise.graph.captures import Captures
+from shapewise.graph.captures import Captures, StandIn
 from shapewise.graph.constants import constant_op, element_named, number_as, tensor_type
 from shapewise.graph.places import CallChain, Place, users_callers, users_place
 from shapewise.graph.sizes import GraphSizes
-from shapewise.graph.tensor import Size, Tensor, Weights, symbol_of
+from shapewise.graph.tensor import RULES, Size, Tensor, Weights, symbol_of
 from shapewise.passes.decisions import is_heard, report
 from shapewise.runtime.arguments import as_array
 from shapewise.runtime.calls.program import Traced
@@ -46,6 +46,8 @@ class Graph:
         self.tensors: dict[SSAValue, Tensor] = {}
         self.known: dict[Hashable, Any] = {}
         """What was built before, so that equal pure ops and equal constants are built once."""
+        self.remainders: dict[SSAValue, Tensor] = {}
+        """Of a sum that NumPy would hold in float64, what its f32 leaves out."""
         self.is_finished = False
 
     def place(self) -> Place | None:
@@ -61,6 +63,10 @@ class Graph:
             yield
         except ShapewiseError as error:
             raise (error if error.location else self.error(prefix + error.message)) from None
+
+    def apply(self, function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """Every NumPy function on this graph's values comes through here, and so does every `sw` function."""
+        return RULES.get(function, function)(*arguments, **options)
 
     def size(self, symbol: Dim) -> Dim:
         return Size(self, symbol) if isinstance(symbol, Symbol) else symbol
@@ -107,7 +113,11 @@ class Graph:
     def constant(self, value: Any, name: str | None = None, *, copy: bool = True) -> Any:
         """Anything as a value of this graph. Arrays are bound, and copied first if they can be written."""
         self.check_own(value)
-        if isinstance(value, Tensor | Weights):
+        if isinstance(value, StandIn):
+            value = self.captures.standing_in(value)
+        if isinstance(value, Tensor):
+            return self.tensors[value.value]
+        if isinstance(value, Weights):
             return value
         if isinstance(value, Size):
             return self.add(ReshapeOp, self.iota(value, 1), shape=())
@@ -133,9 +143,9 @@ class Graph:
 
     def cache(self, value: Any) -> Tensor:
         """An argument, or a captured array, as one that is updated in place."""
-        value = self.captures.borrowed(value) if isinstance(value, np.ndarray) else self.constant(value)
+        value = self.captures.cache(value) if isinstance(value, np.ndarray) else self.constant(value)
         name = next((name for name, argument in self.arguments.items() if argument is value), None)
-        if name is None or not self.captures.may_update(name):
+        if name is None or name in self.captures.arrays:
             raise self.error(
                 "a cache is updated in place, so it must be a whole argument or a captured NumPy array; "
                 "take its view before the call"
@@ -199,7 +209,7 @@ class Graph:
         """An op with `sizes` for the dynamic axes of its result."""
         dynamic = [symbol for symbol in map(symbol_of, shape) if not isinstance(symbol, int)]
         with self.located():
-            sizes = self.sizes.formulas(dynamic, inputs := list(operands))
+            sizes = self.sizes.formulas(dynamic, inputs := list(map(self.constant, operands)))
         return self.add(kind, *inputs, shape=shape, sizes=sizes or None, **named)
 
     def checked(self, op: SwOp, symbols: Shape | None = None) -> Tensor:
@@ -226,9 +236,10 @@ class Graph:
             raise self.error("only arrays can be returned: not packed weights, nor a cache that is updated")
         end, self.is_finished = self.append(ReturnOp(*(result.value for result in results))), True
         region_dce(body := Region(self.block))
-        for unused in [name for name in self.captures.arrays if not self.arguments[name].value.uses]:
-            self.block.erase_arg(self.arguments.pop(unused).value)  # type: ignore[arg-type]
-            del self.captures.arrays[unused]
+        for captured in (self.captures.arrays, self.captures.loans):
+            for unused in [name for name in captured if not self.arguments[name].value.uses]:
+                self.block.erase_arg(self.arguments.pop(unused).value)  # type: ignore[arg-type]
+                del captured[unused]
         function = FuncOp(name, (self.block.arg_types, end.operand_types), body)
         function.location, function.arg_attrs = end.location, builtin.ArrayAttr(self._argument_attributes())
         return function
@@ -244,7 +255,9 @@ class Graph:
 
     def finish(self, outputs: Sequence[Any]) -> Traced:
         main = self.function("main", outputs)
-        for callee in self.callees.values():
-            callee.graph.captures.clear()
         functions = [*(callee.function for callee in self.callees.values()), main]
-        return Traced(ModuleOp(functions), *self.captures.release(), self.sizes.guards)
+        lent = {name: loan.array for name, loan in self.captures.loans.items()}
+        traced = Traced(ModuleOp(functions), self.captures.arrays, lent, self.sizes.guards)
+        for graph in (self, *(callee.graph for callee in self.callees.values())):
+            graph.captures.clear()
+        return traced

@@ -18,10 +18,11 @@ class Callee:
 
     def __init__(self, caller: Graph) -> None:
         self._caller = caller
-        self.graph = Graph(follows_python=caller.follows_python, assume_equal=caller.assume_equal)
+        self.graph = type(caller)(follows_python=caller.follows_python, assume_equal=caller.assume_equal)
         self.graph.location, self.graph.callees = caller.location, caller.callees
         self.results: Any = None
-        """For its front end to keep what the function returned."""
+        self.given: list[Any] = []
+        """For its front end to keep what the function returned, and what it was given."""
         self._shapes: dict[Any, Any] = {}
 
     def like(self, name: str, outer: Tensor) -> Tensor:
@@ -36,10 +37,10 @@ class Callee:
             name += "_"
         self.function = self.graph.function(name, outputs)
 
-    def call(self, caller: Graph, given: Sequence[Tensor]) -> list[Tensor]:
+    def call(self, caller: Graph, given: Sequence[Any]) -> list[Tensor]:
         """What the callee captured, its caller captures and passes on."""
         inner = self.graph
-        captured = [caller.captures.adopted(inner.captures, name) for name in inner.captures.arrays]
+        captured = inner.captures.passed_by(caller)
         operands = [
             caller.cache(outer) if isinstance(argument.value.type, MemRefType) else caller.constant(outer)
             for outer, argument in zip([*given, *captured], inner.arguments.values(), strict=True)

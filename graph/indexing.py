@@ -13,7 +13,7 @@ from shapewise.dialects.elements import INTEGERS
 from shapewise.dialects.glue import GatherOp, SliceOp
 from shapewise.dialects.sizes import Dim
 from shapewise.graph.pointwise import tensor_in, where
-from shapewise.graph.shapes import arange, axes_of, moveaxis, reshape, steps_between
+from shapewise.graph.shapes import arange, axes_of, concatenate, full, moveaxis, reshape, steps_between
 from shapewise.graph.tensor import Size, Tensor, implements, symbol_of
 
 _ALL = slice(None)
@@ -122,6 +122,39 @@ def _sliced(x: Tensor, windows: list[tuple[Dim, Dim, int]]) -> Tensor:
         for size, offset, length, step in zip(x.symbols, offsets, shape, steps)
     )
     return (x.graph.add if takes_the_rest else x.graph.add_sized)(SliceOp, x, shape=tuple(shape), **named)
+
+
+def assigned(x: Tensor, key: Any, value: Any) -> Tensor:
+    """What x is after `x[key] = value`, for a key of integers and slices."""
+    items = _one_for_each_axis(
+        x, [_item(x.graph, item) for item in (key if isinstance(key, tuple) else (key,))]
+    )
+    windows = [_window(x, axis, item) for axis, item in enumerate(i for i in items if i is not None)]
+    part = full(index(x, key).shape, value, x.dtype, like=x)
+    return _with_part(x, windows, reshape(part, [length for _, length, _ in windows]), 0)
+
+
+def _with_part(x: Tensor, windows: list[tuple[Dim, Dim, int]], part: Tensor, axis: int) -> Tensor:
+    """The windows before `axis` have been cut out of x already."""
+    if axis == x.ndim:
+        return part
+    (start, length, step), size = windows[axis], x.shape[axis]
+
+    def cut(*window: Any) -> Tensor:
+        return _sliced(x, [window if i == axis else (0, n, 1) for i, n in enumerate(x.shape)])
+
+    band = _with_part(cut(start, length, step), windows, part, axis + 1)
+    if step == 1:
+        around = ((0, start, 1), (start + length, size - start - length, 1))
+        before, after = ([cut(*window)] if symbol_of(window[1]) != 0 else [] for window in around)
+        return concatenate([*before, band, *after], axis)
+    if length == 0:
+        return x
+    apart = x.graph.iota(0, size) - start
+    numbers = apart // step
+    is_inside = (apart % step == 0) & (numbers >= 0) & (numbers < length)
+    spread = take(band, where(is_inside, numbers, 0), axis)
+    return where(reshape(is_inside, (size, *[1] * (x.ndim - 1 - axis))), spread, x)
 
 
 def _gathered(table: Tensor, ids: Sequence[Tensor]) -> Tensor:

@@ -60,9 +60,13 @@ def mean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
 def variance(
     a: Tensor, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
 ) -> Tensor:
+    if not a.element.is_float:  # the differences fit in f32, where large integers would not
+        a = astype(a - mean(a, axis, keepdims=True), F32)
     centred = astype(a, F32) - mean(a, axis, F32, keepdims=True)
     squares = total(centred * centred, axis, keepdims=keepdims)
-    return astype(squares / (_count(a, axis) - ddof), _float_result(a, dtype))
+    freedom = _count(a, axis) - ddof
+    divisor = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)
+    return astype(squares / divisor, _float_result(a, dtype))
 
 
 @implements(np.std)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +12,7 @@ from shapewise.dialects.base import SwOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, TransposeOp
 from shapewise.dialects.sizes import Shape
 from shapewise.dialects.symbols import Symbol, exact_quotient
+from shapewise.graph.constants import element_named
 from shapewise.graph.pointwise import alike, astype, tensor_in, where
 from shapewise.graph.tensor import RULES, Size, Symbolic, Tensor, graph_of, implements, symbol_of
 
@@ -183,8 +185,15 @@ def asarray(a: Any, dtype: Any = None, *, like: Symbolic) -> Tensor:
     return like.graph.constant(a) if dtype is None else astype(tensor_in(like.graph, a), dtype)
 
 
+def _of_new_array(like: Symbolic, dtype: Any) -> Any:
+    """float64 is NumPy's default for them, so it is taken for float32."""
+    with like.graph.located():
+        return None if dtype is None else element_named(dtype)
+
+
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, like: Symbolic) -> Tensor:
+    dtype = _of_new_array(like, dtype)
     if dtype is not None and isinstance(fill_value, int | float):
         fill_value = like.graph.literal(fill_value, dtype, as_scalar=False)
     return broadcast_to(asarray(fill_value, dtype, like=like), shape)
@@ -197,7 +206,9 @@ def full_like(a: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
 
 @implements(np.arange)
 def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = None, *, like: Symbolic) -> Tensor:
-    graph, (start, stop) = like.graph, (0, start) if stop is None else (start, stop)
+    graph, dtype = like.graph, _of_new_array(like, dtype)
+    if stop is None:
+        start, stop = 0, start
     if graph_of(start, stop, step) is None and not all(isinstance(n, Integral) for n in (start, stop, step)):
         return asarray(np.arange(start, stop, step), dtype, like=like)
     if (
@@ -219,14 +230,17 @@ def steps_between(start: Any, stop: Any, step: Any) -> Any:
     return 0 if length.graph.sizes.at_least(length, 0) is False else length
 
 
-for _value, _new, _alike in ((0.0, np.zeros, np.zeros_like), (1.0, np.ones, np.ones_like)):
-    RULES[_new] = lambda shape, dtype=None, order="C", *, like, fill=_value: full(
-        shape, fill, dtype, like=like
-    )
-    RULES[_alike] = lambda a, dtype=None, *, fill=_value: full_like(a, fill, dtype)
+def _new(fill: float, shape: Any, dtype: Any = None, order: str = "C", *, like: Symbolic) -> Tensor:
+    return full(shape, fill, dtype, like=like)
+
+
 RULES |= {
+    np.zeros: partial(_new, 0.0),
+    np.ones: partial(_new, 1.0),
+    np.zeros_like: lambda a, dtype=None: full_like(a, 0.0, dtype),
+    np.ones_like: lambda a, dtype=None: full_like(a, 1.0, dtype),
     np.ravel: lambda a: reshape(a, -1),
-    np.copy: lambda a: a,
+    np.copy: lambda a, order="K": a,
     np.matrix_transpose: lambda x: swapaxes(x, -1, -2),
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,

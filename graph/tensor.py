@@ -26,6 +26,8 @@ from shapewise.dialects.symbols import Symbol, exact_quotient
 
 F = TypeVar("F", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
+_PYTHONS = (np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.absolute)
+"""What the operators of Python's floats stand for."""
 _signature = cache(inspect.signature)
 
 
@@ -60,7 +62,12 @@ class Symbolic(NDArrayOperatorsMixin):
             name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
             given = f" with {', '.join(options)}=" if options else ""
             raise self.graph.error(f"numpy.{name}{given} cannot be traced")
-        return RULES[ufunc](*inputs)
+        result = self.graph.apply(ufunc, inputs, {})
+        return (
+            Number(self.graph, result.value, ())
+            if ufunc in _PYTHONS and all(map(is_weak, inputs)) and result.element.is_float
+            else result
+        )
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}"
@@ -72,7 +79,7 @@ class Symbolic(NDArrayOperatorsMixin):
             _signature(rule).bind(*arguments, **options)
         except TypeError as error:
             raise self.graph.error(f"{name} cannot be traced with these arguments: {error}") from None
-        return rule(*arguments, **options)
+        return self.graph.apply(function, arguments, options)
 
     def _new_value(self, other: Any) -> Any:
         """`x += y` rebinds x, as it does for a number."""
@@ -117,19 +124,25 @@ class Tensor(Symbolic):
     mT = property(lambda self: self.swapaxes(-1, -2))
 
     def reshape(self, *shape: Any) -> Tensor:
-        return RULES[np.reshape](self, shape[0] if len(shape) == 1 else shape)
+        return self.graph.apply(np.reshape, (self, shape[0] if len(shape) == 1 else shape), {})
 
     def transpose(self, *axes: Any) -> Tensor:
-        return RULES[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
+        return self.graph.apply(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def copy(self) -> Tensor:
+        return self.graph.apply(np.copy, (self,), {"order": "C"})
+
+    def flatten(self) -> Tensor:
+        return self.copy().ravel()
 
     astype, swapaxes, squeeze, repeat = map(_method, (np.astype, np.swapaxes, np.squeeze, np.repeat))
-    ravel, flatten, copy, take = map(_method, (np.ravel, np.ravel, np.copy, np.take))
+    ravel, take, dot = map(_method, (np.ravel, np.take, np.dot))
     sum, mean, var, std, clip, round = map(_method, (np.sum, np.mean, np.var, np.std, np.clip, np.round))
     max, min, argmax, any, all = map(_method, (np.max, np.min, np.argmax, np.any, np.all))
     argmin, argsort, cumsum = map(_method, (np.argmin, np.argsort, np.cumsum))
 
     def __getitem__(self, index: Any) -> Tensor:
-        return RULES[operator.getitem](self, index)
+        return self.graph.apply(operator.getitem, (self, index), {})
 
     def __len__(self) -> int:
         if not self.shape or isinstance(self.shape[0], Size):
@@ -153,6 +166,15 @@ class Tensor(Symbolic):
         "a traced value cannot become a NumPy array; "
         "to index a captured array with it, write numpy.asarray(table, like=ids)[ids]"
     )
+
+
+class Number(Tensor):
+    """A float that Python would compute from sizes, such as `n ** -0.5`."""
+
+
+def is_weak(value: Any) -> bool:
+    """A Python number takes the type of the arrays beside it."""
+    return isinstance(value, int | float | Size | Number) and not isinstance(value, np.generic)
 
 
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {
@@ -257,7 +279,7 @@ class Weights:
     options: tuple[tuple[str, Any], ...]
 
     def __getitem__(self, ids: Any) -> Tensor:
-        return RULES[Weights.__getitem__](self, ids)
+        return self.graph.apply(Weights.__getitem__, (self, ids), {})
 
 
 def graph_of(*values: Any) -> Any:

@@ -45,6 +45,7 @@ from shapewise.passes.decisions import listening
 from shapewise.runtime.arguments import PanelArray
 from shapewise.runtime.calls.program import Traced
 from shapewise.storage.arrays import converted, load_arrays
+from shapewise.tracing.jit import Jitted
 
 PHASES = ("prefill", "decode")
 LOADED = "shapewise_loaded"
@@ -241,7 +242,7 @@ def _of_trace(
 
 def _of_call(name: str, jitted: Any, args: Any, kwargs: Any, stand_ins: Collection[Array] = ()) -> Subject:
     with listening() as heard:
-        traced, arrays = _traced(jitted, args, kwargs)
+        traced, arrays = jitted.traced(*args, **kwargs)
     chains, callers = heard.of(CallChain), {}
     for location, places in chains:
         others = {other.places for other in chains if other.places[0] == places[0]} - {places}
@@ -301,18 +302,6 @@ def _of_function(file: str, function: Any, name: str, given: Given, shapes: Name
     with blaming(f"tracing {name}", file, name):
         jitted = function if isinstance(function, Jitted) else sw.jit(function)
         return _of_call(name, jitted, call.args, call.kwargs, stand_ins.values())
-
-
-from shapewise.tracing.jit import Jitted  # noqa: E402
-
-
-def _traced(jitted: Any, args: Any, kwargs: Any) -> tuple[Traced, dict[str, Array]]:
-    trace, given = jitted._trace(args, kwargs)
-    dispatcher = trace.dispatcher
-    constants = {argument.name: array for argument, array in dispatcher._constants._held}
-    return Traced(dispatcher.variants.module, constants, {}, trace.guards), {
-        a.name: x for a, x in zip(dispatcher.arguments, given)
-    }
 
 
 def _onnx(word: str) -> _Source:

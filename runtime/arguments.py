@@ -26,7 +26,7 @@ def as_array(value: Any, name: str) -> Array:
         return value
     if isinstance(value, np.ma.MaskedArray):
         raise ShapewiseError(f"argument '{name}' is a masked array, whose mask would be ignored")
-    if isinstance(value, np.ndarray) and not isinstance(value, np.matrix):
+    if issubclass(type(value), np.ndarray) and not isinstance(value, np.matrix):  # and no stand-in for one
         return value
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise ShapewiseError(f"argument '{name}' does not fit in 64 bits")

@@ -40,6 +40,7 @@ class NativeCode:
     def __init__(self, manifest: Manifest, object_code: bytes) -> None:
         self.manifest, self.library = manifest, Library(object_code, "measure", "run", "addresses")
         self.measure = _MEASURE(self.library.addresses["measure"])
+        self.threads_prepared = 1
         if os.environ.get("SHAPEWISE_PERF_MAP"):
             self._tell_perf()
 
@@ -83,7 +84,9 @@ class Launch:
         self.arena_bytes = frame[ARENA_BYTES] % 2**64
         result_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
         require_memory(self.arena_bytes + result_bytes, "this call")
-        pool.prepare(min(threads, manifest.threads))
+        if threads > code.threads_prepared:
+            pool.prepare(min(threads, manifest.threads))
+            code.threads_prepared = threads
 
     def __call__(self, arrays: tuple[Array, ...], frame: int = 0) -> list[Array]:
         arena = _arenas.arena

@@ -2,40 +2,146 @@
 
 import functools
 import inspect
+import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shapewise.dialects.elements import Array
+import numpy as np
+
+from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.symbols import Guards
+from shapewise.graph import Graph
+from shapewise.graph.captures import Loan, StandIn
 from shapewise.machine.target import find_target
 from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
-from shapewise.runtime.calls.dispatch import Dispatcher
-from shapewise.runtime.calls.program import dispatcher_of
+from shapewise.runtime.arguments import as_array
+from shapewise.runtime.calls.aliasing import share_memory
+from shapewise.runtime.calls.dispatch import LAYOUT, Dispatcher
+from shapewise.runtime.calls.program import Traced, dispatcher_of
 from shapewise.runtime.calls.recording import located_text
 from shapewise.runtime.calls.settings import ambient
-from shapewise.runtime.calls.variants import BACKENDS, COMPILING, remember
+from shapewise.runtime.calls.variants import BACKENDS, COMPILING, Variants, remember
 from shapewise.tracing import tracing
-from shapewise.tracing.tracing import TRACING, Results, Signature
-from shapewise.tracing.trees import flatten
+from shapewise.tracing.aliases import AliasingGraph, TracedArray
+from shapewise.tracing.packing import PackedWeights
+from shapewise.tracing.reach import Reach
+from shapewise.tracing.tracing import TRACING, Results
+from shapewise.tracing.trees import flatten, is_array, mapped, without_layouts
 
 if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
 
+Slot = tuple[tuple[int | None, ...], np.dtype[Any], bool]
+"""How an array is declared: its shape, with None for a dynamic size; its dtype; and whether it is dense."""
+_MAX_STATES = 64
+
 
 class _Trace(NamedTuple):
     dispatcher: Dispatcher
-    caches: tuple[Array, ...]
-    """Captured ones, which follow the arrays of a call."""
-    results: Results
     guards: Guards
+    """On the arrays of a call, followed by those that the function reaches."""
+    results: Results
+    picks: list[int]
+    """Which of the arrays that it reaches, followed by `caches`, are passed after those of the call."""
+    caches: list[Array]
+
+    def given(self, arrays: Sequence[Array], reached: list[Array]) -> tuple[Array, ...]:
+        return (*arrays, *map((reached + self.caches).__getitem__, self.picks))
+
+    def launch_for(self, like: Sequence[Array], reached: list[Array]) -> Callable[..., Any]:
+        launch, results, given = (
+            self.dispatcher.launch_for(self.given(like, reached)),
+            self.results,
+            self.given,
+        )
+        if results.updated:
+            return lambda arrays, reached: self._updating(launch, given(arrays, reached))
+        if self.picks:
+            return lambda arrays, reached: results.filled(launch(given(arrays, reached)))
+        if results.is_one_array:
+            return lambda arrays, reached: launch(tuple(arrays))[0]
+        return lambda arrays, reached: results.filled(launch(tuple(arrays)))
+
+    def _updating(self, launch: Callable[..., list[Array]], arrays: tuple[Array, ...]) -> Any:
+        for i in self.results.updated:
+            others = (*arrays[:i], *arrays[i + 1 :])
+            if not arrays[i].flags.writeable or any(share_memory(arrays[i], other) for other in others):
+                name = self.dispatcher.arguments[i].name
+                problem = "so it must be writable, and share no memory with another array"
+                raise ShapewiseError(
+                    f"argument '{name}' is updated in place, {problem}", self.results.location
+                )
+        outputs = launch(arrays)
+        for i, new in zip(self.results.updated, outputs[self.results.count :]):
+            arrays[i][...] = new
+        return self.results.filled(outputs[: self.results.count])
+
+
+@dataclass
+class _State:
+    """What is known while all that the function reaches has one `Reach.key`."""
+
+    owners: list[Any]
+    """What the key names by its id. When one of them is freed, so is this."""
+    traces: dict[Any, list[_Trace]] = field(default_factory=dict)
+    launches: dict[Any, dict[Any, Callable[..., Any]]] = field(default_factory=dict)
+    """By the layouts of the arrays that it reaches, and then by the call's arguments."""
+    checks: dict[Any, tuple[int, Callable[[Array], bool]]] = field(default_factory=dict)
+    """What a trace relied on, of an array that it reaches."""
+
+    def holds(self, reached: Sequence[Array]) -> bool:
+        return all(check(reached[number]) for number, check in list(self.checks.values()))
+
+    def rely_on(self, number: int, loan: Loan) -> None:
+        if loan.contents is not None:
+            self.checks[number, "contents"] = (
+                number,
+                functools.partial(_holds, LAYOUT(loan.array), loan.contents),
+            )
+        if loan.holds_a_cache:
+            self.checks[number, "identity"] = number, functools.partial(operator.is_, loan.array)
+
+
+def _holds(layout: Any, contents: bytes, array: Array) -> bool:
+    """`startswith` compares with any buffer, without copying it."""
+    return LAYOUT(array) == layout and contents.startswith(array.ravel("A"))  # type: ignore[arg-type]
+
+
+class _Context:
+    """What the function and the objects among a call's arguments reach."""
+
+    def __init__(self, reach: Reach, state: _State, owners: list[Any]) -> None:
+        self.reach, self.state, self._owners = reach, state, owners
+        self.arrays, self.can_change = reach.arrays, reach.can_change
+        layouts = tuple(map(LAYOUT, reach.arrays))
+        self.launches = state.launches.get(layouts) or remember(state.launches, layouts, {})
+
+    def is_current(self) -> bool:
+        return self.reach.is_current() and (not self.state.checks or self.state.holds(self.arrays))
+
+
+def _owning(objects: Sequence[Any], known: dict[Any, Any], key: Any) -> list[Any]:
+    """Whoever keeps these sees `known[key]` dropped before the id of one of the objects can be used again."""
+
+    def owner(value: Any) -> Any:
+        try:
+            return weakref.ref(value, lambda _: known.pop(key, None))
+        except TypeError:
+            return value
+
+    return list(map(owner, objects))
 
 
 class Jitted:
     """What `jit` returns. Call it as you would the function."""
+
+    _has_constants = True
 
     def __init__(
         self, function: Callable[..., Any], dynamic: Any, inline: bool, options: Mapping[str, Any]
@@ -46,45 +152,76 @@ class Jitted:
         self._function, self._inline, self._options = function, inline, options
         self._parameters = inspect.signature(function)
         self._dynamic = _checked_axes({} if dynamic is None else dynamic, self._parameters)
-        self._traces: dict[Any, list[_Trace]] = {}
-        self._launches: dict[Any, tuple[Any, ...]] = {}
+        self._names: dict[Any, list[str]] = {}
+        self._axes: dict[str, list[int]] = {}
+        self._contexts: dict[tuple[int, ...], _Context] = {}
+        self._states: dict[Any, _State] = {}
+        self._variants: dict[Any, Variants] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if graph := TRACING.get():
-            arguments, run = self._bound(args, kwargs)
-            if self._inline:
-                return tracing.inlined(graph, run, arguments)
-            return tracing.called(graph, self._function, run, arguments)
-        parts: list[Any] = [ambient()]
+            return self._nested(graph, args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: Any, kwargs: Any, is_dry: bool = False) -> Any:
+        """A dry run gives the trace, and the arrays for its program."""
+        key: list[Any] = [ambient(), len(args)]
         arrays: list[Array] = []
-        key: Any
+        objects: list[Any] = []
         try:
-            flatten((*args, self._in_order(kwargs)) if kwargs else args, parts, arrays)
-            known = self._launches.get(key := (len(args), *parts))
-        except (TypeError, ShapewiseError):  # the slow way names the argument
-            key = known = None
-        if known:
-            launch, caches, filled = known
-            return filled(launch((*arrays, *caches)))
-        trace, given = self._trace(args, kwargs)
-        results = trace.dispatcher(given)
-        if key:
-            launch = trace.dispatcher.launch_for(given)
-            remember(self._launches, key, (launch, trace.caches, trace.results.filled))
-        return trace.results.filled(results)
+            flatten((*args, self._in_order(kwargs)) if kwargs else args, key, arrays, objects)
+        except ShapewiseError:  # again, for the argument's name
+            mapped(lambda name, leaf: is_array(leaf) and as_array(leaf, name), self._bound(args, kwargs)[0])
+            raise
+        context = self._contexts.get(tuple(map(id, objects)) if objects else ())
+        if context is None or (context.can_change and not context.is_current()):
+            context = self._context(objects)
+        if is_dry or (launch := context.launches.get(known := tuple(key))) is None:
+            trace = self._trace(args, kwargs, without_layouts(key[1:]), arrays, context)
+            if is_dry:
+                return trace, trace.given(arrays, context.arrays)
+            launch = remember(context.launches, known, trace.launch_for(arrays, context.arrays))
+        return launch(arrays, context.arrays)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
         """The program for these arguments, before any pass. Each op has the place of its Python line."""
-        module = self._trace(args, kwargs)[0].dispatcher.variants.module
-        return located_text(module)
+        return located_text(self._run(args, kwargs, is_dry=True)[0].dispatcher.variants.module)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list["KernelTime"]:
         """Run once, and return each kernel's name, source location and seconds."""
-        trace, given = self._trace(args, kwargs)
+        trace, given = self._run(args, kwargs, is_dry=True)
         return trace.dispatcher.profile(given)
+
+    def traced(self, /, *args: Any, **kwargs: Any) -> tuple[Traced, dict[str, Array]]:
+        """The program for these arguments with all that it captures, and the arrays of the call by name."""
+        trace, given = self._run(args, kwargs, is_dry=True)
+        arguments = list(zip(trace.dispatcher.arguments, given))
+        captured = arguments[len(given) - len(trace.picks) :]
+        constants = trace.dispatcher.bound() | {a.name: x for a, x in captured if not a.is_updated}
+        caches = {a.name: x for a, x in captured if a.is_updated}
+        program = Traced(trace.dispatcher.variants.module, constants, caches, trace.guards)
+        return program, {a.name: x for a, x in arguments if a.name not in constants}
+
+    def _nested(self, graph: Graph, args: Any, kwargs: Any) -> Any:
+        arguments, run = self._bound(args, kwargs)
+        if self._inline:
+            return tracing.inlined(graph, run, arguments)
+        return tracing.called(graph, self._function, run, arguments)
+
+    def _context(self, objects: Sequence[Any]) -> _Context:
+        with COMPILING:  # another thread's trace may have put stand-ins in place
+            reach = Reach([self._function, *objects], has_constants=self._has_constants)
+            key = (*reach.key, *[self._slot("", array) for array in reach.arrays])
+            if (state := self._states.get(key)) is None or not state.holds(reach.arrays):
+                state = _State(_owning(reach.identified, self._states, key))
+                remember(self._states, key, state, _MAX_STATES)
+            reach.identified.clear()
+            ids = tuple(map(id, objects))
+            context = _Context(reach, state, _owning(objects, self._contexts, ids))
+            return remember(self._contexts, ids, context, _MAX_STATES)
 
     def _in_order(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """As `_bound` lists them."""
@@ -97,35 +234,116 @@ class Jitted:
             raise ShapewiseError(f"{getattr(self, '__name__', 'the function')}: {error}") from None
 
         def run(arguments: dict[str, Any]) -> Any:
-            traced = inspect.BoundArguments(self._parameters, arguments)
-            return self._function(*traced.args, **traced.kwargs)
+            given = inspect.BoundArguments(self._parameters, arguments)
+            return self._function(*given.args, **given.kwargs)
 
         return dict(bound.arguments), run
 
-    def _trace(self, args: Any, kwargs: Any) -> tuple[_Trace, tuple[Array, ...]]:
-        arguments, run = self._bound(args, kwargs)
-        signature = Signature(arguments, self._dynamic)
-        traces = self._traces.setdefault(signature.key, [])
-        shapes = [array.shape for array in signature.arrays]
-        if (trace := next((trace for trace in traces if trace.guards.hold(shapes)), None)) is None:
-            with COMPILING:
-                if any(trace.guards.hold(shapes) for trace in self._traces.get(signature.key, ())):
-                    return self._trace(args, kwargs)
-                traces = self._traces[signature.key]
-                program, results = signature.trace(self._function, run)
-                dispatcher = dispatcher_of(program, **self._options)
-                traces.append(
-                    trace := _Trace(dispatcher, tuple(program.caches.values()), results, program.guards)
-                )
-        return trace, (*signature.arrays, *trace.caches)
+    def _slot(self, name: str, array: Array) -> Slot:
+        """For an argument, or without a name for an array that the function reaches."""
+        if (axes := self._axes.get(name)) is None:
+            named = (axes for key, axes in self._dynamic.items() if f"{name}.".startswith(f"{key}."))
+            axes = self._axes[name] = [axis for axes in named for axis in axes]
+        is_dense = array.ndim < 2 or array.flags.c_contiguous
+        if not axes:
+            return array.shape, array.dtype, is_dense
+        shape: list[int | None] = list(array.shape)
+        try:
+            for axis in axes:
+                shape[axis] = None
+        except IndexError:
+            raise ShapewiseError(
+                f"dynamic names axes {axes} of '{name}', which has rank {array.ndim}"
+            ) from None
+        return tuple(shape), array.dtype, is_dense
+
+    def _trace(self, args: Any, kwargs: Any, form: Any, arrays: list[Array], context: _Context) -> _Trace:
+        if (names := self._names.get(form)) is None:
+            names = remember(self._names, form, _array_names(self._bound(args, kwargs)[0]))
+        slots = {name: self._slot(name, array) for name, array in zip(names, arrays) if name}
+        shapes = [array.shape for array in (*arrays, *context.arrays)]
+        traces = context.state.traces.setdefault((form, *slots.values()), [])
+
+        def known() -> _Trace | None:
+            return next((trace for trace in traces if trace.guards.hold(shapes)), None)
+
+        if trace := known():
+            return trace
+        with COMPILING:
+            if trace := known():
+                return trace
+            trace = self._new_trace(*self._bound(args, kwargs), slots, context)
+            traces.append(trace)
+            if not context.is_current():
+                # It changes what it reads, which only running it again can do again.
+                self._states.clear()
+                self._contexts.clear()
+            return trace
+
+    def _new_graph(self) -> Graph:
+        return AliasingGraph(follows_python=True)
+
+    def _new_trace(
+        self, arguments: dict[str, Any], run: tracing.Run, slots: Mapping[str, Slot], context: _Context
+    ) -> _Trace:
+        graph, reach, given = self._new_graph(), context.reach, list[Any]()
+
+        def declared(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, PackedWeights):
+                given.extend((weights := graph.weights(name, leaf)).operands.values())
+                return weights
+            if not is_array(leaf):
+                return leaf
+            shape, dtype, is_dense = slots[name]
+            tensor = graph.argument(name, shape, element_for(np.empty(0, dtype), name), np.shape(leaf))
+            given.append(tensor if isinstance(leaf, np.generic) else TracedArray(tensor, is_dense))
+            return given[-1]
+
+        loans = {id(array): Loan(array, self._slot("", array)[0]) for array in reach.arrays}
+        for exposed in reach.exposed & loans.keys():
+            loans[exposed].note_reading()
+        inner = mapped(declared, arguments)
+        with reach.standing_in(lambda array: StandIn(array, loans.get(id(array)))):
+            results = tracing.traced(graph, self._function, lambda: run(inner), given)
+        outputs, results.leaves = list(map(graph.constant, results.leaves)), []
+        numbers = {loan: number for number, loan in enumerate(loans.values())}
+        for loan, number in numbers.items():
+            if loan.is_measured and None in loan.shape:
+                list(map(graph.sizes.fixed, graph.constant(StandIn(loan.array, loan)).shape))
+            context.state.rely_on(number, loan)
+        lent, places = dict(graph.captures.loans), list(graph.arguments)
+        program = graph.finish(outputs)
+        program.guards.axes = [
+            (at if at < len(given) else len(given) + numbers[lent[places[at]]], *rest)  # type: ignore[misc]
+            for at, *rest in program.guards.axes
+        ]
+        caches = [lent[name] for name in program.caches if lent[name] not in numbers]
+        numbers |= {loan: len(loans) + number for number, loan in enumerate(caches)}
+        dispatcher = dispatcher_of(program, known=self._variants, **self._options)
+        picks = [numbers[lent[name]] for name in program.caches]
+        return _Trace(dispatcher, program.guards, results, picks, [loan.array for loan in caches])
+
+
+def _array_names(arguments: dict[str, Any]) -> list[str]:
+    """One for each array that `flatten` finds. Those of packed weights have none."""
+    names: list[str] = []
+
+    def visit(name: str, leaf: Any) -> None:
+        if isinstance(leaf, PackedWeights):
+            names.extend("" for _ in leaf._arrays)
+        elif is_array(leaf):
+            names.append(name)
+
+    mapped(visit, arguments)
+    return names
 
 
 class _Method(functools.partial[Any]):
-    """A jitted method. Its object is compiled in, so the arrays that it holds are captured."""
+    """A jitted method, with its object."""
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.func, name)
-        return MethodType(found, self.args[0]) if name in ("ir", "profile") else found
+        return MethodType(found, self.args[0]) if name in ("ir", "profile", "traced") else found
 
 
 def _checked_axes(dynamic: Any, parameters: inspect.Signature) -> dict[str, list[int]]:

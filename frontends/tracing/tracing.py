@@ -2,31 +2,57 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from shapewise.dialects.elements import element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Graph, Size, Tensor, Weights
 from shapewise.graph.calls import Callee
-from shapewise.runtime.calls.program import Traced
+from shapewise.graph.captures import StandIn
+from shapewise.tracing.aliases import Link, TracedArray, new_array
 from shapewise.tracing.packing import PackedWeights
-from shapewise.tracing.trees import is_array, mapped, plain_array, static_key
+from shapewise.tracing.trees import is_array, mapped, static_key
 
 TRACING: ContextVar[Graph | None] = ContextVar("tracing", default=None)
 Run = Callable[[dict[str, Any]], Any]
 """Calls the user's function with its arguments by name."""
 
 
-@contextmanager
-def _tracing(graph: Graph) -> Iterator[None]:
+class Results:
+    """What a function returned, with a gap for each tensor; and which of its arguments it updated."""
+
+    def __init__(self, graph: Graph, returned: Any, given: Sequence[Any]) -> None:
+        """`given` is what the function got for each of the graph's first arguments."""
+        self.leaves: list[Any] = []
+        self._tree = mapped(self._gap, returned)
+        self.is_one_array = self._tree == 0
+        self.count, self.location = len(self.leaves), graph.error("").location
+        declared = zip(given, graph.arguments.values())
+        self.updated = [i for i, (x, argument) in enumerate(declared) if graph.constant(x) is not argument]
+        """Their new values follow the results."""
+        self.leaves += [given[i] for i in self.updated]
+
+    def _gap(self, _: str, leaf: Any) -> int | None:
+        if leaf is None:
+            return None
+        self.leaves.append(leaf)
+        return len(self.leaves) - 1
+
+    def filled(self, values: Sequence[Any]) -> Any:
+        if self.is_one_array:
+            return values[0]
+        if type(self._tree) is tuple and self._tree == tuple(range(len(values))):
+            return tuple(values)
+        return mapped(lambda _, gap: None if gap is None else values[gap], self._tree)
+
+
+def traced(graph: Graph, function: Any, run: Callable[[], Any], given: Sequence[Any]) -> Results:
     token = TRACING.set(graph)
     try:
-        yield
+        returned = run()
     except (IndexError, TypeError, ValueError) as error:
         # NumPy hides some of our refusals behind an error of its own.
         if isinstance(refusal := error.__cause__ or error.__context__, ShapewiseError):
@@ -34,136 +60,78 @@ def _tracing(graph: Graph) -> Iterator[None]:
         raise
     finally:
         TRACING.reset(token)
-
-
-class Results:
-    """What a function returned, with a gap for each tensor."""
-
-    def __init__(self, graph: Graph, function: Any, returned: Any) -> None:
+    if graph.follows_python:
         # From here on the place is the function's own: that of one of its callers would enter the code.
         code = getattr(inspect.unwrap(function), "__code__", None)
         graph.follows_python, graph.location = False, code and (code.co_filename, code.co_firstlineno, 1)
-        self.tensors: list[Tensor] = []
-        self._tree = mapped(lambda _, leaf: self._gap(graph, leaf), returned)
-
-    def _gap(self, graph: Graph, leaf: Any) -> int | None:
-        if leaf is None:
-            return None
-        self.tensors.append(graph.constant(leaf))
-        return len(self.tensors) - 1
-
-    def filled(self, values: Sequence[Any]) -> Any:
-        if self._tree == 0:
-            return values[0]
-        if type(self._tree) is tuple and self._tree == tuple(range(len(values))):
-            return tuple(values)
-        return mapped(lambda _, gap: None if gap is None else values[gap], self._tree)
-
-
-class Slot(NamedTuple):
-    """An argument of a trace: an array, with None for each dynamic size."""
-
-    shape: tuple[int | None, ...]
-    element: Any
-
-
-def _hashable(name: str, value: Any) -> tuple[Any, ...]:
-    try:
-        hash(value)
-    except TypeError:
-        raise ShapewiseError(
-            f"argument '{name}' is a {type(value).__name__}: neither an array, nor a list, tuple or dict, "
-            "nor a hashable value to compile in"
-        ) from None
-    return static_key(value)
-
-
-class Signature:
-    """What a trace depends on, of the arguments of one call."""
-
-    def __init__(self, arguments: dict[str, Any], dynamic: Mapping[str, Sequence[int]]) -> None:
-        self._arguments, self._dynamic = arguments, dynamic
-        self._slots: dict[str, Slot] = {}
-        self._parts: list[Any] = []
-        self.arrays: list[Any] = []
-        mapped(self._visit, arguments, key=self._parts)
-        self.key = tuple(self._parts)
-
-    def _visit(self, name: str, leaf: Any) -> None:
-        if isinstance(leaf, PackedWeights):
-            self._parts.append(leaf._signature)
-            self.arrays += leaf._arrays
-        elif is_array(leaf):
-            self.arrays.append(array := plain_array(leaf, name))
-            axes = [
-                a for key, axes in self._dynamic.items() if f"{name}.".startswith(f"{key}.") for a in axes
-            ]
-            if any(not -array.ndim <= axis < array.ndim for axis in axes):
-                raise ShapewiseError(f"dynamic names axes {axes} of '{name}', which has rank {array.ndim}")
-            shape = (None if i in axes or i - array.ndim in axes else n for i, n in enumerate(array.shape))
-            self._slots[name] = Slot(tuple(shape), element_for(array, name))
-            self._parts.append(self._slots[name])
-        else:
-            self._parts += _hashable(name, leaf)
-
-    def trace(self, function: Any, run: Run) -> tuple[Traced, Results]:
-        graph = Graph(follows_python=True)
-
-        def declared(name: str, leaf: Any) -> Any:
-            if isinstance(leaf, PackedWeights):
-                return graph.weights(name, leaf)
-            return graph.argument(name, *self._slots[name], np.shape(leaf)) if is_array(leaf) else leaf
-
-        with _tracing(graph):
-            results = Results(graph, function, run(mapped(declared, self._arguments)))
-        return graph.finish(results.tensors), results
-
-
-def _entered(graph: Graph, name: str, leaf: Any) -> Any:
-    """An argument of a nested call, as the traced value that it would be in a call from outside."""
-    if isinstance(leaf, PackedWeights | Tensor | Weights):
-        return graph.constant(leaf)
-    if isinstance(leaf, Size) or not is_array(leaf):
-        return leaf
-    return graph.captures.borrowed(leaf if isinstance(leaf, np.ndarray) else plain_array(leaf, name))
+    return Results(graph, returned, given)
 
 
 def inlined(graph: Graph, run: Run, arguments: dict[str, Any]) -> Any:
-    return run(mapped(lambda name, leaf: _entered(graph, name, leaf), arguments))
+    def entered(_: str, leaf: Any) -> Any:
+        """As in a call from outside, an array or packed weights can be indexed by a traced value."""
+        if type(leaf) is np.ndarray:
+            return StandIn(leaf, None)
+        return graph.constant(leaf) if isinstance(leaf, PackedWeights) else leaf
+
+    return run(mapped(entered, arguments))
 
 
 def called(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> Any:
     """A `func.call` of the function, which is traced once for each signature."""
     key: list[Any] = [function]
-    operands: list[Tensor] = []
+    operands: list[Any] = []
 
-    def visit(name: str, leaf: Any) -> Any:
-        leaf = graph.constant(leaf) if isinstance(leaf, Size) else _entered(graph, name, leaf)
-        if isinstance(leaf, Weights):
-            operands.extend(leaf.operands.values())
-            key.append((leaf.options, *((name, x.value.type) for name, x in leaf.operands.items())))
-        elif isinstance(leaf, Tensor):
-            operands.append(leaf)
-            key.append((leaf.element, leaf.symbols, *map(graph.sizes.example, leaf.symbols)))
-        else:
-            key.extend(_hashable(name, leaf))
-        return leaf
+    def visit(_: str, leaf: Any) -> Any:
+        if not (is_array(leaf) or isinstance(leaf, PackedWeights | Weights | Size)):
+            key.append(static_key(leaf) if isinstance(leaf, Hashable) else object())
+            return leaf
+        if isinstance(value := graph.constant(leaf), Weights):
+            operands.extend(value.operands.values())
+            key.append((value.options, *((name, x.value.type) for name, x in value.operands.items())))
+            return value
+        operands.append(leaf)
+        key.append((value.element, value.symbols, *map(graph.sizes.example, value.symbols)))
+        return value
 
     arguments = mapped(visit, arguments, key=key)
     if (callee := graph.callees.get(tuple(key))) is None:
-        callee = Callee(graph)
+        callee = graph.callees[tuple(key)] = _callee(graph, function, run, arguments)
+    outputs, results = callee.call(graph, operands), callee.results
+    for number, new in zip(results.updated, outputs[results.count :]):
+        arrays = [x for x in operands if isinstance(x, TracedArray)]
+        array = operands[number]
+        if not isinstance(array, TracedArray) or sum(x.owner is array.owner for x in arrays) > 1:
+            raise graph.error("this call updates an argument that is captured, or that another one overlaps")
+        array.update(new)
+    return results.filled([_result(callee, operands, *pair) for pair in zip(results.leaves, outputs)])
 
-        def declared(name: str, leaf: Any) -> Any:
-            if isinstance(leaf, Weights):
-                parts = {part: callee.like(f"{name}.{part}", x) for part, x in leaf.operands.items()}
-                return Weights(callee.graph, leaf.shape, parts, leaf.options)
-            return callee.like(name, leaf) if isinstance(leaf, Tensor) else leaf
 
-        with _tracing(callee.graph):
-            callee.results = Results(callee.graph, function, run(mapped(declared, arguments)))
-        callee.finish(
-            re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII) or "callee",
-            callee.results.tensors,
-        )
-        graph.callees[tuple(key)] = callee
-    return callee.results.filled(callee.call(graph, operands))
+def _callee(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> Callee:
+    callee = Callee(graph)
+
+    def declared(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, Weights):
+            parts = {part: callee.like(f"{name}.{part}", x) for part, x in leaf.operands.items()}
+            callee.given += parts.values()
+            return Weights(callee.graph, leaf.shape, parts, leaf.options)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        callee.given.append(new_array(callee.like(name, leaf), False))
+        return callee.given[-1]
+
+    inner = mapped(declared, arguments)
+    callee.results = traced(callee.graph, function, lambda: run(inner), callee.given)
+    name = re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII)
+    callee.finish(name or "callee", callee.results.leaves)
+    return callee
+
+
+def _result(callee: Callee, operands: Sequence[Any], returned: Any, output: Tensor) -> Any:
+    """It may be one of the call's arguments, or a view of one."""
+    if not isinstance(returned, TracedArray):
+        return new_array(output, False)
+    for inner, outer in zip(callee.given, operands):
+        if returned.owner is inner and isinstance(outer, TracedArray):
+            return outer if returned is inner else TracedArray(output, False, Link(outer))
+    return new_array(output, returned.is_dense)

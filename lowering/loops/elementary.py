@@ -178,6 +178,7 @@ def power(base: Vec, exponent: Vec) -> Vec:
         return product if number > 0 else 1 / product
     size = magnitude(base)
     result = (size.equals(1) | exponent.equals(0)).where(1, exp(exponent * log(size)))
+    result = exponent.equals(1).where(size, result)
     is_whole = nearest(exponent).equals(exponent)
     is_odd = is_whole & ~nearest(exponent * 0.5).equals(exponent * 0.5)
     has_no_root = (base < 0) & (base > -math.inf) & ~is_whole

@@ -9,6 +9,7 @@ import numpy as np
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument
+from shapewise.runtime.arguments import PanelArray
 
 _MAX_OVERLAP_WORK: Any = 10_000  # deciding overlap exactly can take exponential time
 _MAX_REMEMBERED = 256
@@ -41,10 +42,14 @@ class Aliasing:
     """The check for arrays of one layout. Their addresses then decide it, so a repeat is one look-up."""
 
     def __init__(self, arguments: Sequence[Argument], arrays: Sequence[Array]) -> None:
-        self._names = [argument.name for argument in arguments]
+        self._arguments = arguments
         self._caches = [i for i, argument in enumerate(arguments) if argument.is_updated]
-        self._inputs = [i for i, argument in enumerate(arguments) if not argument.is_updated]
-        self._extents = list(map(_extent, arrays))
+        self._inputs = [
+            i
+            for i, argument in enumerate(arguments)
+            if not (argument.is_updated or type(arrays[i]) is PanelArray)
+        ]
+        self._extents = {i: _extent(arrays[i]) for i in (*self._caches, *self._inputs)}
         self._apart: set[tuple[int, ...]] = set()
         self._caches_apart: list[int] = []
 
@@ -54,10 +59,8 @@ class Aliasing:
             return arrays
         if (caches := [addresses[i] for i in self._caches]) != self._caches_apart:
             for i, j in self._overlaps(arrays, addresses, self._caches):
-                raise ShapewiseError(
-                    f"arguments '{self._names[i]}' and '{self._names[j]}' are both updated, "
-                    "so they cannot share memory"
-                )
+                names = f"'{self._arguments[i].name}' and '{self._arguments[j].name}'"
+                raise ShapewiseError(f"arguments {names} are both updated, so they cannot share memory")
             self._caches_apart = caches
         if endangered := {i for i, _ in self._overlaps(arrays, addresses, self._inputs)}:
             return tuple(array.copy() if i in endangered else array for i, array in enumerate(arrays))

@@ -6,7 +6,8 @@ checks the arrays and finds their variant.
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from operator import attrgetter, is_
+from itertools import compress
+from operator import attrgetter, ne
 from typing import TYPE_CHECKING, Any
 
 from shapewise.dialects.elements import Array
@@ -14,7 +15,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument
 from shapewise.machine.host import usable_threads
 from shapewise.passes.plan import checked_threads
-from shapewise.passes.planning.policies import PolicySpec, load_policy
+from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
 from shapewise.runtime.arguments import Layout, PanelArray, admit, conform, layout_of, unpacked
 from shapewise.runtime.calls.aliasing import Aliasing
 from shapewise.runtime.calls.constants import Constants
@@ -47,8 +48,15 @@ class Dispatcher:
         self.arguments = [variants.arguments[i] for i in self._constants.free]
         self._updated = [i for i, argument in enumerate(self.arguments) if argument.is_updated]
         self._nibbles = [i for i, argument in enumerate(self.arguments) if argument.element.bits == 4]
-        self._admitted: list[tuple[Any, Any]] = [(None, None)] * len(self.arguments)
-        """For each argument, what its last array was like, and its layout."""
+        self._fixed = [
+            i
+            for i, a in enumerate(self.arguments)
+            if variants.is_lowered or a.panels or a.strides is not None
+        ]
+        """The arguments whose layout the IR fixes. For the others, code is made for the strides that come."""
+        self._last: tuple[list[Any], list[Any]] = ([None] * len(self.arguments),) * 2
+        """What the arrays of the last launch were like, and their layouts."""
+        self._settings: dict[Any, tuple[Policy, int | None, int]] = {}
         self._launches: dict[Any, Launch] = {}
 
     def __call__(self, values: tuple[Any, ...]) -> list[Array]:
@@ -102,35 +110,42 @@ class Dispatcher:
 
     def _layouts(self, arrays: Sequence[Array]) -> tuple[Layout, ...] | None:
         """Of all the arguments, or None if an array must be converted. Most are as at the last call."""
-        layouts = []
-        for i, array in enumerate(arrays):
-            like, layout = self._admitted[i]
-            if like != (now := (type(array), LAYOUT(array))):
-                if admit(self.arguments[i], array) is not array:
-                    return None
-                layout = layout_of(self.arguments[i], array)
-                self._admitted[i] = now, layout
-            layouts.append(layout)
+        now = list(zip(map(type, arrays), map(LAYOUT, arrays)))
+        before, known = self._last
+        layouts = list(known)
+        for i in compress(range(len(now)), map(ne, now, before)):
+            if admit(self.arguments[i], arrays[i]) is not arrays[i]:
+                return None
+            layouts[i] = layout_of(self.arguments[i], arrays[i])
+        self._last = now, layouts
         return self._constants.merged(tuple(layouts), self._constants.layouts)
 
     def _bind(
         self, arrays: tuple[Array, ...], layouts: Sequence[Layout]
     ) -> tuple[Launch, list[Argument] | None, tuple[Array, ...]]:
         """A variant's own launch; its free arguments, if it needs copies for them; and the bound arrays."""
-        constants, threads = self._constants, self._threads or ambient_threads()
-        variant = self.variants.find(layouts, constants.indices, self._policy or ambient_policy(), threads)
+        constants, (policy, bound_on_threads, threads) = self._constants, self._choices()
+        variant = self.variants.find(layouts, constants.indices, policy, bound_on_threads)
         wanted = [variant.arguments[i] for i in constants.free]
-        free = tuple(map(conform, wanted, arrays)) if self.variants.fixes_layouts else arrays
+        is_copied = any(conform(wanted[i], arrays[i]) is not arrays[i] for i in self._fixed)
+        free = tuple(map(conform, wanted, arrays)) if is_copied else arrays
         bound = constants.conformed(variant.arguments)
         everything = constants.merged(free, bound)
-        launch = variant.code.bind(everything, threads or usable_threads())
+        launch = variant.code.bind(everything, threads)
         self._record(everything, layouts)
-        return launch, None if all(map(is_, free, arrays)) else wanted, bound
+        return launch, wanted if is_copied else None, bound
+
+    def _choices(self) -> tuple[Policy, int | None, int]:
+        """The policy, the bound on threads, and the threads to use. Asking the system for cores is slow."""
+        if (choices := self._settings.get(settings := ambient())) is None:
+            bound = self._threads or ambient_threads()
+            choices = (self._policy or ambient_policy(), bound, bound or usable_threads())
+            remember(self._settings, settings, choices, limit=16)
+        return choices
 
     def _record(self, arrays: Sequence[Array], layouts: Sequence[Layout]) -> None:
         for recorder in Settings.recorders:
-            policy = self._policy or ambient_policy()
-            recorder.add(self.variants, arrays, layouts, self._constants.indices, policy)
+            recorder.add(self.variants, arrays, layouts, self._constants.indices, self._choices()[0])
 
     def _run_reference(self, layouts: Sequence[Layout], given: tuple[Array, ...]) -> list[Array]:
         from shapewise.runtime.reference import evaluate

@@ -12,7 +12,7 @@ from shapewise.dialects.symbols import Guards
 from shapewise.passes.planning.policies import PolicySpec
 from shapewise.runtime.arguments import admit
 from shapewise.runtime.calls.dispatch import Dispatcher
-from shapewise.runtime.calls.variants import Variants
+from shapewise.runtime.calls.variants import Variants, fingerprint, remember
 
 if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
@@ -23,7 +23,7 @@ class Traced(NamedTuple):
     constants: dict[str, Array]
     """The arguments to bind, by name."""
     caches: dict[str, Array]
-    """Captured arrays that it updates. They are arguments too, after those that were declared."""
+    """Captured arrays that it reads or updates where they lie. They follow the declared arguments."""
     guards: Guards = Guards()
     """Which sizes of the declared arguments it serves."""
 
@@ -75,12 +75,17 @@ def dispatcher_of(
     policy: PolicySpec = None,
     threads: int | None = None,
     target: str = "host",
+    known: dict[Any, Variants] | None = None,
 ) -> Dispatcher:
     """For a finished graph, which is verified already. Its constants must not change afterwards.
 
-    They are not copied, and one that several programs need packed is packed once.
+    They are not copied, and one that several programs need packed is packed once. Graphs that come out equal
+    are planned and compiled once too, if they are given the same `known`.
     """
     variants = Variants(traced.module, backend, target)
+    if known is not None:
+        key = (fingerprint(traced.module), *traced.constants)
+        variants = known.get(key) or remember(known, key, variants, limit=64)
     bound = {
         index: admit(argument, traced.constants[argument.name])
         for index, argument in enumerate(variants.arguments)

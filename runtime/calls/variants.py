@@ -73,11 +73,7 @@ class Variants:
         self.arguments = signature.arguments_of(self.function)
         # IR that names a target keeps its tiles, but runs on the instructions that this machine has.
         self._machine, self._target = find_target(target), None if target == "host" else target
-        self._is_lowered = signature.LOOPS in self.function.attributes
-        self.fixes_layouts = self._is_lowered or any(
-            a.panels or a.strides is not None for a in self.arguments
-        )
-        """Whether an array may have to be copied. Otherwise the code is made for the strides that it has."""
+        self.is_lowered = signature.LOOPS in self.function.attributes
         self._by_bucket: dict[object, Variant] = {}
         self._by_text: dict[str, Variant] = {}
 
@@ -98,7 +94,7 @@ class Variants:
 
     @cached_property
     def _sizes(self) -> "_DynamicSizes":
-        return _DynamicSizes(self.function, [] if self._is_lowered else self.arguments)
+        return _DynamicSizes(self.function, [] if self.is_lowered else self.arguments)
 
     def specialized(
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
@@ -106,7 +102,7 @@ class Variants:
         """A copy of the entry function and its callees, planned and taken through the tensor passes."""
         *callees, function = (original.clone() for original in with_callees(self.function))
         module = ModuleOp([*callees, function], dict(self.module.attributes))
-        if self._is_lowered:
+        if self.is_lowered:
             return module
         annotate(function, self.arguments, layouts, constants)
         signature.set_examples(function, [layout.shape for layout in layouts])

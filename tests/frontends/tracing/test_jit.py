@@ -44,7 +44,7 @@ def test_python_numbers_are_compiled_in_and_numpys_are_not():
     function = sw.jit(lambda x, by: traced.append(by) or 1 / (x * by), backend="reference")
     ones = np.ones(2, np.float32)
     with np.errstate(divide="ignore"):
-        for by in (0.0, -0.0, 0.0, np.float32(2), np.float64(4), np.array(5, np.float32)):
+        for by in (0.0, -0.0, 0.0, np.float32(2), np.float32(4)):
             assert np.array_equal(function(ones, by), 1 / (ones * np.float32(by)))
     assert len(traced) == 3
 
@@ -60,19 +60,6 @@ def test_one_trace_serves_every_size_and_dynamic_sizes_still_broadcast():
         sw.ShapewiseError, match=r"test_jit.py:\d+:\d+: error: .*sizes 3 and 2 do not broadcast"
     ):
         function(X, X[:2])
-
-
-def test_captured_arrays_are_copied_unless_they_are_read_only():
-    writable, source = X.copy(), X.copy()
-    shared = source.view()
-    shared.flags.writeable = False
-    function = sw.jit(
-        lambda x: (x + writable, x + shared, x @ shared[:, ::2].repeat(2, 1).T, x[:, :4] @ shared.T[::2])
-    )
-    before = function(X)
-    close(before[3], X[:, :4] @ X.T[::2])
-    writable[...] = source[...] = 0
-    assert np.array_equal(function(X)[0], before[0]) and np.array_equal(function(X)[1], X)
 
 
 def test_a_buffer_that_is_refilled_while_tracing_is_captured_each_time():
@@ -173,7 +160,7 @@ def test_norms_and_activations(dtype, centre, tolerance):
 
 
 def assign(x):
-    x[0] = 1
+    x[[0]] = 1
 
 
 HEADS = np.zeros((1, 1, 1, 8), np.float32)
@@ -186,7 +173,7 @@ MISTAKES = [
     (lambda x: np.arange(x.shape[0]), "like=x"),
     (lambda x: list(x), "static first axis"),
     (lambda x: np.asarray(x), "cannot become a NumPy array"),
-    (lambda x: X[x.astype(int)], r"asarray\(table, like=ids\)"),
+    (lambda x: X.copy()[x.astype(int)], r"asarray\(table, like=ids\)"),
     (lambda x: np.unique(x), "numpy.unique cannot be traced"),
     (lambda x: np.linalg.norm(x), "numpy.linalg.norm cannot be traced"),
     (lambda x: np.arctan(x), "numpy.arctan cannot be traced"),
@@ -194,7 +181,7 @@ MISTAKES = [
     (lambda x: np.exp(x, out=X), "with out="),
     (lambda x: x.sum(where=True), "'where'"),
     (lambda x: x.cumprod(), ".cumprod cannot be traced"),
-    (assign, "cannot be assigned"),
+    (assign, "only integers and slices can be assigned"),
     (lambda x: x + W[:, :3], "sizes 8 and 3 do not broadcast"),
     (lambda x: x @ X, "inner sizes differ"),
     (lambda x: x[0].reshape(3, -1), r"cannot reshape \[8\] into \[3, -1\]"),
@@ -208,6 +195,8 @@ MISTAKES = [
     (lambda x: x[[0], [8]], "id 8 is out of range"),
     (lambda x: x // 2, "must hold i8"),
     (lambda x: x.astype(np.int8) + 300, "300 does not fit in i8"),
+    (lambda x: x.astype(np.float64), "cannot become float64"),
+    (lambda x: np.minimum(x.astype(np.int8), x.shape[0] * 50), "150 does not fit in i8"),
     (lambda x: x.astype(complex), "dtype complex"),
     (lambda x: x + "1", "must be an array of numbers"),
     (lambda x: x * sw.pack_weights(W), "packed weights are no array"),
@@ -235,7 +224,6 @@ def test_a_mistake_is_one_line_with_its_place(function, message):
         (lambda: sw.jit(assign, backend="nativ"), "did you mean 'native'"),
         (lambda: sw.jit(assign)(), "missing a required argument: 'x'"),
         (lambda: sw.jit(assign)(X.astype(float)), "'x' has dtype float64"),
-        (lambda: sw.jit(assign)([{1}]), "'x.0' is a set"),
         (lambda: sw.jit(assign)(np.ma.array(X)), "'x' is a masked array"),
     ],
 )

@@ -10,6 +10,7 @@ from support import values
 
 import shapewise as sw
 from shapewise.runtime.calls.variants import Variants
+from shapewise.tracing import functions
 
 LLAMA, BERT = (runpy.run_path(str(EXAMPLES / f"{name}_layer.py")) for name in ("llama", "bert"))
 
@@ -70,8 +71,9 @@ def test_the_docs_show_those_layers():
 def compiles(monkeypatch):
     """The programs that are built from now on, as in a new process."""
     built, build = [], Variants._build
-    for name in ("functions._launches", "plain._programs", "plain._seen"):
-        monkeypatch.setattr(f"shapewise.tracing.{name}", {})
+    for function in (functions._attention, functions._matmul):
+        for name in ("_contexts", "_states", "_variants"):
+            monkeypatch.setattr(function, name, {})
     monkeypatch.setattr(Variants, "_build", lambda *given: built.append(given) or build(*given))
     return built
 
@@ -98,7 +100,7 @@ def test_each_new_option_of_attention_needs_no_compile(compiles, option):
         expected = sw.jit(lambda *x, given=options: sw.attention(*x, **given), backend="reference")(q, k, v)
         for _ in range(2):
             np.testing.assert_allclose(sw.attention(q, k, v, **options), expected, atol=1e-5)
-    assert len(compiles) <= 5
+    assert len(compiles) == 1
     with pytest.raises(sw.ShapewiseError, match=option):
         sw.attention(q, k, v, **{option: (-2, 0) if option == "window" else np.nan})
 
