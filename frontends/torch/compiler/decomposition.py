@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from shapewise.torch.compiler.nodes import fake, is_item, is_view, op_of, size_nodes, tensors_of
+from shapewise.torch.compiler.nodes import fake, is_item, is_view, name_of, op_of, size_nodes, tensors_of
 from shapewise.torch.compiler.partition import obstacle
 from shapewise.torch.compiler.rules import RULES
 from torch import fx
@@ -30,12 +30,20 @@ def _computes(node: fx.Node) -> bool:
 
 @cache
 def _inner_definitions() -> dict[Any, Any]:
-    return {op: definition for op, definition in core_aten_decompositions().items() if op not in RULES}
+    return {
+        op: definition for op, definition in core_aten_decompositions().items() if name_of(op) not in RULES
+    }
 
 
 def _definition(node: fx.Node) -> fx.Graph | None:
     op, given = op_of(node), list(map(fake, node.all_input_nodes))
-    if op is None or op in RULES or op not in decomposition_table or op._schema.is_mutable or is_view(node):
+    if (
+        op is None
+        or name_of(op) in RULES
+        or op not in decomposition_table
+        or op._schema.is_mutable
+        or is_view(node)
+    ):
         return None
     mode = detect_fake_mode(tensors_of(node))
     if not tensors_of(node) or mode is None or free_unbacked_symbols(given):

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ def op_of(node: fx.Node) -> OpOverload | None:
     return node.target if isinstance(node.target, OpOverload) else None
 
 
+def name_of(op: Any) -> str:
+    """Such as "mm" or "add.Tensor". A name serves even before its library is imported."""
+    return str(op).removeprefix("aten.").removesuffix(".default")
+
+
 def is_item(node: fx.Node) -> bool:
     """Whether it picks one of an op's several results."""
     return node.target is operator.getitem
@@ -34,6 +40,18 @@ def is_view(node: fx.Node) -> bool:
     if is_item(node):
         return is_view(node.all_input_nodes[0])
     return (op := op_of(node)) is not None and (op.is_view or op is torch.ops.aten._unsafe_view.default)
+
+
+def likeness(node: fx.Node) -> Hashable:
+    """Equal for nodes that differ only in which tensors they read, as those of equal layers do."""
+
+    def described(source: fx.Node) -> Any:
+        if not isinstance(x := fake(source), torch.Tensor):
+            return x
+        origin = (source.all_input_nodes[0].target, source.args[1]) if is_item(source) else None
+        return origin, x.dtype, x.device, x.layout, x.is_neg(), x.shape
+
+    return node.target, repr(fx.map_arg((node.args, node.kwargs), described)), frozenset(used_results(node))
 
 
 def used_results(node: fx.Node) -> set[Any]:

@@ -1,13 +1,14 @@
 """Which nodes of a graph run natively, and the graph that calls their segments."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.torch.compiler.nodes import fake, is_item, is_view, op_of, size_nodes
-from shapewise.torch.compiler.rules import RULES, fix_sizes
+from shapewise.torch.compiler.nodes import fake, is_item, is_view, likeness, name_of, op_of, size_nodes
+from shapewise.torch.compiler.rules import RULES
+from shapewise.torch.compiler.rules.layers import ATTENTION
 from shapewise.torch.compiler.segment import Segment
 from shapewise.torch.compiler.translation import Translation
 from torch import fx
@@ -18,19 +19,26 @@ def obstacles(graph: fx.Graph) -> dict[fx.Node, str | None]:
     """For each op, why it stays in PyTorch, or None. Only translating it can tell."""
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     for node in nodes:
-        fix_sizes(node)
+        if name_of(node.target) == ATTENTION:
+            # It is compiled for its heads and their size. Asking for a size's value makes Dynamo guard it.
+            for x in map(fake, node.args[:3]):
+                int(x.shape[1]), int(x.shape[3])
     reasons: dict[fx.Node, str | None] = {}
-    sizes = size_nodes(graph)
+    sizes, tried = size_nodes(graph), dict[Hashable, str | None]()
     for node in nodes:
-        reasons[node] = reasons[node.all_input_nodes[0]] if is_item(node) else obstacle(node, sizes)
+        if is_item(node):
+            reasons[node] = reasons[node.all_input_nodes[0]]
+        else:
+            key = likeness(node)
+            reasons[node] = tried[key] = tried[key] if key in tried else obstacle(node, sizes)
     return reasons
 
 
 def obstacle(node: fx.Node, sizes: Mapping[Any, fx.Node]) -> str | None:
-    if node.target not in RULES:
+    if name_of(node.target) not in RULES:
         return "shapewise has no such op"
     try:
-        Translation(sizes).apply(RULES[node.target], node)
+        Translation(sizes).apply(RULES[name_of(node.target)], node)
     except ShapewiseError as error:
         return error.message
     return None
@@ -63,10 +71,16 @@ def with_segments(module: fx.GraphModule, reasons: Mapping[fx.Node, str | None])
             copies[node] = graph.node_copy(node, copy_of)
         return copies[node]
 
+    def as_declared(node: fx.Node) -> fx.Node:
+        """Some of PyTorch's kernels, such as batch norm's, give another type than their fakes do."""
+        if base(node).op == "placeholder" or base(node) in native or not isinstance(fake(node), torch.Tensor):
+            return copy_of(node)
+        return graph.call_method("to", (copy_of(node), fake(node).dtype))
+
     def end_segment() -> None:
         if outputs := list(filter(is_needed_outside, pending)):
             segment = Segment(list(dict.fromkeys(with_views(pending))), outputs, sizes)
-            call = graph.call_function(segment.run, tuple(map(copy_of, segment.inputs)))
+            call = graph.call_function(segment.run, tuple(map(as_declared, segment.inputs)))
             for index, node in enumerate(outputs):
                 copies[node] = graph.call_function(operator.getitem, (call, index))
         pending.clear()

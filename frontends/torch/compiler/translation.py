@@ -7,21 +7,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import torch
-from shapewise.dialects.elements import BF16, BOOL, F16, F32, I8, I32, I64, U8, Array, Element
+from shapewise.dialects.elements import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, Array, Element
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim, Shape
 from shapewise.graph import Graph, Tensor
 from shapewise.torch.compiler.nodes import fake, is_item, place_of
 from shapewise.torch.tensors import borrowed_array
 from torch import fx
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 Rule: TypeAlias = Callable[..., Any]
 """Takes the translation and then the op's arguments, as its schema names them."""
 
 _ELEMENTS = {
     **{torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16, torch.bool: BOOL},
-    **{torch.int64: I64, torch.int32: I32, torch.int8: I8, torch.uint8: U8},
+    **{torch.int64: I64, torch.int32: I32, torch.int16: I16, torch.int8: I8, torch.uint8: U8},
 }
 
 
@@ -98,8 +98,9 @@ class Translation:
             return (sum if formula.is_Add else math.prod)(map(self.size, formula.args))
         if formula.is_Pow and formula.exp.is_Integer and formula.exp > 0:
             return math.prod([self.size(formula.base)] * int(formula.exp))
-        if isinstance(formula, FloorDiv) and formula.args[1].is_Integer and formula.args[1] > 0:
-            return self.size(formula.args[0]) // int(formula.args[1])
+        if isinstance(formula, FloorDiv | Mod | PythonMod) and formula.args[1].is_Integer:
+            quotient, remainder = divmod(self.size(formula.args[0]), int(formula.args[1]))
+            return quotient if isinstance(formula, FloorDiv) else remainder
         if formula not in self._size_nodes or not formula.is_nonnegative:
             raise ShapewiseError(f"it depends on the integer {formula}, which is no size of an input")
         # A program reads sizes from shapes, so this one comes as the length of an array.
@@ -125,10 +126,15 @@ class Translation:
         """A tensor, a size or a number, as a tensor of this type."""
         if isinstance(x, complex):
             raise ShapewiseError("shapewise has no complex numbers")
-        is_number = isinstance(x, int | float)
-        return (
-            self.builder.literal(x, element, False) if is_number else self.builder.constant(x).astype(element)
-        )
+        if isinstance(x, int | float):
+            return self.builder.literal(rounded(x, element), element, False)
+        return self.builder.constant(x).astype(element)
+
+
+def rounded(number: float, element: Element) -> Any:
+    """A Python number as that type holds it. Integers wrap."""
+    with np.errstate(all="ignore"):
+        return np.array(number).astype(element.dtype).item()
 
 
 def _formula(size: Any) -> Any:

@@ -10,6 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from compiling import Compiled  # noqa: E402
+from own_passes import ADD_TO_MUL  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
@@ -63,12 +64,12 @@ def test_empty_and_strided_inputs():
 
 
 def test_what_stays_in_pytorch_is_reported_with_its_reason(caplog):
-    compiled = Compiled(lambda x: (x * 2).cumsum(0).tanh().double().exp())
+    compiled = Compiled(lambda x: (x * 2).cumprod(0).tanh().double().exp())
     with caplog.at_level(logging.INFO, "shapewise.torch"):
         compiled.check(torch.randn(5))
-    assert (compiled.native_calls, compiled.left) == (2, {"cumsum", "_to_copy", "exp"})
+    assert (compiled.native_calls, compiled.left) == (2, {"cumprod", "_to_copy", "exp"})
     for text in (str(compiled.report), caplog.text):
-        assert "aten.cumsum.default: shapewise has no such op" in text
+        assert "aten.cumprod.default: shapewise has no such op" in text
         assert "aten.exp.default: shapewise has no torch.float64" in text
         assert f"{__file__}:" in text
 
@@ -85,6 +86,26 @@ def test_a_convnet_keeps_its_convolutions():
     compiled = Compiled(nn.Sequential(*layers).eval())
     compiled.check(torch.randn(2, 3, 8, 8).to(memory_format=torch.channels_last))
     assert "convolution" in compiled.left and not {"relu", "addmm"} & compiled.left
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_narrow_batch_norm_in_training_mode(dtype):
+    stock, x = nn.BatchNorm1d(7).to(dtype), torch.randn(5, 7, dtype=dtype)
+    twin = copy.deepcopy(stock)
+    assert_close([Compiled(twin)(x), *twin.buffers()], [stock(x), *stock.buffers()], rtol=0.02, atol=0.02)
+
+
+def test_a_negative_size_is_divided_as_in_python():
+    compiled = Compiled(lambda x: (x + -(-len(x) // 4), x + -len(x) % 4, x + len(x) // -4), dynamic=True)
+    for length in (9, 12, 14):
+        compiled.check(torch.zeros(length))
+    assert (compiled.graphs, compiled.native_calls, compiled.left) == (1, 1, set())
+
+
+def test_a_policys_passes_reach_the_program():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x + x, backend="shapewise", options={"policy": ADD_TO_MUL})
+    assert_close(compiled(x := torch.randn(5)), x * x)
 
 
 def test_changed_weights_are_never_stale():
@@ -174,8 +195,8 @@ def test_autocast():
 
 
 @pytest.mark.parametrize("wrong", [-1, 5])
-def test_an_id_out_of_range_is_refused(wrong):
-    with pytest.raises(sw.ShapewiseError, match=r"sw\.gather"):
+def test_an_id_out_of_range_raises_what_pytorch_does(wrong):
+    with pytest.raises(IndexError, match=r"sw\.gather"):
         Compiled(nn.Embedding(5, 3))(torch.tensor([0, wrong]))
 
 

@@ -82,6 +82,8 @@ def test_dynamic_shapes(name):
 
 
 def test_an_op_stays_whole_unless_all_its_parts_are_native():
-    compiled = Compiled(lambda x, y, i: (F.softplus(x), x[y > 0].shape[0] * x, i @ i.mT))
+    compiled = Compiled(
+        lambda x, y, i: (F.group_norm(x.double(), 1), x.logcumsumexp(0), x[y > 0].shape[0] * x)
+    )
     compiled.check(*operands(3, 5, 7))
-    assert compiled.left == {"softplus", "bmm"}
+    assert compiled.left == {"_to_copy", "native_group_norm", "logcumsumexp"}

@@ -4,12 +4,13 @@ A rule that cannot serve its arguments raises `ShapewiseError`, and that node st
 translation gives each result the type and the shape that PyTorch has worked out for it.
 """
 
-from typing import Any
-
 from shapewise.torch.compiler.rules import layers, layout, pointwise
-from shapewise.torch.compiler.rules.layers import fix_sizes
 from shapewise.torch.compiler.translation import Rule
 
-RULES: dict[Any, Rule] = pointwise.RULES | layout.RULES | layers.RULES
-
-__all__ = ["RULES", "fix_sizes"]
+RULES: dict[str, Rule] = {
+    name: rule
+    for table in (pointwise, layout, layers)
+    for names, rule in table.RULES.items()
+    for name in names.split()
+}
+"""By `name_of` an op. In the tables, the ops that share a rule are listed between spaces."""

@@ -6,20 +6,13 @@ from typing import Any
 
 import numpy as np
 
-import torch
 from shapewise.dialects.elements import I32, I64
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim
 from shapewise.graph import Size, Tensor
-from shapewise.torch.compiler.nodes import fake
+from shapewise.torch.compiler.nodes import fake, is_item, name_of
 from shapewise.torch.compiler.translation import Rule, Translation
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-aten = torch.ops.aten
-
-
-def _reshaped(t: Translation, x: Tensor, *arguments: Any) -> Tensor:
-    return x.reshape(t.shape)
 
 
 def _along(x: Tensor, axis: int, item: Any) -> Tensor:
@@ -74,12 +67,19 @@ def _index(t: Translation, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     return x[tuple(slice(None) if ids is None else ids for ids in indices)]
 
 
+def _permuted(t: Translation, x: Tensor, dim: int, ids: Tensor, source: Tensor) -> Any:
+    """`index_copy`. Ids that a sort gave name each place once, so their own order undoes them."""
+    given: Any = t.node.args[2]
+    is_order = (
+        is_item(given) and given.args[1] == 1 and name_of(given.args[0].target) in ("sort", "sort.stable")
+    )
+    if not is_order or not x.ndim or ids.shape != (x.shape[dim],):
+        raise ShapewiseError("shapewise scatters only to undo a sort")
+    return np.take(source, np.argsort(ids.astype(I32)), dim)
+
+
 def _filled(value: Any, t: Translation, *arguments: Any, **options: Any) -> Any:
     return np.broadcast_to(t.tensor(value, t.element), t.shape)
-
-
-def _full(t: Translation, *arguments: Any, **options: Any) -> Any:
-    return _filled(arguments[-1], t)
 
 
 def _arange(t: Translation, *bounds: Any, **options: Any) -> Tensor:
@@ -90,31 +90,25 @@ def _arange(t: Translation, *bounds: Any, **options: Any) -> Tensor:
     return counted + bounds[0] if len(bounds) > 1 else counted
 
 
-_RESHAPES = (
-    *(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default),
-    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-)
-_FULL = (aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
-
-RULES: dict[Any, Rule] = {
-    **dict.fromkeys(_RESHAPES, _reshaped),
-    aten.t.default: lambda t, x: x.T,
-    aten.transpose.int: lambda t, x, a, b: x.swapaxes(a, b),
-    aten.permute.default: lambda t, x, dims: x.transpose(dims),
-    aten.expand.default: lambda t, x, size, implicit=False: np.broadcast_to(x, t.shape),
-    aten.slice.Tensor: _slice,
-    aten.select.int: lambda t, x, dim, index: _along(x, dim, t.size(_position(t, dim))),
-    aten.split.Tensor: _split,
-    aten.split_with_sizes.default: _split,
-    aten.unbind.int: lambda t, x, dim=0: [_along(x, dim, at) for at in range(len(fake(t.node)))],
-    aten.cat.default: _concatenate,
-    aten.flip.default: lambda t, x, dims: np.flip(x, dims),
-    aten.embedding.default: lambda t, table, ids, *for_gradients: _select_by(t, table, 0, ids),
-    aten.index_select.default: _select_by,
-    aten.gather.default: _gather,
-    aten.index.Tensor: _index,
-    **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _arange),
-    **{op.default: _full for op in _FULL},
-    **{op.default: partial(_filled, 0) for op in (aten.zeros, aten.zeros_like, aten.new_zeros)},
-    **{op.default: partial(_filled, 1) for op in (aten.ones, aten.ones_like, aten.new_ones)},
+RULES: dict[str, Rule] = {
+    "view _unsafe_view alias detach unsqueeze squeeze squeeze.dim squeeze.dims": lambda t, x, *sizes: x,
+    "t": lambda t, x: x.T,
+    "transpose.int": lambda t, x, a, b: x.swapaxes(a, b),
+    "permute": lambda t, x, dims: x.transpose(dims),
+    "expand": lambda t, x, size, implicit=False: np.broadcast_to(x, t.shape),
+    "slice.Tensor": _slice,
+    "select.int": lambda t, x, dim, index: _along(x, dim, t.size(_position(t, dim))),
+    "split.Tensor split_with_sizes": _split,
+    "unbind.int": lambda t, x, dim=0: [_along(x, dim, at) for at in range(len(fake(t.node)))],
+    "cat": _concatenate,
+    "flip": lambda t, x, dims: np.flip(x, dims),
+    "embedding": lambda t, table, ids, *for_gradients: _select_by(t, table, 0, ids),
+    "index_select": _select_by,
+    "gather": _gather,
+    "index.Tensor": _index,
+    "index_copy": _permuted,
+    "arange arange.start arange.start_step": _arange,
+    "full full_like new_full scalar_tensor": lambda t, *arguments, **options: _filled(arguments[-1], t),
+    "zeros zeros_like new_zeros empty_like": partial(_filled, 0),
+    "ones ones_like new_ones": partial(_filled, 1),
 }

@@ -8,27 +8,39 @@ from typing import Any
 import numpy as np
 
 import torch
-from shapewise.dialects.elements import BOOL, F32
+from shapewise.dialects.elements import BOOL, F16, F32, Element
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Tensor, layers
 from shapewise.graph.pointwise import elementwise
-from shapewise.torch.compiler.nodes import fake
-from shapewise.torch.compiler.translation import Rule, Translation, element_for
+from shapewise.torch.compiler.nodes import fake, name_of
+from shapewise.torch.compiler.translation import Rule, Translation, element_for, rounded
 
-aten = torch.ops.aten
+_KEEP_A_LONE_OPERAND = ("mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar")
 
 
 def _arithmetic(function: Callable[..., Any]) -> Rule:
     def rule(t: Translation, *operands: Any, **options: Any) -> Tensor:
-        element = F32 if t.element.is_float else t.element
-        # The others stay numbers, for the builder to simplify by.
-        first, *others = (
-            t.tensor(x, element) if at == 0 or not isinstance(x, int | float | None) else x
-            for at, x in enumerate(operands)
-        )
-        return function(first, *others, **options)
+        first, *others = (_operand(t, x, at) for at, x in enumerate(operands))
+        return function(t.tensor(first, _computing_element(t)), *others, **options)
 
     return rule
+
+
+def _computing_element(t: Translation) -> Element:
+    return F32 if t.element.is_float else t.element
+
+
+def _operand(t: Translation, x: Any, position: int) -> Any:
+    """Rounded to the result's type, as PyTorch does first to all but a lone factor or divisor."""
+    if x is None:
+        return None
+    is_lone = not isinstance(x, Tensor) or x.size == 1
+    if position and is_lone and name_of(t.node.target) in _KEEP_A_LONE_OPERAND:
+        return t.tensor(x, _computing_element(t))
+    # A number stays one, for the builder to simplify by. But in f16, PyTorch takes no power for a root.
+    if isinstance(x, int | float) and not (t.element is F16 and abs(x) == 0.5):
+        return rounded(x, t.element)
+    return t.tensor(x, t.element).astype(_computing_element(t))
 
 
 def _comparison(function: Callable[..., Any]) -> Rule:
@@ -51,56 +63,45 @@ def _by_a_positive_integer(function: Callable[..., Any], a: Tensor, b: Any) -> T
     return function(a, b)
 
 
-def _where(t: Translation, condition: Tensor, a: Any, b: Any) -> Any:
-    return np.where(condition, t.tensor(a, t.element), t.tensor(b, t.element))
-
-
-def _convert(t: Translation, x: Tensor, *dtype: Any, **options: Any) -> Tensor:
-    return x
-
-
-_ARITHMETIC: dict[tuple[Any, ...], Callable[..., Any]] = {
-    (aten.add.Tensor, aten.add.Scalar): lambda a, b, alpha=1: a + _scaled(b, alpha),
-    (aten.sub.Tensor, aten.sub.Scalar): lambda a, b, alpha=1: a - _scaled(b, alpha),
-    (aten.rsub.Tensor, aten.rsub.Scalar): lambda a, b, alpha=1: b - _scaled(a, alpha),
-    (aten.mul.Tensor, aten.mul.Scalar): operator.mul,
-    (aten.div.Tensor, aten.div.Scalar): operator.truediv,
-    (aten.floor_divide.default,): partial(_by_a_positive_integer, operator.floordiv),
-    (aten.remainder.Scalar,): partial(_by_a_positive_integer, operator.mod),
-    (aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar): operator.pow,
-    (aten.maximum.default, aten.clamp_min.default): np.maximum,
-    (aten.minimum.default, aten.clamp_max.default): np.minimum,
-    (aten.clamp.default, aten.clamp.Tensor): lambda x, min=None, max=None: np.clip(x, min, max),
-    (aten.bitwise_and.Tensor, aten.bitwise_and.Scalar): operator.and_,
-    (aten.bitwise_or.Tensor, aten.bitwise_or.Scalar): operator.or_,
-    (aten.bitwise_xor.Tensor, aten.bitwise_xor.Scalar): operator.xor,
-    (aten.bitwise_not.default,): operator.invert,
-    (aten.rsqrt.default,): lambda x: 1 / np.sqrt(x),
-    (aten.erf.default,): partial(elementwise, "erf"),
-    (aten.relu.default,): lambda x: np.maximum(x, 0),
-    (aten.sigmoid.default,): lambda x: 1 / (1 + np.exp(-x)),
-    (aten.silu.default,): layers.silu,
-    (aten.gelu.default,): lambda x, approximate="none": layers.gelu(x, approximate == "tanh"),
-    (aten.neg.default,): operator.neg,
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add.Tensor add.Scalar": lambda a, b, alpha=1: a + _scaled(b, alpha),
+    "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _scaled(b, alpha),
+    "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _scaled(a, alpha),
+    "mul.Tensor mul.Scalar": operator.mul,
+    "div.Tensor div.Scalar": operator.truediv,
+    "floor_divide": partial(_by_a_positive_integer, operator.floordiv),
+    "remainder.Scalar": partial(_by_a_positive_integer, operator.mod),
+    "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": operator.pow,
+    "maximum clamp_min": np.maximum,
+    "minimum clamp_max": np.minimum,
+    "clamp clamp.Tensor": lambda x, min=None, max=None: np.clip(x, min, max),
+    "bitwise_and.Tensor bitwise_and.Scalar": operator.and_,
+    "bitwise_or.Tensor bitwise_or.Scalar": operator.or_,
+    "bitwise_xor.Tensor bitwise_xor.Scalar": operator.xor,
+    "bitwise_not": operator.invert,
+    "neg": operator.neg,
+    "sign": lambda x: np.where(np.isnan(x), 0, np.sign(x)),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": partial(elementwise, "erf"),
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": layers.silu,
+    "gelu": lambda x, approximate="none": layers.gelu(x, approximate == "tanh"),
+    **{name: getattr(np, name) for name in ("abs", "floor", "ceil", "round", "reciprocal", "sqrt")},
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
 }
-_AS_IN_NUMPY = ("abs", "exp", "log", "tanh", "sqrt", "sin", "cos", "floor", "ceil", "round", "reciprocal")
-_ARITHMETIC |= {(getattr(aten, name).default,): getattr(np, name) for name in _AS_IN_NUMPY}
 
-RULES: dict[Any, Rule] = {
-    **{op: _arithmetic(function) for ops, function in _ARITHMETIC.items() for op in ops},
+RULES: dict[str, Rule] = {
+    **{names: _arithmetic(function) for names, function in _ARITHMETIC.items()},
     **{
-        getattr(getattr(aten, name), overload): _comparison(getattr(operator, name))
+        f"{name}.Tensor {name}.Scalar": _comparison(getattr(operator, name))
         for name in ("eq", "ne", "lt", "le", "gt", "ge")
-        for overload in ("Tensor", "Scalar")
     },
-    aten.logical_and.default: lambda t, a, b: np.logical_and(a, b),
-    aten.logical_or.default: lambda t, a, b: np.logical_or(a, b),
-    aten.logical_not.default: lambda t, x: ~x.astype(BOOL),
-    aten.isnan.default: lambda t, x: np.isnan(x),
-    aten.where.self: _where,
-    aten._to_copy.default: _convert,
-    aten.clone.default: _convert,
-    aten.lift_fresh_copy.default: _convert,
-    torch.ops.prims.convert_element_type.default: _convert,
-    aten.copy.default: lambda t, x, source, non_blocking=False: np.broadcast_to(source, t.shape),
+    "logical_and": lambda t, a, b: np.logical_and(a, b),
+    "logical_or": lambda t, a, b: np.logical_or(a, b),
+    "logical_not": lambda t, x: ~x.astype(BOOL),
+    "isnan": lambda t, x: np.isnan(x),
+    "where.self": lambda t, chosen, a, b: np.where(chosen, t.tensor(a, t.element), t.tensor(b, t.element)),
+    "clone _to_copy lift_fresh_copy prims.convert_element_type": lambda t, x, *dtype, **options: x,
+    "copy": lambda t, x, source, non_blocking=False: np.broadcast_to(source, t.shape),
 }
