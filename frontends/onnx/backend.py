@@ -11,13 +11,14 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 from shapewise.dialects.elements import Array
-from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.errors import ShapewiseError, printable, unknown_name
+from shapewise.graph.repeats import outline_repeats
 from shapewise.onnx.files import load_model
-from shapewise.onnx.graph import Graph, Node, printable
-from shapewise.onnx.program import ModelProgram, translated
+from shapewise.onnx.graph import Node, OnnxGraph
 from shapewise.onnx.rules import RULES
-from shapewise.onnx.weights import pack_weights
-from shapewise.runtime.calls.program import Traced
+from shapewise.onnx.translation import ModelTranslation
+from shapewise.onnx.weights import fold_constants, pack_weights
+from shapewise.runtime.calls.program import Traced, dispatcher_of
 from shapewise.runtime.calls.variants import remember
 
 if TYPE_CHECKING:
@@ -30,75 +31,104 @@ _KEPT_PROGRAMS = 16
 _NAMED_PLACES = 3
 
 
+def _translated(graph: OnnxGraph, inputs: Mapping[str, Array]) -> tuple[Traced, ModelTranslation]:
+    t = ModelTranslation(graph, inputs)
+    for name, array in inputs.items():
+        if (declared := graph.declared.get(name)) is None:
+            raise ShapewiseError(f"input {name!r} is not a tensor")
+        if array.dtype != declared.dtype:
+            raise ShapewiseError(f"input {name!r} holds {array.dtype}, but the model takes {declared.dtype}")
+        shape = ("",) * (array.ndim - 1) + array.shape[-1:] if declared.shape is None else declared.shape
+        if len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape)):
+            raise ShapewiseError(
+                f"input {name!r} has shape {list(array.shape)}, but the model takes {list(shape)}"
+            )
+        t.declare(name, array.dtype, shape, array.shape)
+    for node in graph.nodes:
+        t.apply(RULES[node.op], node)
+    traced = t.builder.finish([t.tensor(t.rounded(name)) for name in graph.outputs])
+    outline_repeats(traced.module)
+    return traced, t
+
+
+class _Program:
+    """The whole model, for every call of which its translation's assumptions hold."""
+
+    def __init__(self, graph: OnnxGraph, inputs: Mapping[str, Array], options: Mapping[str, Any]) -> None:
+        traced, t = _translated(graph, inputs)
+        self.dispatcher = dispatcher_of(traced, **options)
+        self.names, self._guards, self._compiled_in = list(t.arguments.values()), traced.guards, t.compiled_in
+        # The dispatcher checks the sizes that the model declares, but a rank or a last size may be left open.
+        self._undeclared = [name for name in inputs if graph.declared[name].shape is None]
+        self._kinds = self._kinds_of(inputs)
+
+    def _kinds_of(self, inputs: Mapping[str, Array]) -> object:
+        kinds = {name: (array.dtype, array.ndim) for name, array in inputs.items()}
+        return kinds, [inputs[name].shape[-1:] for name in self._undeclared if name in inputs]
+
+    def takes_shapes(self, inputs: Mapping[str, Array]) -> bool:
+        return self._kinds_of(inputs) == self._kinds and self._guards.hold(
+            [inputs[n].shape for n in self.names]
+        )
+
+    def takes_contents(self, inputs: Mapping[str, Array]) -> bool:
+        return all(np.array_equal(inputs[name], array) for name, array in self._compiled_in.items())
+
+
 class PreparedModel(base.BackendRep):
-    def __init__(self, graph: Graph, options: Mapping[str, Any]) -> None:
+    def __init__(self, graph: OnnxGraph, options: Mapping[str, Any]) -> None:
         self._graph, self._options = graph, options
+        self._required = [name for name in graph.inputs if name not in graph.constants]
         self._outputs = base.namedtupledict("Outputs", graph.outputs)
-        self._programs: list[ModelProgram] = []
-        self._by_shapes: dict[object, ModelProgram] = {}
+        self._programs: list[_Program] = []
+        self._by_shapes: dict[object, _Program] = {}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take inputs as a list, a dict by name or one array. The outputs go by position or by name."""
         _check_options(kwargs, ())
-        given = self._name_inputs(inputs)
-        return self._outputs(*self._program(given)(given))
+        program, arrays = self._call(inputs)
+        return self._outputs(*program.dispatcher(arrays))
 
     def profile(self, inputs: Any) -> list["KernelTime"]:
         """As `Program.profile`. A kernel's location is a node of the model."""
-        program = self._program(given := self._name_inputs(inputs))
-        return program.program.profile(*program.arguments(given))
+        program, arrays = self._call(inputs)
+        return program.dispatcher.profile(arrays)
 
     def traced(self, inputs: Any) -> tuple[Traced, dict[str, Array]]:
         """The model as IR with its bound weights, and the arrays of this call by their arguments' names.
 
-        Every output is a result, and packed weights are `PanelArray`s, as `program_of` takes them.
-        The IR is right for the shapes of these inputs; other shapes may need other IR.
+        Packed weights are `PanelArray`s, as `program_of` takes them. Other shapes may need other IR.
         """
-        given = self._name_inputs(inputs)
-        for name, array in given.items():
-            self._check(name, array)
-        t = translated(self._graph, given)
-        arrays = {label: given[name] for label, name in zip(t.builder.arguments, t.arguments)}
-        return t.builder.finish([t.tensor(t.values[name]) for name in self._graph.outputs]), arrays
+        traced, t = _translated(self._graph, given := self._named(inputs))
+        return traced, {label: given[name] for label, name in t.arguments.items()}
 
-    def _program(self, inputs: Mapping[str, Array]) -> ModelProgram:
-        key = tuple((name, array.shape, array.dtype) for name, array in inputs.items())
-        if (program := self._by_shapes.get(key)) and program.has_contents(inputs):
-            return program
-        for name, array in inputs.items():
-            self._check(name, array)
-        program = next((p for p in self._programs if p.sizes.serve(inputs) and p.has_contents(inputs)), None)
-        if program is None:
-            program = ModelProgram(self._graph, inputs, self._options)
-            self._programs, self._by_shapes = [program, *self._programs][:_KEPT_PROGRAMS], {}
-        return remember(self._by_shapes, key, program)
+    def _call(self, inputs: Any) -> tuple[_Program, tuple[Array, ...]]:
+        given = self._named(inputs)
+        key = tuple([(name, array.shape, array.dtype) for name, array in given.items()])
+        program = self._by_shapes.get(key)
+        if not (program and program.takes_contents(given)):
+            program = next(
+                (p for p in self._programs if p.takes_shapes(given) and p.takes_contents(given)), None
+            )
+            if program is None:
+                program = _Program(self._graph, given, self._options)
+                self._programs, self._by_shapes = [program, *self._programs][:_KEPT_PROGRAMS], {}
+            remember(self._by_shapes, key, program)
+        return program, tuple([given[name] for name in program.names])
 
-    def _name_inputs(self, inputs: Any) -> dict[str, Array]:
-        required = [name for name in self._graph.inputs if name not in self._graph.constants]
+    def _named(self, inputs: Any) -> dict[str, Array]:
+        required = self._required
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(arrays) != len(required):
                 raise ShapewiseError(f"the model takes the inputs {required}, but {len(arrays)} were given")
             inputs = dict(zip(required, arrays))
-        for name in inputs:
-            if name not in self._graph.inputs:
-                raise ShapewiseError(unknown_name("input", name, map(printable, self._graph.inputs)))
+        for name in inputs.keys() - self._graph.inputs:
+            raise ShapewiseError(unknown_name("input", name, self._graph.inputs))
         for name in required:
             if name not in inputs:
                 raise ShapewiseError(f"input {name!r} is missing")
         return {name: np.asarray(array) for name, array in inputs.items()}
-
-    def _check(self, name: str, array: Array) -> None:
-        if (declared := self._graph.declared.get(name)) is None:
-            raise ShapewiseError(f"input {name!r} is not a tensor")
-        if array.dtype != declared.dtype:
-            raise ShapewiseError(f"input {name!r} holds {array.dtype}, but the model takes {declared.dtype}")
-        if (shape := declared.shape) is not None and (
-            len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape))
-        ):
-            raise ShapewiseError(
-                f"input {name!r} has shape {list(array.shape)}, but the model takes {list(shape)}"
-            )
 
 
 class Backend(base.Backend):
@@ -127,11 +157,9 @@ class Backend(base.Backend):
         if not cls.supports_device(device):
             raise ShapewiseError(f"device {device!r} is not supported, only 'CPU'")
         _check_options(kwargs, _OPTIONS + _TEST_RUNNER_OPTIONS)
-        graph = Graph(model)
+        graph = OnnxGraph(model)
         _check_ops(graph.nodes)
-        for name in graph.outputs:
-            if name not in graph.producers and name not in graph.constants and name not in graph.inputs:
-                raise ShapewiseError(f"nothing defines the output {name!r}")
+        fold_constants(graph)
         pack_weights(graph)
         return PreparedModel(graph, {name: kwargs[name] for name in _OPTIONS if name in kwargs})
 
@@ -171,9 +199,9 @@ def _check_ops(nodes: Sequence[Node]) -> None:
 
     def places(found: list[Node]) -> str:
         named = ", ".join(f"node {node.number} {node.name!r}" for node in found[:_NAMED_PLACES])
-        return named + f" and {len(found) - _NAMED_PLACES} more" * (len(found) > _NAMED_PLACES)
+        return f"{named} and {len(found) - _NAMED_PLACES} more" if found[_NAMED_PLACES:] else named
 
     if missing:
         ops = sorted(missing)
         where = "; ".join(f"{op} at {places(missing[op])}" for op in ops)
-        raise ShapewiseError(f"unsupported ONNX op{'s' * (len(ops) > 1)}: {', '.join(ops)} ({where})")
+        raise ShapewiseError(f"unsupported ONNX op{'s' if ops[1:] else ''}: {', '.join(ops)} ({where})")

@@ -8,12 +8,7 @@ from google.protobuf.message import DecodeError
 import onnx
 import onnx.inliner
 from onnx import external_data_helper
-from shapewise.dialects.errors import ShapewiseError
-
-
-def printable(text: str) -> str:
-    """Text from a model, on one line and with no control characters."""
-    return text if text.isprintable() else repr(text)[1:-1]
+from shapewise.dialects.errors import ShapewiseError, printable
 
 
 def load_model(path: Path) -> onnx.ModelProto:
@@ -37,20 +32,29 @@ def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 
 def _load_data(tensor: onnx.TensorProto, model: Path) -> None:
-    """`onnx` follows no link, lest a model read any file. We follow those that stay beside the model.
-
-    In the Hugging Face cache, the model and its data are both links into one folder.
-    """
+    """`onnx` follows no link, lest a model read any file. We follow those that stay with the model."""
     for entry in tensor.external_data:
         if entry.key == "location":
             file = Path(os.path.realpath(model.parent / entry.value))
-            if not any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+            climbs = os.path.isabs(entry.value) or os.path.normpath(entry.value).startswith(".." + os.sep)
+            if climbs or not any(map(file.is_relative_to, _own_folders(model))):
                 raise ValueError(f"its data file {entry.value!r} lies outside the model's folder")
             if not file.is_file():
                 raise ValueError(f"its data file {entry.value!r} is missing")
             entry.value = file.name
             return external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
     raise ValueError(f"the tensor {tensor.name!r} does not name its data file")
+
+
+def _own_folders(model: Path) -> list[Path]:
+    """The Hugging Face cache links files into REPOSITORY/blobs, and large ones on into CACHE/blobs/XX."""
+    linked = (model.parent / model.readlink() if model.is_symlink() else model).parent.resolve()
+    folders = [model.parent.resolve(), linked, model.resolve().parent]
+    if linked.name == "blobs":
+        folders.append((linked.parent.parent / "blobs").resolve())
+    elif linked.parent.name == "blobs":
+        folders.append(linked.parent)
+    return folders
 
 
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:

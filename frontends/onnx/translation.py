@@ -1,19 +1,21 @@
-"""One model on its way into one function: the value that each of its names stands for."""
+"""One model on its way into one function: the value that each of its names stands for.
+
+As ONNX Runtime does on CPUs, arithmetic on f16 and bf16 runs in f32, and its result stays in f32 for the next
+node. It is rounded to the type that the model gives it only where that shows, as at an output.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from shapewise import graph as builder
 from shapewise.dialects.elements import I64, Array, element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim, Shape
 from shapewise.dialects.symbols import Symbol
-from shapewise.graph import Tensor
-from shapewise.onnx.graph import Graph, Node
-from shapewise.onnx.sizes import OpenSizes
+from shapewise.graph import Graph, Tensor
+from shapewise.onnx.graph import Node, OnnxGraph
 
 Value: TypeAlias = Any
 """A tensor; an array, if it is known before the call; or None, for an input that is left out."""
@@ -21,7 +23,7 @@ Rule: TypeAlias = Callable[..., Value]
 
 FOLDED = 4096
 """The most elements that folding makes out of a few."""
-_SUB_BYTE = ("int4", "uint4", "int2", "uint2")
+_NAME_THEIR_TYPES = ("Cast", "CastLike", "DequantizeLinear", "LayerNormalization", "RMSNormalization")
 
 
 def has_symbols(x: Value) -> bool:
@@ -32,66 +34,93 @@ def is_integer(x: Value) -> bool:
     return x.dtype.kind in "iuO"
 
 
-class Translation:
-    def __init__(self, graph: Graph, inputs: Mapping[str, Array], sizes: OpenSizes) -> None:
-        self.graph, self.sizes, self._inputs = graph, sizes, inputs
-        self.builder = builder.Graph()
+def is_narrow(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in ("float16", "bfloat16")
+
+
+def widened(x: Value) -> Value:
+    return x.astype(np.float32) if is_narrow(x.dtype) else x
+
+
+class ModelTranslation:
+    def __init__(self, graph: OnnxGraph, given: Mapping[str, Array]) -> None:
+        """`given` has the inputs' contents at the call at hand."""
+        self.builder, self._given = Graph(), given
         self.values: dict[str, Value] = {"": None, **graph.constants}
-        self.arguments: list[str] = []
+        self.arguments: dict[str, str] = {}
+        """The model's name for each argument that is not bound."""
         self.compiled_in: dict[str, Array] = {}
         """The inputs whose contents, and not only their types, went into the function."""
-        for name, array in inputs.items():
-            if array.dtype.name in _SUB_BYTE:
-                self.values[name] = self.known(name)
-                continue
-            # A model's names may be any text, so they name no argument.
-            label = name if name.isascii() and name.isidentifier() else f"input.{len(self.arguments)}"
-            self.values[name] = self.builder.argument(label, sizes.shapes[name], element_for(array, name))
-            self.arguments.append(name)
+        self._unrounded: dict[str, np.dtype[Any]] = {}
+        self._named_sizes: dict[str, int] = {}
+
+    def declare(self, name: str, dtype: np.dtype[Any], declared: Sequence[int | str], now: Shape) -> None:
+        """Make a value an argument. Its shape is as `declared`, and `now` at the call at hand."""
+        if dtype.name in ("int4", "uint4", "int2", "uint2"):
+            self.values[name] = self.known(name)
+            return
+        shape: list[int | str | None] = list(declared)
+        for axis, (said, size) in enumerate(zip(declared, now)):
+            # Exporters also give one name to sizes that differ.
+            if isinstance(said, str) and (not said or self._named_sizes.setdefault(said, size) != size):
+                shape[axis] = None
+        # A model's names may be any text, so not each can name an argument.
+        label = name if name.isascii() and name.isidentifier() else f"input.{len(self.arguments)}"
+        label += "_" * (label in self.builder.arguments)
+        self.values[name] = self.builder.argument(label, shape, element_for(np.empty(0, dtype), name), now)
+        self.arguments[label] = name
 
     def apply(self, rule: Rule, node: Node) -> None:
         self.builder.location = (str(node), node.number, 1)
-        with node.blamed(), np.errstate(all="ignore"):
-            try:
-                results = rule(self, node, *(self.values[name] for name in node.inputs))
-            except (ValueError, IndexError, TypeError, ArithmeticError) as error:
-                # NumPy refuses what it folds, as the builder does what it traces.
-                raise ShapewiseError(f"its inputs do not fit it: {error}") from None
+        with node.blamed():
+            results = rule(self, node, *(self.values[name] for name in node.inputs))
         results = results if isinstance(results, tuple) else (results,)
         if any(node.outputs[len(results) :]):
             raise ShapewiseError(f"{node} has {len(node.outputs)} outputs, but gives {len(results)}")
-        self.values.update((name, _settled(x)) for name, x in zip(node.outputs, results) if name)
+        types = [self.dtype(name) for name in node.inputs if name and node.op not in _NAME_THEIR_TYPES]
+        like = next((dtype for dtype in types if is_narrow(dtype) or dtype == np.float32), None)
+        for name, result in zip(node.outputs, map(_settled, results)):
+            if name:
+                self.values[name] = result
+                if result.dtype == np.float32 and like is not None:
+                    self._unrounded[name] = like
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """The type that the model gives a value."""
+        value = self.values[name]
+        return np.dtype(np.int64) if has_symbols(value) else self._unrounded.get(name, value.dtype)
+
+    def rounded(self, name: str) -> Value:
+        value = self.values[name]
+        return value.astype(self._unrounded[name], copy=False) if name in self._unrounded else value
 
     def known(self, name: str) -> Array:
         """The contents of a value that the function's shapes or weights depend on."""
-        if name in self._inputs:
-            return self.compiled_in.setdefault(name, self._inputs[name].copy())
-        if isinstance(value := self.values[name], Tensor):
+        if name in self._given:
+            return self.compiled_in.setdefault(name, self._given[name].copy())
+        if not isinstance(value := self.values.get(name), np.ndarray):
             raise ShapewiseError(
                 f"{name!r} must follow from constants and shapes, or be an input of the model"
             )
         return value
 
-    def number(self, name: str) -> float | None:
-        """The value of a constant that has one element."""
-        value = self.values[name]
-        is_number = isinstance(value, np.ndarray) and value.size == 1 and not has_symbols(value)
-        return float(value.item()) if is_number else None
-
-    def size_list(self, node: Node, index: int, attribute: str) -> list[Dim] | None:
+    def size_list(self, node: Node, index: int, attribute: str) -> list[Dim]:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         if not node.input(index):
-            return node.attributes.get(attribute)
+            return node.attributes.get(attribute, [])
         if not is_integer(array := self.known(node.input(index))) or array.ndim > 1:
             raise ShapewiseError(f"{attribute} must be a list of integers")
         return [self.builder.size(size) for size in array.reshape(-1).tolist()]
 
-    def integers(self, node: Node, index: int, attribute: str) -> list[int] | None:
-        sizes = self.size_list(node, index, attribute)
-        return sizes and [self.sizes.number(size) for size in sizes]
+    def integers(self, node: Node, index: int, attribute: str) -> list[int]:
+        return list(map(self.number, self.size_list(node, index, attribute)))
+
+    def number(self, size: Dim) -> int:
+        """A size as a number. Each other value will get a program of its own."""
+        return self.builder.sizes.fixed(size)
 
     def tensor(self, x: Value) -> Value:
-        if isinstance(x, Tensor):
+        if x is None or isinstance(x, Tensor):
             return x
         if has_symbols(x):
             sizes = [self.builder.constant(self.builder.size(size)).astype(I64) for size in x.flat]
@@ -101,6 +130,9 @@ class Translation:
             # As a number in the IR, it is built once however often the model repeats it.
             return self.builder.constant(x.reshape(())).reshape(x.shape)
         return self.builder.constant(x, copy=False)
+
+    def wide(self, x: Value) -> Value:
+        return None if x is None else self.tensor(widened(x))
 
     def count(self, length: Dim, start: Dim = 0) -> Tensor:
         return self.builder.iota(start, length)

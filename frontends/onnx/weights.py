@@ -1,83 +1,83 @@
 """Packing a model's weights once, for all its programs, and dropping the arrays that they came from."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 import shapewise as sw
-from shapewise.dialects.elements import FLOATS, Array
-from shapewise.onnx.graph import NBITS, Graph, Node
-from shapewise.onnx.quantized import (
-    WEIGHT_ELEMENTS,
-    Known,
-    Packed,
-    dequantizing_nodes,
-    read_dequantize,
-    read_linear,
-    read_nbits,
-)
+from shapewise.onnx.graph import NBITS, Node, OnnxGraph
+from shapewise.onnx.quantized import ModelWeights, Quantized, read_nbits
+from shapewise.onnx.rules import RULES
+from shapewise.onnx.rules.products import EXACT_SUM
+from shapewise.onnx.translation import ModelTranslation, is_narrow
 
-EXACT_SUM = 2**24
-"""Up to here, f32 holds every integer."""
+_ON_THE_WAY = ("Constant", "Identity", "Transpose", "QuantizeLinear")
+"""Exporters put these between stored weights and their product. None takes more memory than it frees."""
 _SOURCES = {"MatMul": (1,), "Gemm": (1,), "MatMulInteger": (1, 3), NBITS: (1, 2, 3, 4)}
 """For each product, the inputs that make up its weights."""
 
 
-class _NotFixed(Exception):
-    """The weights are computed, or a call may override them."""
+def fixed(graph: OnnxGraph, *names: str) -> list[Any] | None:
+    """Their contents; or None if one is computed, or a call may override it. An input may be left out."""
+    if any(name and (name not in graph.constants or name in graph.inputs) for name in names):
+        return None
+    return [graph.constants.get(name) for name in names]
 
 
-def pack_weights(graph: Graph) -> None:
+def fold_constants(graph: OnnxGraph) -> None:
+    t, kept = ModelTranslation(graph, {}), []
+    for node in graph.nodes:
+        if node.op in _ON_THE_WAY and fixed(graph, *node.inputs) is not None:
+            t.apply(RULES[node.op], node)
+            graph.constants[node.outputs[0]] = t.values[node.outputs[0]]
+        else:
+            kept.append(node)
+    graph.keep_needed(kept)
+
+
+def pack_weights(graph: OnnxGraph) -> None:
     """Give each product with fixed weights a packed copy in place of those inputs."""
-
-    def fixed(name: str) -> Array:
-        if name not in graph.constants or name in graph.inputs:
-            raise _NotFixed
-        return graph.constants[name]
-
-    shared: dict[object, Packed | None] = {}
+    shared: dict[object, ModelWeights | None] = {}
 
     def packed(node: Node) -> Node:
-        if node.op not in _SOURCES:
+        if node.op not in _SOURCES or node.weights:
             return node
         key = (node.op, repr(node.attributes), *map(node.input, _SOURCES[node.op]))
         if key not in shared:
-            try:
-                with node.blamed():
-                    shared[key] = _read(graph, node, fixed)
-            except _NotFixed:
-                shared[key] = None
+            with node.blamed():
+                shared[key] = _read(graph, node)
         inputs = tuple("" if i in _SOURCES[node.op] else name for i, name in enumerate(node.inputs))
         return replace(node, inputs=inputs, weights=shared[key]) if shared[key] else node
 
     graph.keep_needed([packed(node) for node in graph.nodes])
 
 
-def _read(graph: Graph, node: Node, fixed: Known) -> Packed | None:
+def _read(graph: OnnxGraph, node: Node) -> ModelWeights | None:
+    transposed = bool(node.attributes.get("transB"))
+    if (sources := fixed(graph, *map(node.input, _SOURCES[node.op]))) is None:
+        return _dequantized(graph, node.input(1), transposed) if node.op in ("MatMul", "Gemm") else None
     if node.op == NBITS:
-        return read_nbits(node, fixed).packed()
-    name, transposed = node.inputs[1], bool(node.attributes.get("transB"))
+        return read_nbits(node, *sources)
+    values, *zero_points = sources
+    if values is None or values.ndim != 2:
+        return None
     if node.op == "MatMulInteger":
-        return _integers(fixed(name), fixed(node.input(3)) if node.input(3) else None)
-    if nodes := dequantizing_nodes(graph, name):
-        values = fixed(nodes[0].inputs[0])
-        fits = values.ndim == 2 and values.dtype.name in WEIGHT_ELEMENTS
-        return read_dequantize(nodes, fixed, transposed).packed() if fits else None
-    if (transpose := graph.producer(name, "Transpose")) and transpose.attributes.get("perm", [1, 0]) == [
-        1,
-        0,
-    ]:
+        # Every sum with a row of bytes must be exact in f32.
+        sizes = np.abs(values.astype(np.int32) - (0 if zero_points[0] is None else zero_points[0])).sum(
+            axis=0
+        )
+        is_exact = 255 * sizes.max(initial=0) <= EXACT_SUM
+        return Quantized(values, np.ones((), np.float32), *zero_points).packed() if is_exact else None
+    is_float = values.dtype == np.float32 or is_narrow(values.dtype)
+    return ModelWeights(sw.pack_weights(values if transposed else values.T)) if is_float else None
+
+
+def _dequantized(graph: OnnxGraph, name: str, transposed: bool) -> ModelWeights | None:
+    """Weights that DequantizeLinear gives, perhaps through a Transpose, are packed as they are stored."""
+    transpose = graph.producer(name, "Transpose")
+    if transpose and transpose.attributes.get("perm", [1, 0]) == [1, 0]:
         name, transposed = transpose.inputs[0], not transposed
-    values = fixed(name)
-    if values.ndim != 2 or all(values.dtype != element.dtype for element in FLOATS):
-        return None
-    return Packed(sw.pack_weights(values if transposed else values.T))
-
-
-def _integers(values: Array, zero_points: Array | None) -> Packed | None:
-    """None unless every sum with a row of bytes is exact in f32."""
-    if values.ndim != 2:
-        return None
-    weights = read_linear(values, np.ones((), np.float32), zero_points)
-    sizes = np.abs(weights.values.astype(np.int32) - weights.zero_points).sum(axis=1)
-    return weights.packed() if 255 * sizes.max(initial=0) <= EXACT_SUM else None
+    if (node := graph.producer(name, "DequantizeLinear")) and (sources := fixed(graph, *node.inputs)):
+        return Quantized.of(node, *sources).packed(transposed)
+    return None

@@ -6,6 +6,7 @@ import argparse
 import io
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.storage.files import write_atomically
 
 if TYPE_CHECKING:
-    from shapewise.onnx.extract import Extraction, Piece
+    from shapewise.onnx.extract import Piece
 
 _NAME_LENGTH = 60
 
@@ -62,21 +63,21 @@ def _import_onnx(args: argparse.Namespace) -> int:
     try:
         from shapewise.onnx.extract import extract
         from shapewise.onnx.files import load_model
-        from shapewise.onnx.graph import Graph
+        from shapewise.onnx.graph import OnnxGraph
     except ModuleNotFoundError as error:
         raise ShapewiseError(str(error)) from None
 
     try:
-        extraction = extract(Graph(load_model(Path(args.model))), dict(args.dim))
+        found, left_out = extract(OnnxGraph(load_model(Path(args.model))), dict(args.dim))
     except ShapewiseError as error:
         raise ShapewiseError(error.message, str(args.model)) from None
     alike: dict[object, list[Piece]] = {}
-    for piece in extraction.pieces:
-        alike.setdefault(piece.node if args.all else str(piece.module), []).append(piece)
+    for piece in found:
+        alike.setdefault(piece.function if args.all else str(piece.function), []).append(piece)
     for number, pieces in enumerate(alike.values(), start=1):
         stem = f"{number:0{max(len(str(len(alike))), 2)}}_{pieces[0].kind}_{_file_safe(pieces[0].node.name)}"
         _write(pieces, args.output / f"{stem.rstrip('_')}.mlir")
-    _list_left_out(extraction)
+    _list_left_out(left_out)
     if not alike:
         raise ShapewiseError("found no attention or matmul to write", str(args.model))
     return 0
@@ -115,14 +116,13 @@ def _write(pieces: list[Piece], path: Path) -> None:
             weights, safetensors.numpy.save({name: a.copy("C") for name, a in first.weights.items()})
         )
         text.write(f"// With its weights: shapewise run {path.name} --inputs {weights.name}\n")
-    (function,) = first.module.ops
-    Printer(text).print_op(function)
+    Printer(text).print_op(first.function)
     write_atomically(path, text.getvalue() + "\n")
     print(f"{path}  ({len(pieces)} in the model)")
 
 
-def _list_left_out(extraction: Extraction) -> None:
-    counts = extraction.left_out.most_common()
+def _list_left_out(left_out: Counter[tuple[str, str]]) -> None:
+    counts = left_out.most_common()
     for (op, reason), count in counts:
         if reason:
             print(f"left out {count} {op}: {reason}")

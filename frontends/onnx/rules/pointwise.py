@@ -5,32 +5,32 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.graph import Size, Tensor
 from shapewise.graph.layers import gelu
 from shapewise.graph.pointwise import elementwise
 from shapewise.onnx.graph import Node, dtype_of
-from shapewise.onnx.rules.spellings import plainer_where
-from shapewise.onnx.sizes import OpenSizes
-from shapewise.onnx.translation import Rule, Tensor, Translation, Value, has_symbols, is_integer
+from shapewise.onnx.translation import ModelTranslation, Rule, Value, has_symbols, is_integer, widened
 
 
 def _pointwise(function: Callable[..., Value], on_sizes: Callable[..., Any] | None = None) -> Rule:
-    """`on_sizes` does the same to symbolic sizes, one at a time."""
+    """`on_sizes` does the same to Python's integers, and so to dynamic sizes."""
 
-    def rule(t: Translation, node: Node, *operands: Value) -> Value:
+    def rule(t: ModelTranslation, node: Node, *given: Value) -> Value:
         if "axis" in node.attributes:
             raise ShapewiseError("broadcasting along an axis, from before opset 7, is not supported")
+        operands = list(map(widened, given))
         if not any(isinstance(x, Tensor) for x in operands):
             if not any(map(has_symbols, operands)):
                 return function(*operands)
             if on_sizes:
-                return np.frompyfunc(lambda *sizes: on_sizes(t.sizes, *sizes), len(operands), 1)(*operands)
-        t.sizes.meet(x.shape for x in operands)
-        rank = max((x.ndim for x in operands if x.size != 1), default=0)
+                return np.frompyfunc(lambda *sizes: _folded(t, on_sizes, sizes), len(operands), 1)(*operands)
+        rank = max((x.ndim for x in operands if not _is_number(x)), default=0)
         # A lone number needs no axes that another operand has.
-        tensors = [t.tensor(x.reshape(()) if x.size == 1 and x.ndim <= rank else x) for x in operands]
+        tensors = [t.tensor(x.reshape(()) if _is_number(x) and x.ndim <= rank else x) for x in operands]
         if len(types := {str(x.dtype) for x in tensors[node.op == "Where" :]}) > 1:
             raise ShapewiseError(f"types differ: {' and '.join(sorted(types))}")
         return function(*tensors)
@@ -38,121 +38,133 @@ def _pointwise(function: Callable[..., Value], on_sizes: Callable[..., Any] | No
     return rule
 
 
-def _arithmetic(function: Callable[..., Any]) -> Rule:
-    return _pointwise(function, lambda sizes, *operands: function(*operands))
+def _is_number(x: Value) -> bool:
+    return isinstance(x, np.ndarray) and x.size == 1
 
 
-def _comparison(test: Callable[[Any, Any], Any]) -> Rule:
-    return _pointwise(test, lambda sizes, a, b: sizes.holds(test, a, b))
+def _folded(t: ModelTranslation, function: Callable[..., Any], symbols: tuple[Any, ...]) -> Any:
+    result = function(*map(t.builder.size, symbols))
+    return result.symbol if isinstance(result, Size) else result
 
 
-def _extreme(function: Callable[[Any, Any], Any], beats: Callable[[Any, Any], Any]) -> Rule:
-    return _pointwise(
-        lambda *operands: reduce(function, operands),
-        lambda sizes, *operands: reduce(lambda a, b: b if sizes.holds(beats, b, a) else a, operands),
-    )
+def _also_on_sizes(function: Callable[..., Any]) -> Rule:
+    return _pointwise(function, function)
 
 
-def _divide(a: Value, b: Value) -> Value:
-    if not is_integer(a):
-        return a / b
-    # Integers round toward zero.
+def truncated_quotient(a: Any, b: Any) -> Any:
+    """Of integers or of sizes, rounded toward zero."""
+    if isinstance(a, int | Size) and isinstance(b, int | Size):
+        return a // b if (a < 0) == (b < 0) else -(-a // b)
     return a // b + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
 
 
-def _divide_sizes(sizes: OpenSizes, a: Any, b: Any) -> Any:
-    if sizes.less(a, 0) or sizes.less(b, 1):
-        sizes.fix_all()
-    return sizes.quotient(a, b)
-
-
-def _mod(t: Translation, node: Node, a: Value, b: Value) -> Value:
-    if has_symbols(a) or has_symbols(b):
-        t.sizes.fix_all()
+def _mod(t: ModelTranslation, node: Node, a: Value, b: Value) -> Value:
     if not is_integer(a):
         raise ShapewiseError("floats are not supported, only integers")
-    return _pointwise(lambda a, b: a - _divide(a, b) * b if node.attributes.get("fmod") else a % b)(
-        t, node, a, b
+    remainder = (
+        (lambda a, b: a - truncated_quotient(a, b) * b) if node.attributes.get("fmod") else operator.mod
     )
+    return _also_on_sizes(remainder)(t, node, a, b)
 
 
-def _pow(t: Translation, node: Node, x: Value, exponent: Value) -> Value:
-    if t.number(node.inputs[1]) in (1, 2, 3) and exponent.ndim <= x.ndim:
-        return reduce(operator.mul, [x] * int(exponent.item()))
+def _pow(t: ModelTranslation, node: Node, x: Value, exponent: Value) -> Value:
+    if _is_number(exponent) and exponent.item() in (1, 2, 3) and exponent.ndim <= x.ndim:
+        return reduce(operator.mul, [widened(x)] * int(exponent.item()))
+    # Constants fold, so that a scale such as `size ** -0.5` stays a number.
+    if all(isinstance(v, np.ndarray) and not has_symbols(v) for v in (x, exponent)):
+        return np.power(x.astype(np.float64), exponent.astype(np.float64)).astype(widened(x).dtype)
+    x, exponent = t.wide(x), t.wide(exponent)
     if is_integer(x):
-        raise ShapewiseError("an integer can only be raised to a constant 1, 2 or 3")
-    return _pointwise(operator.pow)(t, node, x, _cast(t, exponent, x.dtype))
+        whole = exponent.astype(np.int64) if exponent.element.is_float else exponent
+        power = _integer_power(x, whole)
+        if not is_integer(exponent):
+            power = np.where(
+                exponent == np.floor(exponent), power, (x.astype(np.float32) ** exponent).astype(x.dtype)
+            )
+        return power
+    if not is_integer(exponent):
+        return x**exponent
+    # A large integer loses its parity as a float.
+    size = np.abs(x) ** exponent.astype(np.float32)
+    return np.where((exponent % 2 == 1) & ((x < 0) | (1 / x < 0)), -size, size)
 
 
-def _cast(t: Translation, x: Value, dtype: np.dtype[Any]) -> Value:
+def _integer_power(x: Tensor, exponent: Tensor) -> Value:
+    """By squaring. Only 0, 1 and -1 have powers past the 63rd, and for them the last bits tell all."""
+    power, square = x * 0 + 1, x
+    for bit in range(6):
+        power, square = np.where(exponent // 2**bit % 2 == 1, power * square, power), square * square
+    is_zero = ((x == 0) & (exponent > 0)) | ((x // 2 > 0) | (x < -1)) & (exponent < 0)
+    return np.where(is_zero, 0, power)
+
+
+def _cast(t: ModelTranslation, x: Value, dtype: np.dtype[Any]) -> Value:
     if has_symbols(x) and dtype == np.int64:
         return x
-    x = t.tensor(x) if has_symbols(x) else x
+    # A matrix of bytes stays one, so that `sw-raise` can see it dequantized.
+    if has_symbols(x) or (x.ndim > 1 and x.dtype in (np.int8, np.uint8) and dtype.kind not in "iub"):
+        x = t.tensor(x)
     if (
         dtype.kind in "OSU"
         or dtype.name.startswith("float8")
         or (isinstance(x, Tensor) and dtype == np.float64)
     ):
         raise ShapewiseError(f"a cast to {dtype} is not supported")
-    return x if x.dtype == dtype else x.astype(dtype)
+    return x.astype(dtype, copy=False)
 
 
-def _clip(t: Translation, node: Node, x: Value, low: Value = None, high: Value = None) -> Value:
-    for op, bound in (("Max", node.attributes.get("min", low)), ("Min", node.attributes.get("max", high))):
-        if bound is not None:
-            x = RULES[op](t, node, x, np.array(bound, x.dtype) if isinstance(bound, float) else bound)
+def _clip(t: ModelTranslation, node: Node, x: Value, low: Value = None, high: Value = None) -> Value:
+    """A bound that is left out is the end of the type's finite range."""
+    dtype, get = t.dtype(node.inputs[0]), node.attributes.get
+    limits = np.iinfo(dtype) if is_integer(x) else ml_dtypes.finfo(dtype)
+    for op, bound, name in (("Max", low, "min"), ("Min", high, "max")):
+        x = RULES[op](
+            t, node, x, np.array(get(name, getattr(limits, name)), dtype) if bound is None else bound
+        )
     return x
 
 
-def _where(t: Translation, node: Node, *operands: Value) -> Value:
-    if (plainer := plainer_where(t, node)) is not None:
-        return plainer
-    return _pointwise(np.where, lambda sizes, chosen, a, b: a if chosen else b)(t, node, *operands)
-
-
-def _gelu(t: Translation, node: Node, x: Value) -> Value:
-    return gelu(t.tensor(x), approximate=node.attributes.get("approximate") == b"tanh")
+def _constant(t: ModelTranslation, node: Node) -> Value:
+    for kind, value in node.attributes.items():
+        if kind.startswith(("value_float", "value_int")):
+            return np.array(value, np.float32 if "float" in kind else np.int64)
+        if kind == "value" and value.dtype != object:
+            return value
+    raise ShapewiseError("strings and sparse tensors are not supported")
 
 
 RULES: dict[str, Rule] = {
-    "Add": _arithmetic(operator.add),
-    "Sub": _arithmetic(operator.sub),
-    "Mul": _arithmetic(operator.mul),
-    "Neg": _arithmetic(operator.neg),
-    "Sum": _arithmetic(lambda *terms: reduce(operator.add, terms)),
-    "Div": _pointwise(_divide, _divide_sizes),
+    "Add": _also_on_sizes(operator.add),
+    "Sub": _also_on_sizes(operator.sub),
+    "Mul": _also_on_sizes(operator.mul),
+    "Neg": _also_on_sizes(operator.neg),
+    "Abs": _also_on_sizes(abs),
+    "Sum": _also_on_sizes(lambda *terms: reduce(operator.add, terms)),
+    "Div": _pointwise(lambda a, b: truncated_quotient(a, b) if is_integer(a) else a / b, truncated_quotient),
     "Mod": _mod,
     "Pow": _pow,
-    "Max": _extreme(np.maximum, operator.gt),
-    "Min": _extreme(np.minimum, operator.lt),
+    "Max": _pointwise(lambda *operands: reduce(np.maximum, operands), lambda *sizes: max(sizes)),
+    "Min": _pointwise(lambda *operands: reduce(np.minimum, operands), lambda *sizes: min(sizes)),
     "Clip": _clip,
-    "Equal": _comparison(operator.eq),
-    "Less": _comparison(operator.lt),
-    "LessOrEqual": _comparison(operator.le),
-    "Greater": _comparison(operator.gt),
-    "GreaterOrEqual": _comparison(operator.ge),
+    "Equal": _also_on_sizes(operator.eq),
+    "Less": _also_on_sizes(operator.lt),
+    "LessOrEqual": _also_on_sizes(operator.le),
+    "Greater": _also_on_sizes(operator.gt),
+    "GreaterOrEqual": _also_on_sizes(operator.ge),
     "And": _pointwise(operator.and_),
     "Or": _pointwise(operator.or_),
     "Xor": _pointwise(operator.xor),
     "Not": _pointwise(operator.invert),
-    "IsNaN": _pointwise(lambda x: x != x),
-    "Where": _where,
-    "Abs": _pointwise(np.abs),
-    "Exp": _pointwise(np.exp),
-    "Log": _pointwise(np.log),
-    "Tanh": _pointwise(np.tanh),
-    "Sqrt": _pointwise(np.sqrt),
-    "Sin": _pointwise(np.sin),
-    "Cos": _pointwise(np.cos),
-    "Round": _pointwise(np.rint),
-    "Floor": _pointwise(np.floor),
-    "Ceil": _pointwise(np.ceil),
-    "Reciprocal": _pointwise(lambda x: 1 / x),
+    "IsNaN": _pointwise(np.isnan),
+    "Where": _pointwise(np.where, lambda chosen, a, b: a if chosen else b),
+    **{op: _pointwise(getattr(np, op.lower())) for op in ("Exp", "Log", "Tanh", "Sqrt", "Sin", "Cos")},
+    **{op: _pointwise(getattr(np, op.lower())) for op in ("Floor", "Ceil", "Round", "Sign", "Reciprocal")},
     "Relu": _pointwise(lambda x: np.maximum(x, 0)),
     "Sigmoid": _pointwise(lambda x: 1 / (1 + np.exp(-x))),
-    "Erf": lambda t, node, x: elementwise("erf", t.tensor(x)),
-    "Gelu": _gelu,
+    "Erf": lambda t, node, x: elementwise("erf", t.wide(x)),
+    "Gelu": lambda t, node, x: gelu(t.wide(x), node.attributes.get("approximate") == b"tanh"),
     "Cast": lambda t, node, x: _cast(t, x, dtype_of(node.attributes["to"])),
-    "CastLike": lambda t, node, x, like: _cast(t, x, np.dtype(np.int64) if has_symbols(like) else like.dtype),
+    "CastLike": lambda t, node, x, like: _cast(t, x, t.dtype(node.inputs[1])),
     "Identity": lambda t, node, x: x,
+    "Constant": _constant,
 }

@@ -14,9 +14,12 @@ onnx = pytest.importorskip("onnx")
 
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 from onnx_models import floats, model, nbits, node, rng  # noqa: E402
+from own_passes import ADD_TO_MUL  # noqa: E402
 
 import shapewise as sw  # noqa: E402
-from shapewise.onnx import Backend, program  # noqa: E402
+from shapewise.onnx import Backend  # noqa: E402
+from shapewise.onnx import backend as backend_module  # noqa: E402
+from shapewise.runtime.calls.program import program_of  # noqa: E402
 
 
 @pytest.fixture(params=["reference", pytest.param("native", marks=pytest.mark.slow)])
@@ -27,9 +30,11 @@ def backend(request):
 @pytest.fixture
 def compiled(monkeypatch):
     """The text of each module that the backend compiles."""
-    modules, program_of = [], program.program_of
+    modules, make = [], backend_module.dispatcher_of
     monkeypatch.setattr(
-        program, "program_of", lambda t, **options: modules.append(str(t.module)) or program_of(t, **options)
+        backend_module,
+        "dispatcher_of",
+        lambda t, **options: modules.append(str(t.module)) or make(t, **options),
     )
     return modules
 
@@ -71,7 +76,7 @@ def test_a_model_gives_its_ir_its_weights_and_the_arrays_of_a_call():
     nodes = [node("MatMul", "in/0 w", "p"), node("Add", "p bias"), node("Shape", "w", "sizes")]
     constants, x = {"w": floats(4, 3), "bias": floats(3)}, floats(2, 4)
     traced, arrays = Backend.prepare(model(nodes, {"in/0": ["rows", 4]}, constants, "y sizes")).traced([x])
-    y, sizes = program.program_of(traced, "reference")(**arrays)
+    y, sizes = program_of(traced, "reference")(**arrays)
     np.testing.assert_allclose(y, x @ constants["w"] + constants["bias"], atol=1e-5)
     assert sizes.tolist() == [4, 3]
 
@@ -234,6 +239,51 @@ def test_other_ops_are_refused_together_with_their_places():
     )
 
 
+def test_the_missing_ops_of_a_file_that_onnx_runtime_optimized_are_named(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    nodes = [
+        *(node("ReduceMean", "x", "m", axes=[-1]), node("Sub", "x m", "c"), node("Pow", "c two", "p")),
+        *(node("ReduceMean", "p", "v", axes=[-1]), node("Add", "v eps", "e"), node("Sqrt", "e", "s")),
+        *(node("Div", "c s", "n"), node("Mul", "n gain", "g"), node("Add", "g gain", "normed")),
+        *(node("Gemm", "normed w gain", "product"), node("Relu", "product")),
+    ]
+    constants = {"two": np.float32(2), "eps": np.float32(1e-5), "gain": floats(4), "w": floats(4, 4)}
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path := tmp_path / "optimized.onnx")
+    runtime.InferenceSession(model(nodes, {"x": [2, 4]}, constants, opset=14).SerializeToString(), options)
+    assert [saved.op_type for saved in onnx.load(path).graph.node] == ["LayerNormalization", "FusedGemm"]
+    with pytest.raises(sw.ShapewiseError, match=r"unsupported ONNX op: com\.microsoft\.FusedGemm "):
+        Backend.prepare(path)
+
+
+def test_a_policys_passes_reach_the_program():
+    feed = {"x": floats(2, 3)}
+    (y,) = Backend.run_model(model([node("Add", "x x")], feed), feed, policy=ADD_TO_MUL)
+    np.testing.assert_array_equal(y, feed["x"] * feed["x"])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_equal_layers_become_one_function(tied, backend, compiled):
+    nodes, constants = [node("Identity", "x", "h0")], {"half": np.float32(0.5)}
+    for n in range(12):
+        constants |= {f"w{n}": floats(8, 8) / 4, f"bias{n}": floats(8)}
+        nodes += [
+            node("MatMul", f"h{n} w{0 if tied else n}", f"p{n}"),
+            node("Add", f"p{n} bias{n}", f"q{n}"),
+            node("Concat", f"past q{n}", f"k{n}", axis=1),
+            node("Attention", f"q{n} k{n} k{n}", f"a{n}", q_num_heads=2, kv_num_heads=2),
+            # One layer differs only in a number, and another only in what it reads.
+            node("Mul", f"a{n} {'third' if n == 5 else 'half'}", f"m{n}"),
+            node("Add", f"m{n} {f'q{n}' if n == 7 else f'h{n}'}", f"h{n + 1}"),
+        ]
+    inputs, constants["third"] = {"x": [1, "new", 8], "past": [1, "old", 8]}, np.float32(0.3)
+    feeds = [{"x": floats(1, new, 8), "past": floats(1, old, 8)} for new, old in ((3, 2), (1, 5))]
+    assert_agrees(model(nodes, inputs, constants, "h12 k3 k4"), *feeds, backend=backend, tolerance=1e-4)
+    (text,) = compiled
+    assert text.count("sw.attention") <= 6 and text.count("func.call") >= 8
+
+
 @pytest.mark.parametrize(
     ("bad", "constants", "message"),
     [
@@ -324,7 +374,7 @@ SHAPE_ARITHMETIC = {
     "joined to itself": ("c = Concat<axis = 1>(x, x) p, y = Split<axis = 1, num_outputs = 2>(c)", 1),
     "a slice that is clamped": ("y = Slice(x, zero, four, one)", 2),
     "a choice by size": ("c = Less(length, four) s = Where(c, length, four) y = ConstantOfShape(s)", 2),
-    "half the length": ("two = Add(one, one) h = Div(length, two) y = Slice(x, zero, h, one)", 4),
+    "half the length": ("two = Add(one, one) h = Div(length, two) y = Slice(x, zero, h, one)", 1),
     "running sums": ("y = CumSum<reverse = 1>(x, step)", 1),
 }
 

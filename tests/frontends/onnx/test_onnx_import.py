@@ -1,5 +1,6 @@
 """`shapewise import`: what it finds, that its files compute what the model does, and what it leaves out."""
 
+import re
 import types
 
 import numpy as np
@@ -77,9 +78,8 @@ def test_spelled_out_attention(spelling, imported, capsys):
     nodes = [node("Transpose", "k", "kt", perm=[0, 1, 3, 2]), *SPELLINGS[spelling], node("MatMul", "p v")]
     proto = model(nodes, feed, NUMBERS)
     (path,) = imported(proto)
-    assert capsys.readouterr().out.endswith(": 1 Transpose\n")
-    actual = evaluate(path, **feed | {"mask": mask[None, None]})
-    np.testing.assert_allclose(actual, expected(proto, **feed), atol=1e-5)
+    assert not {"MatMul", "Softmax", "Add", "Where"} & set(re.findall(r"\w+", capsys.readouterr().out))
+    np.testing.assert_allclose(evaluate(path, **feed), expected(proto, **feed), atol=1e-5)
 
 
 def test_an_attention_node_keeps_its_options(imported):
@@ -168,14 +168,9 @@ def test_repeats_are_written_once_and_the_rest_is_listed(imported, capsys):
     proto = model(nodes, {"x": [2, 4]}, {"w": floats(4, 4), "u": floats(4, 4)})
     assert len(imported(proto)) == 1
     report = capsys.readouterr().out
-    for line in (
-        "(2 in the model)",
-        "1 Relu",
-        "1 Gemm: it has alpha",
-        "1 Softmax: it does not stand between",
-    ):
+    for line in ("(3 in the model)", "1 Relu", "1 Softmax: not "):
         assert line in report
-    assert len(imported(proto, "--all")) == 2
+    assert len(imported(proto, "--all")) == 3
 
 
 @pytest.mark.parametrize(
@@ -246,21 +241,29 @@ def test_a_statically_quantized_linear_layer(op, form, per_channel, imported, tm
     np.testing.assert_allclose(evaluate(piece, x=x), x @ w.T + bias * (op == "Gemm"), atol=0.4)
 
 
-def test_external_data_as_the_hugging_face_cache_holds_it(tmp_path, capsys):
-    (blobs := tmp_path / "blobs").mkdir(), (snapshot := tmp_path / "snapshots" / "main").mkdir(parents=True)
+@pytest.mark.parametrize("shared", [[], ["data"], ["model.onnx", "data"]], ids=str)
+def test_external_data_as_the_hugging_face_cache_holds_it(shared, tmp_path, capsys):
+    blobs, snapshot = tmp_path / "hub/models--a/blobs", tmp_path / "hub/models--a/snapshots/main"
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
     w, x = floats(4, 3), floats(2, 4)
     proto = model([node("MatMul", "x w")], {"x": ["batch", 4]}, {"w": w})
     onnx.save(proto, snapshot / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
     for name, blob in (("model.onnx", "01ab"), ("data", "02cd")):
         (snapshot / name).rename(blobs / blob)
         (snapshot / name).symlink_to(f"../../blobs/{blob}")
+        if name in shared:
+            (tmp_path / "hub/blobs" / blob[:2]).mkdir(parents=True)
+            (blobs / blob).rename(tmp_path / "hub/blobs" / blob[:2] / blob)
+            (blobs / blob).symlink_to(f"../../blobs/{blob[:2]}/{blob}")
     command = ["import", str(snapshot / "model.onnx"), "-o", str(tmp_path / "out")]
     assert main(command) == 0
     np.testing.assert_allclose(evaluate(*(tmp_path / "out").glob("*.mlir"), x=x), x @ w, atol=1e-5)
     (y,) = Backend.prepare(snapshot / "model.onnx", backend="reference").run([x])
     np.testing.assert_allclose(y, x @ w, atol=1e-5)
 
-    (blobs / "02cd").rename(tmp_path / "elsewhere")
+    (blobs / "02cd").resolve().rename(tmp_path / "elsewhere")
+    (blobs / "02cd").unlink(missing_ok=True)
     assert main(command) == 1
     assert "'data' is missing" in capsys.readouterr().err
     (blobs / "02cd").symlink_to(tmp_path / "elsewhere")
@@ -282,9 +285,7 @@ def test_an_opset_that_a_function_imports(own_opset, imported):
 
 
 @pytest.mark.parametrize("window", [{}, {"left_window_size": 2}])
-@pytest.mark.parametrize(
-    "lengths", [(3, 5, 4), ("queries", "new", 4), (3, 5, "past"), ("new", "new", "past")], ids=str
-)
+@pytest.mark.parametrize("lengths", [(3, 5, 4), ("new", "new", "past")], ids=str)
 def test_causal_queries_stand_after_the_past_keys(lengths, window, imported):
     declared = {name: [1, 2, size, 8] for name, size in zip(("q", "new", "past"), lengths)}
     proto = model([node("Attention", "q new new - past past", is_causal=1, **window)], declared, opset=25)
@@ -294,7 +295,90 @@ def test_causal_queries_stand_after_the_past_keys(lengths, window, imported):
     np.testing.assert_allclose(actual, expected(proto, q=q, new=new, past=past), atol=1e-5)
 
 
-def test_queries_of_unknown_place_are_left_out(imported, capsys):
+def test_queries_of_unknown_place_take_a_mask(imported):
     declared = {name: [1, 2, f"{name}_length", 8] for name in ("q", "new", "past")}
-    assert not imported(model([node("Attention", "q new new - past past", is_causal=1)], declared), status=1)
-    assert "fix a length with --dim" in capsys.readouterr().out
+    proto = model([node("Attention", "q new new - past past", is_causal=1)], declared)
+    q, new, past = (floats(1, 2, size, 8) for size in (3, 5, 4))
+    keys = np.concatenate((past, new), 2)
+    actual = evaluate(*imported(proto), q=q, k=keys, v=keys, mask=np.tri(3, 9, 4, dtype=bool))
+    np.testing.assert_allclose(actual, expected(proto, q=q, new=new, past=past), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "product", [[node("Gemm", "x d", transB=1)], [node("Transpose", "d", "t"), node("MatMul", "x t")]]
+)
+def test_fake_quantized_weights_are_quantized_ones(product, imported):
+    nodes = [
+        node("QuantizeLinear", "w scale zero", "q", axis=0),
+        node("DequantizeLinear", "q scale zero", "d", axis=0),
+    ]
+    constants = {"w": floats(5, 32), "scale": rng.random(5, np.float32) / 32, "zero": np.zeros(5, np.int8)}
+    proto, x = model(nodes + product, {"x": ["rows", 32]}, constants), floats(3, 32)
+    (path,) = imported(proto)
+    assert "sw.qmatmul" in path.read_text()
+    np.testing.assert_allclose(evaluate(path, x=x), expected(proto, x=x), atol=1e-5)
+
+
+def test_spelled_out_dequantization_is_raised_with_its_weights(imported):
+    nodes = [node("Cast", "w", "wide", to=1), node("Mul", "wide scale", "d"), node("MatMul", "x d")]
+    constants = {"w": rng.integers(-128, 128, (32, 5), np.int8), "scale": rng.random(5, np.float32)}
+    proto, x = model(nodes, {"x": ["rows", 32]}, constants), floats(3, 32)
+    (path,) = imported(proto)
+    assert "sw.qmatmul" in path.read_text()
+    np.testing.assert_allclose(evaluate(path, x=x), expected(proto, x=x), atol=1e-3)
+
+
+def test_the_results_of_unknown_ops_become_arguments(imported, capsys):
+    nodes = [
+        node("Tan", "x", "a"),
+        node("MatMul", "a w", "b"),
+        node("Transpose", "a", "t", perm=[0, 2, 1]),
+        node("MatMul", "a t", "c"),
+        onnx.helper.make_node("Mystery", ["b", "c"], ["d"], domain="com.microsoft"),
+        node("Relu", "d", "e"),
+        node("MatMul", "e u"),
+    ]
+    proto = model(nodes, {"x": [2, "length", 4]}, {"w": floats(4, 3), "u": floats(6, 5)})
+    texts = [path.read_text() for path in imported(proto)]
+    for text, argument in zip(
+        texts, ["%x: tensor<2x?x4x", "%a: tensor<2x?x4x", "%x: tensor<?x6x"], strict=True
+    ):
+        assert argument in text
+    report = capsys.readouterr().out
+    assert (
+        "1 Relu: the shape of an operand" in report
+        and "1 Tan, 1 Transpose, 1 com.microsoft.Mystery" in report
+    )
+
+
+def test_the_pieces_of_an_f16_model_hold_f16(imported):
+    nodes = [
+        node("MatMul", "x w", "p"),
+        node("Add", "p bias", "q"),
+        node("Transpose", "q", "kt", perm=[0, 1, 3, 2]),
+        node("MatMul", "q kt", "scores"),
+        node("Softmax", "scores", "weights"),
+        node("MatMul", "weights q"),
+    ]
+    x, constants = (
+        floats(1, 2, 3, 4, dtype="f2"),
+        {"w": floats(4, 8, dtype="f2"), "bias": floats(8, dtype="f2")},
+    )
+    product, attention = imported(proto := model(nodes, {"x": x}, constants))
+    assert "f32>" not in product.read_text() + attention.read_text()
+    q = evaluate(product, x=x)
+    np.testing.assert_allclose(evaluate(attention, q=q, k=q, v=q), expected(proto, x=x), atol=0.05)
+
+
+def test_a_decoder_whose_mask_is_as_long_as_two_other_sizes(imported):
+    nodes = [
+        node("Concat", "past q", "k", axis=2),
+        node("Transpose", "k", "kt", perm=[0, 1, 3, 2]),
+        node("MatMul", "q kt", "dots"),
+        node("Add", "dots mask", "scores"),
+        node("Softmax", "scores", "p"),
+        node("MatMul", "p k"),
+    ]
+    inputs = {"q": ["b", 2, "new", 8], "past": ["b", 2, "old", 8], "mask": ["b", 1, 1, "old + 1"]}
+    for options in ([], ["--dim", "b=1"]):
+        assert [path.name.split("_")[1] for path in imported(model(nodes, inputs), *options)] == ["attention"]

@@ -22,7 +22,7 @@ COUNTS = {"Attention": 93, "MatMul": 7, "Softmax": 7}
 """These all pass natively; the counts are those of onnx 1.24."""
 REFUSED = re.compile(
     r"DOUBLE|float64|FLOAT[48]|to_U?INT[24]|_e5m2|float4e2m1|_string|^quantizelinear_(e4m3fn|u?int[24])"
-    r"|^cumsum_(?!.*int32)|^identity_(sequence|opt)|^mod_.*float|^pow_types_int|^reduce_m.._empty_set"
+    r"|^cumsum_(?!.*int32)|^identity_(sequence|opt)|^mod_.*float"
 )
 """The cases that the documented limits rule out. Each must pass or be refused; all others must pass."""
 # The expected values are rounded to the narrow type after each step; ours are rounded once.
@@ -68,7 +68,8 @@ def test_node(op, index):
         check(case, "native")
 
 
-@pytest.mark.parametrize("op", sorted(RULES.keys() - {*COUNTS, NBITS}))
+# All the cases of Einsum are in f64.
+@pytest.mark.parametrize("op", sorted(RULES.keys() - {*COUNTS, NBITS, "Einsum"}))
 def test_op(op):
     passed = 0
     for case in cases()[op]:
