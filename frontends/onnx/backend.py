@@ -14,7 +14,7 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, printable, unknown_name
 from shapewise.graph.repeats import outline_repeats
 from shapewise.onnx.files import load_model
-from shapewise.onnx.graph import Node, OnnxGraph
+from shapewise.onnx.graph import OnnxGraph, OnnxNode
 from shapewise.onnx.rules import RULES
 from shapewise.onnx.translation import ModelTranslation
 from shapewise.onnx.weights import fold_constants, pack_weights
@@ -191,13 +191,13 @@ def _check_options(given: Mapping[str, Any], known: Sequence[str]) -> None:
             raise ShapewiseError(unknown_name("option", name, known))
 
 
-def _check_ops(nodes: Sequence[Node]) -> None:
-    missing: dict[str, list[Node]] = {}
+def _check_ops(nodes: Sequence[OnnxNode]) -> None:
+    missing: dict[str, list[OnnxNode]] = {}
     for node in nodes:
         if node.op not in RULES:
             missing.setdefault(printable(node.op), []).append(node)
 
-    def places(found: list[Node]) -> str:
+    def places(found: list[OnnxNode]) -> str:
         named = ", ".join(f"node {node.number} {node.name!r}" for node in found[:_NAMED_PLACES])
         return f"{named} and {len(found) - _NAMED_PLACES} more" if found[_NAMED_PLACES:] else named
 

@@ -29,7 +29,7 @@ from shapewise.dialects.rewriting import tensor
 from shapewise.dialects.scoring import is_mod_input
 from shapewise.dialects.sizes import shape_of
 from shapewise.graph import Size, Tensor
-from shapewise.onnx.graph import Declared, Node, OnnxGraph, declared_type
+from shapewise.onnx.graph import Declared, OnnxGraph, OnnxNode, declared_type
 from shapewise.onnx.quantized import Quantized
 from shapewise.onnx.rules import RULES
 from shapewise.onnx.translation import FOLDED, ModelTranslation, has_symbols, is_narrow
@@ -44,15 +44,17 @@ _MADE_UP_SIZE = 13
 _WHOLE_OPS = (AttentionOp, MatmulOp, QMatmulOp)
 
 
-class Piece(NamedTuple):
+class ImportedPiece(NamedTuple):
     kind: str
     """The name of its op, without `sw.`."""
-    node: Node
+    node: OnnxNode
     function: FuncOp
     weights: Mapping[str, Array]
 
 
-def extract(graph: OnnxGraph, fixed_sizes: Mapping[str, int]) -> tuple[list[Piece], Counter[tuple[str, str]]]:
+def extract(
+    graph: OnnxGraph, fixed_sizes: Mapping[str, int]
+) -> tuple[list[ImportedPiece], Counter[tuple[str, str]]]:
     """The pieces, in the model's order; and how many nodes none stands for, by op and reason, if any."""
     graph.inputs = [name for name in graph.inputs if name not in graph.constants]
     shapes = (graph.declared[name].shape or () for name in graph.inputs if name in graph.declared)
@@ -87,7 +89,7 @@ def extract(graph: OnnxGraph, fixed_sizes: Mapping[str, int]) -> tuple[list[Piec
             node = t.node_at[location_of(op)]
             ops = cutter.with_bias(op)
             taken.update(map(location_of, ops))
-            pieces.append(Piece(op.name.removeprefix("sw."), node, *cutter.cut(ops, t.types[node])))
+            pieces.append(ImportedPiece(op.name.removeprefix("sw."), node, *cutter.cut(ops, t.types[node])))
     left = [node for place, node in t.node_at.items() if place not in taken]
     return pieces, Counter((printable(node.op), t.reasons.get(node, "")) for node in left)
 
@@ -96,7 +98,7 @@ def _places(main: FuncOp) -> set[str]:
     return {location_of(op) for op in main.body.ops if isinstance(op, SwOp)}
 
 
-def _on_floats(graph: OnnxGraph, node: Node) -> Node | None:
+def _on_floats(graph: OnnxGraph, node: OnnxNode) -> OnnxNode | None:
     """A product of quantized operands, as one from floats to floats with quantized weights."""
     get, activations, bias = node.attributes.get, "float", ""
     if node.op in ("QLinearMatMul", "com.microsoft.QGemm"):
@@ -140,8 +142,8 @@ class _PartialTranslation(ModelTranslation):
         """Ours, by the text that stands for each in ONNX's shape inference."""
         self.ends = list(graph.outputs)
         """The values that no translated node reads."""
-        self.reasons: dict[Node, str] = {}
-        self.types: dict[Node, np.dtype[Any]] = {}
+        self.reasons: dict[OnnxNode, str] = {}
+        self.types: dict[OnnxNode, np.dtype[Any]] = {}
         """That of each node's first result."""
         self.node_at = {f"{node}:{node.number}:1": node for node in graph.nodes}
         for name in graph.inputs:
@@ -155,7 +157,7 @@ class _PartialTranslation(ModelTranslation):
                 for name in filter(None, node.outputs):
                     self._make_up(name, inferred.get(name) or graph.declared.get(name))
 
-    def _translate(self, node: Node) -> bool:
+    def _translate(self, node: OnnxNode) -> bool:
         if node.op in ("If", "Loop", "Scan"):
             self.reasons[node] = "subgraphs are not searched"
         elif node.op in RULES and not all(name in self.values for name in node.inputs):
@@ -185,7 +187,7 @@ class _PartialTranslation(ModelTranslation):
             x = self.values[name]
             self.values[name] = x.reshape([self._sizes.get(said, own) for said, own in zip(shape, x.shape)])
 
-    def _inferred(self, node: Node) -> dict[str, Declared]:
+    def _inferred(self, node: OnnxNode) -> dict[str, Declared]:
         """The types of its results, by ONNX's own rule for the op."""
         names = [name for name in node.inputs if name]
         if not onnx.defs.has(node.op, node.opset) or not all(name in self.values for name in names):

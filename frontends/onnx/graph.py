@@ -17,7 +17,7 @@ NBITS = "com.microsoft.MatMulNBits"
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class OnnxNode:
     op: str
     """With its domain in front, unless that is the standard one."""
     name: str
@@ -74,7 +74,7 @@ class OnnxGraph:
         self.nodes = [_node(proto, number, opsets) for number, proto in enumerate(graph.node, 1)]
         described = (*graph.value_info, *graph.output, *graph.input)
         self.declared = {value.name: known for value in described if (known := declared_type(value.type))}
-        self.producers: dict[str, Node] = {}
+        self.producers: dict[str, OnnxNode] = {}
         defined = {"", *self.inputs, *self.constants}
         for node in self.nodes:
             for name in set(node.inputs) - defined:
@@ -87,7 +87,7 @@ class OnnxGraph:
         for name in set(self.outputs) - defined:
             raise ShapewiseError(f"nothing defines the output {name!r}")
 
-    def keep_needed(self, nodes: Sequence[Node]) -> None:
+    def keep_needed(self, nodes: Sequence[OnnxNode]) -> None:
         """Take these nodes in place of the graph's, and drop whatever no output depends on."""
         needed, kept = {*self.outputs, *self.inputs}, []
         for node in reversed(nodes):
@@ -98,7 +98,7 @@ class OnnxGraph:
         self.constants = {name: array for name, array in self.constants.items() if name in needed}
         self.producers = {name: node for node in self.nodes for name in node.outputs if name}
 
-    def producer(self, name: str, op: str) -> Node | None:
+    def producer(self, name: str, op: str) -> OnnxNode | None:
         """The node that makes a value, if it is such an op."""
         node = self.producers.get(name)
         return node if node and node.op == op else None
@@ -136,7 +136,7 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _node(proto: onnx.NodeProto, number: int, opsets: Mapping[str, int]) -> Node:
+def _node(proto: onnx.NodeProto, number: int, opsets: Mapping[str, int]) -> OnnxNode:
     domain = _domain(proto.domain)
     op = f"{domain}.{proto.op_type}" if domain else str(proto.op_type)
     name, opset = str(proto.name or next(iter(proto.output), "")), opsets.get(domain, 1)
@@ -153,7 +153,7 @@ def _node(proto: onnx.NodeProto, number: int, opsets: Mapping[str, int]) -> Node
         reason = printable(str(error).partition("\n")[0])
         raise ShapewiseError(f"{printable(op)} node {name!r} is not valid ONNX: {reason}") from None
     values |= {key: _array(value) for key, value in values.items() if isinstance(value, onnx.TensorProto)}
-    return Node(op, name, number, opset, tuple(proto.input), tuple(proto.output), values)
+    return OnnxNode(op, name, number, opset, tuple(proto.input), tuple(proto.output), values)
 
 
 def _array(tensor: onnx.TensorProto) -> Array:

@@ -10,14 +10,14 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.panels import ceil_div
 from shapewise.graph import Tensor
 from shapewise.graph.products import qmatmul
-from shapewise.onnx.graph import Node, checked_axes
+from shapewise.onnx.graph import OnnxNode, checked_axes
 
 _WEIGHT_ELEMENTS = {"int8": I8, "uint8": U8, "int4": I4, "uint4": U4, "int2": I4, "uint2": U4}
 _ALLOWS_INT8 = 4
 """MatMulNBits's `accuracy_level` from which activations may be quantized."""
 
 
-class ModelWeights(NamedTuple):
+class ProductWeights(NamedTuple):
     packed: sw.PackedWeights
     activations: str = "float"
 
@@ -35,7 +35,7 @@ class Quantized(NamedTuple):
     block: int = 0
 
     @classmethod
-    def of(cls, node: Node, values: Any, scales: Any, zero_points: Any = None) -> "Quantized":
+    def of(cls, node: OnnxNode, values: Any, scales: Any, zero_points: Any = None) -> "Quantized":
         get = node.attributes.get
         return cls(values, scales, zero_points, get("axis", 1), get("block_size", 0))
 
@@ -54,7 +54,7 @@ class Quantized(NamedTuple):
             return np.repeat(factors, min(block, shape[axis]), axis)[tuple(map(slice, shape))]
         return factors.reshape(wanted + [1] * (len(shape) - axis - 1))
 
-    def packed(self, transposed: bool = False, activations: str = "float") -> ModelWeights | None:
+    def packed(self, transposed: bool = False, activations: str = "float") -> ProductWeights | None:
         """As weights `[K, N]`, or `[N, K]` if transposed. None if they are no matrix of small integers."""
         values, element = self.values, _WEIGHT_ELEMENTS.get(self.values.dtype.name)
         if values.ndim != 2 or element is None or not values.size:
@@ -71,7 +71,7 @@ class Quantized(NamedTuple):
             # Factors that change along K, other than in blocks along K, need groups of one.
             group = max(1, self.block) if self.axis % 2 == transposed else 1
         factors = (x[:, :: group or values.shape[1]] for x in (scales, zero_points))
-        return ModelWeights(_pack(element, group, values, *factors), activations)
+        return ProductWeights(_pack(element, group, values, *factors), activations)
 
 
 def _pack(
@@ -85,8 +85,8 @@ def _pack(
 
 
 def read_nbits(
-    node: Node, codes: Any, scales: Any, zero_points: Any = None, order: Any = None
-) -> ModelWeights:
+    node: OnnxNode, codes: Any, scales: Any, zero_points: Any = None, order: Any = None
+) -> ProductWeights:
     """The weights of a MatMulNBits node, from its inputs B, scales, zero_points and g_idx."""
     options: dict[str, Any] = {"bits": 4, **node.attributes}
     for name in ("N", "K", "block_size", "bits"):
@@ -115,7 +115,7 @@ def read_nbits(
     packed = _pack(
         U8 if bits == 8 else U4, block, values, _rows("scales", scales, columns, groups), zero_points
     )
-    return ModelWeights(packed, "int8" if options.get("accuracy_level") == _ALLOWS_INT8 else "float")
+    return ProductWeights(packed, "int8" if options.get("accuracy_level") == _ALLOWS_INT8 else "float")
 
 
 def _rows(name: str, array: Array, rows: int, width: int) -> Array:

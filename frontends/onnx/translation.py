@@ -15,7 +15,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim, Shape
 from shapewise.dialects.symbols import Symbol
 from shapewise.graph import Graph, Tensor
-from shapewise.onnx.graph import Node, OnnxGraph
+from shapewise.onnx.graph import OnnxGraph, OnnxNode
 
 Value: TypeAlias = Any
 """A tensor; an array, if it is known before the call; or None, for an input that is left out."""
@@ -70,7 +70,7 @@ class ModelTranslation:
         self.values[name] = self.builder.argument(label, shape, element_for(np.empty(0, dtype), name), now)
         self.arguments[label] = name
 
-    def apply(self, rule: Rule, node: Node) -> None:
+    def apply(self, rule: Rule, node: OnnxNode) -> None:
         self.builder.location = (str(node), node.number, 1)
         with node.blamed():
             results = rule(self, node, *(self.values[name] for name in node.inputs))
@@ -104,7 +104,7 @@ class ModelTranslation:
             )
         return value
 
-    def size_list(self, node: Node, index: int, attribute: str) -> list[Dim]:
+    def size_list(self, node: OnnxNode, index: int, attribute: str) -> list[Dim]:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         if not node.input(index):
             return node.attributes.get(attribute, [])
@@ -112,7 +112,7 @@ class ModelTranslation:
             raise ShapewiseError(f"{attribute} must be a list of integers")
         return [self.builder.size(size) for size in array.reshape(-1).tolist()]
 
-    def integers(self, node: Node, index: int, attribute: str) -> list[int]:
+    def integers(self, node: OnnxNode, index: int, attribute: str) -> list[int]:
         return list(map(self.number, self.size_list(node, index, attribute)))
 
     def number(self, size: Dim) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import shapewise as sw
-from shapewise.onnx.graph import NBITS, Node, OnnxGraph
-from shapewise.onnx.quantized import ModelWeights, Quantized, read_nbits
+from shapewise.onnx.graph import NBITS, OnnxGraph, OnnxNode
+from shapewise.onnx.quantized import ProductWeights, Quantized, read_nbits
 from shapewise.onnx.rules import RULES
 from shapewise.onnx.rules.products import EXACT_SUM
 from shapewise.onnx.translation import ModelTranslation, is_narrow
@@ -38,9 +38,9 @@ def fold_constants(graph: OnnxGraph) -> None:
 
 def pack_weights(graph: OnnxGraph) -> None:
     """Give each product with fixed weights a packed copy in place of those inputs."""
-    shared: dict[object, ModelWeights | None] = {}
+    shared: dict[object, ProductWeights | None] = {}
 
-    def packed(node: Node) -> Node:
+    def packed(node: OnnxNode) -> OnnxNode:
         if node.op not in _SOURCES or node.weights:
             return node
         key = (node.op, repr(node.attributes), *map(node.input, _SOURCES[node.op]))
@@ -53,7 +53,7 @@ def pack_weights(graph: OnnxGraph) -> None:
     graph.keep_needed([packed(node) for node in graph.nodes])
 
 
-def _read(graph: OnnxGraph, node: Node) -> ModelWeights | None:
+def _read(graph: OnnxGraph, node: OnnxNode) -> ProductWeights | None:
     transposed = bool(node.attributes.get("transB"))
     if (sources := fixed(graph, *map(node.input, _SOURCES[node.op]))) is None:
         return _dequantized(graph, node.input(1), transposed) if node.op in ("MatMul", "Gemm") else None
@@ -70,10 +70,10 @@ def _read(graph: OnnxGraph, node: Node) -> ModelWeights | None:
         is_exact = 255 * sizes.max(initial=0) <= EXACT_SUM
         return Quantized(values, np.ones((), np.float32), *zero_points).packed() if is_exact else None
     is_float = values.dtype == np.float32 or is_narrow(values.dtype)
-    return ModelWeights(sw.pack_weights(values if transposed else values.T)) if is_float else None
+    return ProductWeights(sw.pack_weights(values if transposed else values.T)) if is_float else None
 
 
-def _dequantized(graph: OnnxGraph, name: str, transposed: bool) -> ModelWeights | None:
+def _dequantized(graph: OnnxGraph, name: str, transposed: bool) -> ProductWeights | None:
     """Weights that DequantizeLinear gives, perhaps through a Transpose, are packed as they are stored."""
     transpose = graph.producer(name, "Transpose")
     if transpose and transpose.attributes.get("perm", [1, 0]) == [1, 0]:

@@ -15,7 +15,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.storage.files import write_atomically
 
 if TYPE_CHECKING:
-    from shapewise.onnx.extract import Piece
+    from shapewise.onnx.extract import ImportedPiece
 
 _NAME_LENGTH = 60
 
@@ -71,7 +71,7 @@ def _import_onnx(args: argparse.Namespace) -> int:
         found, left_out = extract(OnnxGraph(load_model(Path(args.model))), dict(args.dim))
     except ShapewiseError as error:
         raise ShapewiseError(error.message, str(args.model)) from None
-    alike: dict[object, list[Piece]] = {}
+    alike: dict[object, list[ImportedPiece]] = {}
     for piece in found:
         alike.setdefault(piece.function if args.all else str(piece.function), []).append(piece)
     for number, pieces in enumerate(alike.values(), start=1):
@@ -102,7 +102,7 @@ def _make_folder(folder: Path) -> None:
         raise ShapewiseError(f"cannot make the folder {folder}: {error.strerror}") from None
 
 
-def _write(pieces: list[Piece], path: Path) -> None:
+def _write(pieces: list[ImportedPiece], path: Path) -> None:
     import safetensors.numpy
     from xdsl.printer import Printer
 

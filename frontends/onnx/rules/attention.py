@@ -10,7 +10,7 @@ from shapewise.graph import Tensor
 from shapewise.graph.attention import attention
 from shapewise.graph.layers import softmax
 from shapewise.graph.tensor import symbol_of
-from shapewise.onnx.graph import Node
+from shapewise.onnx.graph import OnnxNode
 from shapewise.onnx.rules.layout import padded
 from shapewise.onnx.translation import ModelTranslation, Rule, Value, is_integer
 
@@ -19,7 +19,7 @@ _SCALED, _CAPPED, _MASKED, _NORMALISED = range(4)
 """The stages of the scores that `qk_matmul_output_mode` chooses from."""
 
 
-def _attention(t: ModelTranslation, node: Node, *_: Value) -> tuple[Value, ...]:
+def _attention(t: ModelTranslation, node: OnnxNode, *_: Value) -> tuple[Value, ...]:
     get, is_causal = node.attributes.get, bool(node.attributes.get("is_causal"))
     left, right = get("left_window_size", -1), get("right_window_size", -1)
     _check(node, min(left, right))
@@ -74,7 +74,7 @@ def _attention(t: ModelTranslation, node: Node, *_: Value) -> tuple[Value, ...]:
     return y, k, v, _scores(node, q, k, full_mask, **options).astype(q.dtype)
 
 
-def _check(node: Node, least_window: int) -> None:
+def _check(node: OnnxNode, least_window: int) -> None:
     """ONNX Runtime has an Attention of its own, which lies in other opsets."""
     version = (
         onnx.defs.get_schema(node.op, node.opset).since_version if node.opset >= OPSETS[0] else node.opset
@@ -89,7 +89,7 @@ def _check(node: Node, least_window: int) -> None:
         raise ShapewiseError(f"a window size must be -1 or more, not {least_window}")
 
 
-def _split_heads(t: ModelTranslation, node: Node, operand: str, x: Tensor) -> Tensor:
+def _split_heads(t: ModelTranslation, node: OnnxNode, operand: str, x: Tensor) -> Tensor:
     """`[B, H, L, D]`, also from `[B, L, H * D]`. The kernel is compiled for its heads and their size."""
     attribute = "q_num_heads" if operand == "Q" else "kv_num_heads"
     heads = node.attributes.get(attribute)
@@ -100,14 +100,16 @@ def _split_heads(t: ModelTranslation, node: Node, operand: str, x: Tensor) -> Te
     raise ShapewiseError(f"{operand} has shape {list(x.shape)}, which does not fit {attribute} = {heads}")
 
 
-def _join(t: ModelTranslation, node: Node, name: str, past: Tensor, new: Tensor) -> Value:
+def _join(t: ModelTranslation, node: OnnxNode, name: str, past: Tensor, new: Tensor) -> Value:
     if past.dtype != new.dtype or past.ndim != 4 or past.shape[1::2] != new.shape[1::2]:
         described = [f"{x.dtype}{list(x.shape)}" for x in (past, new)]
         raise ShapewiseError(f"{name} is {described[0]}, which cannot be joined to {described[1]}")
     return np.concatenate((_split_heads(t, node, name, past), new), 2)
 
 
-def _scores(node: Node, q: Tensor, k: Tensor, mask: Tensor | None, scale: Value, softcap: Value) -> Tensor:
+def _scores(
+    node: OnnxNode, q: Tensor, k: Tensor, mask: Tensor | None, scale: Value, softcap: Value
+) -> Tensor:
     """The optional fourth output, which the fused kernel never stores, so it is computed apart."""
     stage = node.attributes.get("qk_matmul_output_mode", _SCALED)
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
@@ -130,7 +132,9 @@ def _restrict(mask: Tensor | None, visible: Tensor) -> Value:
     return mask & visible if mask.dtype == bool else np.where(visible, mask, -np.inf)
 
 
-def _rotary(t: ModelTranslation, node: Node, x: Value, cos: Value, sin: Value, ids: Value = None) -> Value:
+def _rotary(
+    t: ModelTranslation, node: OnnxNode, x: Value, cos: Value, sin: Value, ids: Value = None
+) -> Value:
     get = node.attributes.get
     heads = (
         t.wide(x).swapaxes(1, 2)

@@ -9,7 +9,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim
 from shapewise.graph import Tensor
 from shapewise.graph.tensor import symbol_of
-from shapewise.onnx.graph import Node, checked_axes
+from shapewise.onnx.graph import OnnxNode, checked_axes
 from shapewise.onnx.translation import (
     FOLDED,
     ModelTranslation,
@@ -21,12 +21,12 @@ from shapewise.onnx.translation import (
 )
 
 
-def _shape(t: ModelTranslation, node: Node, x: Value) -> Value:
+def _shape(t: ModelTranslation, node: OnnxNode, x: Value) -> Value:
     sizes = x.shape[node.attributes.get("start", 0) : node.attributes.get("end")]
     return np.array([symbol_of(size) for size in sizes], object)
 
 
-def _size(t: ModelTranslation, node: Node, x: Value) -> Value:
+def _size(t: ModelTranslation, node: OnnxNode, x: Value) -> Value:
     return np.array(symbol_of(x.size), object)
 
 
@@ -35,7 +35,7 @@ def _for_sizes(t: ModelTranslation, x: Value, *sizes: Dim) -> Value:
     return x if all(isinstance(size, int) for size in sizes) else t.tensor(x)
 
 
-def _reshape(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> Value:
+def _reshape(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> Value:
     asked, shape = t.size_list(node, 1, "shape"), []
     for axis, size in enumerate(asked):
         is_kept = axis < x.ndim and symbol_of(size) == symbol_of(x.shape[axis])
@@ -50,12 +50,12 @@ def _reshape(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> Valu
     return _for_sizes(t, x, *shape).reshape(tuple(shape))
 
 
-def _flatten(t: ModelTranslation, node: Node, x: Value) -> Value:
+def _flatten(t: ModelTranslation, node: OnnxNode, x: Value) -> Value:
     axis = x.ndim if node.attributes.get("axis", 1) == x.ndim else node.axis(x.ndim, 1)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-def _squeeze(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> Value:
+def _squeeze(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> Value:
     given = checked_axes(t.integers(node, 1, "axes"), x.ndim)
     ones = [axis for axis in given or range(x.ndim) if x.shape[axis] == 1]
     if len(ones) < len(given):
@@ -63,7 +63,7 @@ def _squeeze(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> Valu
     return np.squeeze(x, tuple(ones))
 
 
-def _unsqueeze(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> Value:
+def _unsqueeze(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> Value:
     return np.expand_dims(x, tuple(t.integers(node, 1, "axes")))
 
 
@@ -71,7 +71,7 @@ def _window(t: ModelTranslation, x: Value, axis: int, start: Dim, end: Dim, step
     return _for_sizes(t, x, start, end)[(slice(None),) * axis + (slice(start, end, step),)]
 
 
-def _slice(t: ModelTranslation, node: Node, x: Value, *_: Value) -> Value:
+def _slice(t: ModelTranslation, node: OnnxNode, x: Value, *_: Value) -> Value:
     starts, ends = t.size_list(node, 1, "starts"), t.size_list(node, 2, "ends")
     axes = checked_axes(t.integers(node, 3, "axes") or range(len(starts)), x.ndim)
     steps = t.integers(node, 4, "steps") or [1] * len(axes)
@@ -83,7 +83,7 @@ def _slice(t: ModelTranslation, node: Node, x: Value, *_: Value) -> Value:
     return x
 
 
-def _split(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> tuple[Value, ...]:
+def _split(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> tuple[Value, ...]:
     axis, count = node.axis(x.ndim), len(node.outputs)
     whole, lengths = x.shape[axis], t.size_list(node, 1, "split")
     if not lengths:
@@ -103,12 +103,12 @@ def _joined(t: ModelTranslation, parts: list[Value], axis: int) -> Value:
     return np.concatenate([part.astype(stored[0]) if stored else part for part in parts], axis)
 
 
-def _concat(t: ModelTranslation, node: Node, *parts: Value) -> Value:
+def _concat(t: ModelTranslation, node: OnnxNode, *parts: Value) -> Value:
     return _joined(t, list(parts), node.axis(parts[0].ndim))
 
 
 def _pad(
-    t: ModelTranslation, node: Node, x: Value, _: Value = None, fill: Value = None, __: Value = None
+    t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None, fill: Value = None, __: Value = None
 ) -> Value:
     pads, mode = t.size_list(node, 1, "pads"), node.attributes.get("mode", b"constant").decode()
     axes = checked_axes(t.integers(node, 3, "axes") or range(x.ndim), x.ndim)
@@ -141,7 +141,7 @@ def padded(t: ModelTranslation, x: Value, axis: int, before: Dim, after: Dim, fi
     return _joined(t, [*border(before), x, *border(after)], axis)
 
 
-def _expand(t: ModelTranslation, node: Node, x: Value, _: Value) -> Value:
+def _expand(t: ModelTranslation, node: OnnxNode, x: Value, _: Value) -> Value:
     shape = []
     for have, wanted in itertools.zip_longest(x.shape[::-1], _target_shape(t, node, 1)[::-1], fillvalue=1):
         # Asking whether a dynamic size is 1 would give that case a program of its own.
@@ -154,25 +154,25 @@ def _expand(t: ModelTranslation, node: Node, x: Value, _: Value) -> Value:
     return t.broadcast(x, tuple(reversed(shape)))
 
 
-def _constant_of_shape(t: ModelTranslation, node: Node, _: Value) -> Value:
+def _constant_of_shape(t: ModelTranslation, node: OnnxNode, _: Value) -> Value:
     value = node.attributes.get("value", np.zeros(1, np.float32))
     return t.broadcast(value.reshape(()), tuple(_target_shape(t, node, 0)))
 
 
-def _tile(t: ModelTranslation, node: Node, x: Value, _: Value) -> Value:
+def _tile(t: ModelTranslation, node: OnnxNode, x: Value, _: Value) -> Value:
     if len(repeats := _target_shape(t, node, 1)) != x.ndim:
         raise ShapewiseError(f"repeats must have one entry for each of the {x.ndim} axes")
     return np.tile(t.tensor(x), repeats)
 
 
-def _target_shape(t: ModelTranslation, node: Node, index: int) -> list[Dim]:
+def _target_shape(t: ModelTranslation, node: OnnxNode, index: int) -> list[Dim]:
     shape = t.size_list(node, index, "shape")
     if any(size < 0 for size in shape):
         raise ShapewiseError(f"{shape} is no valid shape")
     return shape
 
 
-def _range(t: ModelTranslation, node: Node, *_: Value) -> Value:
+def _range(t: ModelTranslation, node: OnnxNode, *_: Value) -> Value:
     bounds = [t.known(name) for name in node.inputs]
     start, limit, delta = (t.builder.size(bound.item()) for bound in bounds)
     if any(map(has_symbols, bounds)) and (delta := t.number(delta)):
@@ -187,7 +187,7 @@ def _range(t: ModelTranslation, node: Node, *_: Value) -> Value:
     return (steps * delta + start).astype(bounds[0].dtype)
 
 
-def _gather(t: ModelTranslation, node: Node, data: Value, indices: Value) -> Value:
+def _gather(t: ModelTranslation, node: OnnxNode, data: Value, indices: Value) -> Value:
     axis = node.axis(data.ndim)
     if isinstance(indices, Tensor) or has_symbols(indices):
         return np.take(t.tensor(data), t.tensor(indices), axis)
@@ -198,7 +198,7 @@ def _gather(t: ModelTranslation, node: Node, data: Value, indices: Value) -> Val
     return np.take(data, indices if indices.ndim else int(indices), axis)
 
 
-def _gather_elements(t: ModelTranslation, node: Node, data: Value, indices: Value) -> Value:
+def _gather_elements(t: ModelTranslation, node: OnnxNode, data: Value, indices: Value) -> Value:
     axis, data = node.axis(data.ndim), t.tensor(data)
     for other, (have, wanted) in enumerate(zip(data.shape, indices.shape)):
         if indices.ndim != data.ndim or (other != axis and have < wanted):
@@ -207,14 +207,14 @@ def _gather_elements(t: ModelTranslation, node: Node, data: Value, indices: Valu
     return np.take_along_axis(data, t.tensor(indices), axis)
 
 
-def _gather_nd(t: ModelTranslation, node: Node, data: Value, indices: Value) -> Value:
+def _gather_nd(t: ModelTranslation, node: OnnxNode, data: Value, indices: Value) -> Value:
     indices, outer = t.tensor(indices), indices.shape[:-1]
     batch = outer[: node.attributes.get("batch_dims", 0)]
     rows = [t.count(size).reshape((size,) + (1,) * (len(outer) - 1 - i)) for i, size in enumerate(batch)]
     return t.tensor(data)[(*rows, *(indices[..., i] for i in range(t.number(indices.shape[-1]))))]
 
 
-def _trilu(t: ModelTranslation, node: Node, x: Value, k: Value = None) -> Value:
+def _trilu(t: ModelTranslation, node: OnnxNode, x: Value, k: Value = None) -> Value:
     triangle = np.triu if node.attributes.get("upper", 1) else np.tril
     return triangle(t.tensor(x), 0 if k is None else t.tensor(k))
 

@@ -12,14 +12,14 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Size, Tensor
 from shapewise.graph.layers import gelu
 from shapewise.graph.pointwise import elementwise
-from shapewise.onnx.graph import Node, dtype_of
+from shapewise.onnx.graph import OnnxNode, dtype_of
 from shapewise.onnx.translation import ModelTranslation, Rule, Value, has_symbols, is_integer, widened
 
 
 def _pointwise(function: Callable[..., Value], on_sizes: Callable[..., Any] | None = None) -> Rule:
     """`on_sizes` does the same to Python's integers, and so to dynamic sizes."""
 
-    def rule(t: ModelTranslation, node: Node, *given: Value) -> Value:
+    def rule(t: ModelTranslation, node: OnnxNode, *given: Value) -> Value:
         if "axis" in node.attributes:
             raise ShapewiseError("broadcasting along an axis, from before opset 7, is not supported")
         operands = list(map(widened, given))
@@ -58,7 +58,7 @@ def truncated_quotient(a: Any, b: Any) -> Any:
     return a // b + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
 
 
-def _mod(t: ModelTranslation, node: Node, a: Value, b: Value) -> Value:
+def _mod(t: ModelTranslation, node: OnnxNode, a: Value, b: Value) -> Value:
     if not is_integer(a):
         raise ShapewiseError("floats are not supported, only integers")
     remainder = (
@@ -67,7 +67,7 @@ def _mod(t: ModelTranslation, node: Node, a: Value, b: Value) -> Value:
     return _also_on_sizes(remainder)(t, node, a, b)
 
 
-def _pow(t: ModelTranslation, node: Node, x: Value, exponent: Value) -> Value:
+def _pow(t: ModelTranslation, node: OnnxNode, x: Value, exponent: Value) -> Value:
     if _is_number(exponent) and exponent.item() in (1, 2, 3) and exponent.ndim <= x.ndim:
         return reduce(operator.mul, [widened(x)] * int(exponent.item()))
     # Constants fold, so that a scale such as `size ** -0.5` stays a number.
@@ -113,7 +113,7 @@ def _cast(t: ModelTranslation, x: Value, dtype: np.dtype[Any]) -> Value:
     return x.astype(dtype, copy=False)
 
 
-def _clip(t: ModelTranslation, node: Node, x: Value, low: Value = None, high: Value = None) -> Value:
+def _clip(t: ModelTranslation, node: OnnxNode, x: Value, low: Value = None, high: Value = None) -> Value:
     """A bound that is left out is the end of the type's finite range."""
     dtype, get = t.dtype(node.inputs[0]), node.attributes.get
     limits = np.iinfo(dtype) if is_integer(x) else ml_dtypes.finfo(dtype)
@@ -124,7 +124,7 @@ def _clip(t: ModelTranslation, node: Node, x: Value, low: Value = None, high: Va
     return x
 
 
-def _constant(t: ModelTranslation, node: Node) -> Value:
+def _constant(t: ModelTranslation, node: OnnxNode) -> Value:
     for kind, value in node.attributes.items():
         if kind.startswith(("value_float", "value_int")):
             return np.array(value, np.float32 if "float" in kind else np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.products import MatmulOp
 from shapewise.graph import Tensor
-from shapewise.onnx.graph import NBITS, Node, dtype_of
+from shapewise.onnx.graph import NBITS, OnnxNode, dtype_of
 from shapewise.onnx.quantized import Quantized, read_nbits
 from shapewise.onnx.translation import ModelTranslation, Rule, Value, is_integer, is_narrow, widened
 
@@ -18,7 +18,7 @@ EXACT_SUM = 2**24
 _EXACT_DEPTH = EXACT_SUM // 255**2
 
 
-def _matmul(t: ModelTranslation, node: Node, a: Value, b: Value) -> Value:
+def _matmul(t: ModelTranslation, node: OnnxNode, a: Value, b: Value) -> Value:
     if node.weights:
         return node.weights.multiply(t.tensor(a).astype(np.float32))
     a, b = t.tensor(a), t.tensor(b)
@@ -28,7 +28,7 @@ def _matmul(t: ModelTranslation, node: Node, a: Value, b: Value) -> Value:
     return a @ b
 
 
-def _gemm(t: ModelTranslation, node: Node, a: Value, b: Value, c: Value = None) -> Value:
+def _gemm(t: ModelTranslation, node: OnnxNode, a: Value, b: Value, c: Value = None) -> Value:
     get = node.attributes.get
     if not node.weights and b.ndim != 2:
         raise ShapewiseError(f"B must have rank 2, not {b.ndim}")
@@ -43,7 +43,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * (int(factor) if is_integer(x) else factor)
 
 
-def _matmul_nbits(t: ModelTranslation, node: Node, x: Value, *others: Value) -> Value:
+def _matmul_nbits(t: ModelTranslation, node: OnnxNode, x: Value, *others: Value) -> Value:
     weights = node.weights or read_nbits(
         node, *(t.known(n) if n else None for n in map(node.input, range(1, 5)))
     )
@@ -56,7 +56,7 @@ def _centred(t: ModelTranslation, x: Value, zero: Value) -> Tensor:
 
 
 def _matmul_integer(
-    t: ModelTranslation, node: Node, a: Value, b: Value, a_zero: Value = None, b_zero: Value = None
+    t: ModelTranslation, node: OnnxNode, a: Value, b: Value, a_zero: Value = None, b_zero: Value = None
 ) -> Value:
     """In f32, in runs so short that no sum is rounded."""
     is_for_each_row = a_zero is not None and a_zero.ndim == 1 < a.ndim
@@ -78,7 +78,7 @@ def _all_alike(t: ModelTranslation, *operands: Value) -> list[Value]:
     return [t.tensor(x.astype(np.float32) if x is not None and x.dtype.kind == "V" else x) for x in operands]
 
 
-def _dequantize(t: ModelTranslation, node: Node, *operands: Value) -> Value:
+def _dequantize(t: ModelTranslation, node: OnnxNode, *operands: Value) -> Value:
     x = Quantized.of(node, *_all_alike(t, *operands))
     values = x.values.astype(np.float32)
     if x.zero_points is not None:
@@ -93,7 +93,7 @@ def _saturated(x: Value, dtype: np.dtype[Any]) -> Value:
     return np.minimum(np.maximum(x, limits.min), limits.max).astype(dtype)
 
 
-def _quantize(t: ModelTranslation, node: Node, *operands: Value) -> Value:
+def _quantize(t: ModelTranslation, node: OnnxNode, *operands: Value) -> Value:
     x, get = Quantized.of(node, *_all_alike(t, *operands)), node.attributes.get
     dtype = t.dtype(node.inputs[2]) if node.input(2) else dtype_of(get("output_dtype") or 2)
     if dtype.kind not in "iu":
@@ -108,7 +108,7 @@ def _quantize(t: ModelTranslation, node: Node, *operands: Value) -> Value:
     )
 
 
-def _dynamic_quantize(t: ModelTranslation, node: Node, x: Value) -> tuple[Value, ...]:
+def _dynamic_quantize(t: ModelTranslation, node: OnnxNode, x: Value) -> tuple[Value, ...]:
     x, byte = t.tensor(x), np.dtype(np.uint8)
     below, above = (np.maximum(side.max(), 0) for side in (-x, x))
     scale = np.where(above + below > 0, (above + below) / 255, 1)

@@ -10,13 +10,13 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Tensor
 from shapewise.graph.layers import plain_softmax
 from shapewise.graph.reductions import reduced, top_k
-from shapewise.onnx.graph import Node, checked_axes
+from shapewise.onnx.graph import OnnxNode, checked_axes
 from shapewise.onnx.rules.pointwise import truncated_quotient
 from shapewise.onnx.translation import ModelTranslation, Rule, Value, is_integer
 
 
 def _reduction(function: Callable[[Tensor, list[int], bool], Value]) -> Rule:
-    def rule(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> Value:
+    def rule(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> Value:
         x, axes = t.wide(x), checked_axes(t.integers(node, 1, "axes"), x.ndim)
         if not axes and not node.attributes.get("noop_with_empty_axes"):
             axes = list(range(x.ndim))
@@ -53,7 +53,7 @@ def _mirrored(x: Tensor) -> Tensor:
 
 
 def _position(function: Callable[..., Any]) -> Rule:
-    def rule(t: ModelTranslation, node: Node, x: Value) -> Value:
+    def rule(t: ModelTranslation, node: OnnxNode, x: Value) -> Value:
         x, axis, keepdims = t.tensor(x), node.axis(x.ndim), bool(node.attributes.get("keepdims", 1))
         if node.attributes.get("select_last_index"):
             return x.shape[axis] - 1 - function(np.flip(x, axis), axis, keepdims=keepdims)
@@ -62,7 +62,7 @@ def _position(function: Callable[..., Any]) -> Rule:
     return rule
 
 
-def _top_k(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> tuple[Value, ...]:
+def _top_k(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> tuple[Value, ...]:
     axis, is_largest = node.axis(x.ndim, -1), node.attributes.get("largest", 1)
     (k,) = t.integers(node, 1, "K") or [node.attributes["k"]]
     rows = t.tensor(x).swapaxes(axis, -1)
@@ -70,7 +70,7 @@ def _top_k(t: ModelTranslation, node: Node, x: Value, _: Value = None) -> tuple[
     return (values if is_largest else _mirrored(values)).swapaxes(axis, -1), places.swapaxes(axis, -1)
 
 
-def _softmax(t: ModelTranslation, node: Node, x: Value) -> Value:
+def _softmax(t: ModelTranslation, node: OnnxNode, x: Value) -> Value:
     axis = node.axis(x.ndim, -1 if node.opset >= 13 else 1)
     if node.opset >= 13 or axis == x.ndim - 1:
         return plain_softmax(t.wide(x), axis)
@@ -78,7 +78,7 @@ def _softmax(t: ModelTranslation, node: Node, x: Value) -> Value:
     return plain_softmax(t.wide(x).reshape((*x.shape[:axis], math.prod(x.shape[axis:])))).reshape(x.shape)
 
 
-def _cumulative_sum(t: ModelTranslation, node: Node, x: Value, _: Value) -> Value:
+def _cumulative_sum(t: ModelTranslation, node: OnnxNode, x: Value, _: Value) -> Value:
     x, (axis,) = t.wide(x), checked_axes(t.integers(node, 1, "axis"), x.ndim)
     flipped = (axis,) if node.attributes.get("reverse") else ()
     sums = np.cumsum(np.flip(x, flipped), axis, x.dtype)
@@ -88,7 +88,9 @@ def _cumulative_sum(t: ModelTranslation, node: Node, x: Value, _: Value) -> Valu
     return np.flip(sums, flipped)
 
 
-def _norm(t: ModelTranslation, node: Node, x: Value, gain: Value, bias: Value = None) -> tuple[Value, ...]:
+def _norm(
+    t: ModelTranslation, node: OnnxNode, x: Value, gain: Value, bias: Value = None
+) -> tuple[Value, ...]:
     """LayerNormalization, or RMSNormalization, which leaves the mean in. Statistics are in f32."""
     if node.attributes.get("stash_type", 1) != 1 and any(node.outputs[1:]):
         raise ShapewiseError("the mean and the deviation are given only in f32")
