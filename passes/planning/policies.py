@@ -24,23 +24,41 @@ class Ambient:
     """What `set_policy` chose."""
 
     policy: Policy | None = None
+    file: str | None = None
+    version: object = None
+    """The file that it came from, and the state that this was in."""
 
 
 def set_policy(policy: PolicySpec) -> None:
     """Use this policy for everything that names none. None goes back to SHAPEWISE_POLICY, or the default."""
     Ambient.policy = None if policy is None else load_policy(policy)
+    Ambient.version = _version_of(policy) if isinstance(policy, str | os.PathLike) else None
+    Ambient.file = os.path.abspath(policy) if Ambient.version else None
 
 
 def current_policy() -> Policy:
-    return Ambient.policy or _named_by_environment(os.environ.get("SHAPEWISE_POLICY") or "default")
+    """A file is read again once it has been edited."""
+    if Ambient.policy:
+        version = Ambient.file and _version_of(Ambient.file)
+        return _named(Ambient.file, version) if version and version != Ambient.version else Ambient.policy
+    name = os.environ.get("SHAPEWISE_POLICY") or "default"
+    try:
+        return _named(name, _version_of(name))
+    except ShapewiseError as error:
+        raise ShapewiseError(f"SHAPEWISE_POLICY: {error.message}", error.location) from error.__cause__
+
+
+def _version_of(name: Any) -> tuple[int, ...] | None:
+    try:
+        status = None if name in BUILT_IN_POLICIES else os.stat(name)
+    except OSError:
+        return None
+    return status and (status.st_mtime_ns, status.st_size, status.st_ino)
 
 
 @lru_cache(1)
-def _named_by_environment(name: str) -> Policy:
-    try:
-        return load_policy(name)
-    except ShapewiseError as error:
-        raise ShapewiseError(f"SHAPEWISE_POLICY: {error.message}", error.location) from error.__cause__
+def _named(name: str, version: object) -> Policy:
+    return load_policy(name)
 
 
 def _from_file(name: str) -> ModuleType:

@@ -56,7 +56,7 @@ class Dispatcher:
         """The arguments whose layout the IR fixes. For the others, code is made for the strides that come."""
         self._last: tuple[list[Any], list[Any]] = ([None] * len(self.arguments),) * 2
         """What the arrays of the last launch were like, and their layouts."""
-        self._settings: dict[Any, tuple[Policy, int | None, int]] = {}
+        self._thread_counts: dict[Any, tuple[int | None, int]] = {}
         self._launches: dict[Any, Launch] = {}
 
     def __call__(self, values: tuple[Any, ...]) -> list[Array]:
@@ -137,11 +137,10 @@ class Dispatcher:
 
     def _choices(self) -> tuple[Policy, int | None, int]:
         """The policy, the bound on threads, and the threads to use. Asking the system for cores is slow."""
-        if (choices := self._settings.get(settings := ambient())) is None:
+        if (threads := self._thread_counts.get(settings := ambient())) is None:
             bound = self._threads or ambient_threads()
-            choices = (self._policy or ambient_policy(), bound, bound or usable_threads())
-            remember(self._settings, settings, choices, limit=16)
-        return choices
+            threads = remember(self._thread_counts, settings, (bound, bound or usable_threads()), limit=16)
+        return self._policy or ambient_policy(), *threads
 
     def _record(self, arrays: Sequence[Array], layouts: Sequence[Layout]) -> None:
         for recorder in Settings.recorders:

@@ -117,3 +117,16 @@ def test_programs_share_a_constant_that_they_pack():
             programs.append(program_of(graph.finish([product]), policy=policy, threads=1))
             np.testing.assert_allclose(programs[-1](w[:rows, :256]), w[:rows, :256] @ w, atol=1e-3)
         assert w.nbytes <= held() < 1.5 * w.nbytes
+
+
+def test_a_policy_file_is_read_again_after_an_edit(tmp_path):
+    (file := tmp_path / "mine.py").write_text("def choose(problem, target, candidates): return candidates[0]")
+    function = sw.jit(lambda x: -x)
+    sw.set_policy(file)
+    try:
+        function(values(3))
+        file.write_text("def choose(*_): raise KeyError('edited')")
+        with pytest.raises(sw.ShapewiseError, match="edited"):
+            function(values(4))
+    finally:
+        sw.set_policy(None)
