@@ -196,15 +196,18 @@ class _Tile:
             first = head.first_key(row) - key if scoring.before is not None else 0
             scores.store(at, shown := hide_outside(b, score.value, first, visible))
             running.value = shown.max(running.value)
-        maximum = across_lanes(running.value, Vec.max)
+        # Far into a long cache, the maximum seldom moves.
+        maximum, factor = Variable(before), Variable(b.splat(1))
+        with b.when((running.value > before).any()):
+            maximum.value = across_lanes(running.value, Vec.max)
+            factor.value = scoring.weight(before, maximum.value)
+            state.maximum.store(0, maximum.value)
         total = Variable(b.splat(0))
         with b.loop(0, span.count, b.lanes) as at:
-            scores.store(at, weights := scoring.weight(scores.load(at), maximum, HEADROOM))
+            scores.store(at, weights := scoring.weight(scores.load(at), maximum.value, HEADROOM))
             total.value += weights
-        state.maximum.store(0, maximum)
-        factor = scoring.weight(before, maximum)
-        state.total.store(0, state.total.load(0).fma(factor, across_lanes(total.value, Vec.__add__)))
-        return factor
+        state.total.store(0, state.total.load(0).fma(factor.value, across_lanes(total.value, Vec.__add__)))
+        return factor.value
 
     def _mix(
         self, span: Span, weights: View, factors: View, ahead: _Ahead, first: Size, channels: int

@@ -20,6 +20,8 @@ from shapewise.lowering.loops.pointwise import compute, literal, widen
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import View
 
+QUERY_AXIS, KEY_AXIS = 2, 3
+
 
 @dataclass(frozen=True)
 class Mod:
@@ -29,34 +31,26 @@ class Mod:
     inputs: Mapping[SSAValue, View]
     """For each argument that it needs, but for the score: its operand, broadcast to [B, H, Lq, Lk]."""
 
-    def at(self, point: Sequence[Size], axis: int, count: Size, score: Vec | None = None) -> Vec:
-        """Its result for `count` lanes along an axis from a point."""
-        return self.for_keys(point[:3], axis, count)(point[3], score)
+    def load(self, argument: SSAValue, point: Sequence[Size], axis: int, count: Size) -> Vec:
+        """An input, for `count` lanes along an axis from a point."""
+        line = line_through(self.inputs[argument], point, axis)
+        raw = line.raw_splat(0) if identical(line.strides[0], 0) else line.raw(0, count)
+        return widen(raw, element_of(argument))
 
-    def for_keys(self, row: Sequence[Size], axis: int, count: Size) -> Callable[[Size, Vec | None], Vec]:
-        """As `at`, taking the key later. What all keys share is loaded now, ahead of a loop over them."""
+    def evaluate(self, load: Callable[[SSAValue], Vec], score: Vec | None = None) -> Vec:
+        @cache
+        def vector(value: SSAValue) -> Vec:
+            if isinstance(op := value.owner, ElementwiseOp):
+                return compute(op.kind, [*map(vector, op.inputs)], op.element, element_of(value))
+            if (constant := constant_array(value)) is not None:
+                return literal(self.b, constant.item(), element_of(value))
+            return load(value) if value in self.inputs else cast(Vec, score)
 
-        def load(argument: SSAValue, key: Size) -> Vec:
-            line = line_through(self.inputs[argument], (*row, key), axis)
-            raw = line.raw_splat(0) if identical(line.strides[0], 0) else line.raw(0, count)
-            return widen(raw, element_of(argument))
+        return vector(self.result)
 
-        shared = {
-            value: load(value, 0) for value, view in self.inputs.items() if identical(view.strides[3], 0)
-        }
-
-        def for_key(key: Size, score: Vec | None) -> Vec:
-            @cache
-            def vector(value: SSAValue) -> Vec:
-                if isinstance(op := value.owner, ElementwiseOp):
-                    return compute(op.kind, [*map(vector, op.inputs)], op.element, element_of(value))
-                if (constant := constant_array(value)) is not None:
-                    return literal(self.b, constant.item(), element_of(value))
-                return shared.get(value) or load(value, key) if value in self.inputs else cast(Vec, score)
-
-            return vector(self.result)
-
-        return for_key
+    def along_keys(self, point: Sequence[Size], count: Size, score: Vec | None = None) -> Vec:
+        """Its result for `count` keys from a point on."""
+        return self.evaluate(lambda argument: self.load(argument, point, KEY_AXIS, count), score)
 
 
 def mod_of(values: Values, op: ScoringOp, element: Element, shape: Sequence[Size]) -> Mod | None:

@@ -8,6 +8,7 @@ from shapewise.dialects.elements import F32, Element
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.loops.contract import dot_columns
+from shapewise.lowering.loops.views import CACHE_LINE
 from shapewise.machine.target import Target
 
 BLOCKS_PER_SUM = 512
@@ -92,7 +93,9 @@ def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
     vectors = min(ceil_div(plan.tile_rows, target.lanes), _MAX_VECTORS)
     tiles = ceil_div(plan.block_rows, vectors * target.lanes)
     height = min(target.tile_height(vectors), _MAX_BROADCASTS)
-    is_staged = heads.element is not F32 or not heads.is_dense
+    # Rows of a few bytes take as long to copy as to use.
+    is_tiny = max(heads.head_size, heads.value_size) * F32.size <= CACHE_LINE // 2
+    is_staged = heads.element is not F32 or not (heads.is_dense or is_tiny)
     ways = target.lanes if is_invariant(target, plan) else 1
     return Schedule(
         plan.threads,
@@ -104,7 +107,9 @@ def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
         tile_keys=height,
         channels=_even_tiles(heads.value_size, height, 1),
         # A lone tile would wait for every key that it reads in place.
-        keys_ahead=target.profile.prefetch["scored_keys"] if tiles == ways == 1 and not is_staged else 0,
+        keys_ahead=target.profile.prefetch["scored_keys"]
+        if tiles == ways == 1 and not (is_staged or is_tiny)
+        else 0,
         ways=ways,
         is_staged=is_staged,
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from shapewise.lowering.kernels.attention.mods import Mod
+from shapewise.lowering.kernels.attention.mods import KEY_AXIS, Mod
 from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.elementary import LOG2_E, exp2, tanh
@@ -18,7 +18,6 @@ LOWEST = -3.4028234663852886e38
 """Where a running maximum starts. It is finite, so that a row of hidden keys never computes inf - inf."""
 HEADROOM = 2.0**-8
 """Weights carry this factor until they are normalised, so that sums of huge values stay finite."""
-QUERY_AXIS, KEY_AXIS = 2, 3
 
 
 def _number(b: Builder, given: float | View) -> Vec:
@@ -78,7 +77,7 @@ class Scoring:
 
     def score(self, dots: Vec, point: Sequence[Size], count: Size) -> Vec:
         """The scores of `count` keys, before the masks."""
-        return self.cap(self.score_mod.at(point, KEY_AXIS, count, dots) if self.score_mod else dots)
+        return self.cap(self.score_mod.along_keys(point, count, dots) if self.score_mod else dots)
 
     def under_mask(self, score: Vec, mask: Vec) -> Vec:
         if self.adds_mask:
@@ -89,7 +88,7 @@ class Scoring:
         """The scores of `count` keys, after the masks."""
         if self.mask:
             score = self.under_mask(score, line_through(self.mask, point, KEY_AXIS).load_broadcast(0, count))
-        return only_where(self.mask_mod.at(point, KEY_AXIS, count), score) if self.mask_mod else score
+        return only_where(self.mask_mod.along_keys(point, count), score) if self.mask_mod else score
 
     def weight(self, score: Vec, maximum: Vec, times: float = 1) -> Vec:
         return exp2((score - maximum) * (LOG2_E / self._unit), times)
