@@ -15,7 +15,7 @@ from shapewise.lowering.kernels.attention.scoring import HEADROOM, LOWEST
 from shapewise.lowering.kernels.attention.survey import Span, Survey
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.contract import contract, tile_of
+from shapewise.lowering.loops.contract import UNROLL, contract, tile_of
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.lanes import order_across_lanes, order_of_sum_each
 from shapewise.lowering.loops.staging import Rows, columns_of, stage_row, store_columns, vectors
@@ -109,13 +109,10 @@ class _Task:
     def _score(
         self, tile: Size, span: Span, keys: Rows, values: Rows, on_step: Callable[[Size], None]
     ) -> None:
-        b, queries, height, ahead = (
-            self.b,
-            self.queries[tile],
-            self.schedule.tile_keys,
-            self.schedule.keys_ahead,
-        )
-        ways = self.schedule.ways
+        b, queries, schedule = self.b, self.queries[tile], self.schedule
+        height, ahead, ways = schedule.tile_keys, schedule.keys_ahead, schedule.ways
+        # On AVX-512, LLVM moves all the broadcasts of an unrolled loop to its top, and then spills the sums.
+        unroll = 1 if b.lanes >= 16 and len(self.lanes) > 1 else UNROLL
         with b.loop(0, span.count, height) as first:
             on_step(first // height)
             rows = [keys(span.start + b.min(first + i, span.count - 1)) for i in range(height)]
@@ -128,16 +125,13 @@ class _Task:
                 return queries[channel].load(self.lanes[vector])
 
             def dots(way: Size) -> list[Vec]:
-                steps, initial = (
-                    ceil_div(self.heads.head_size - way, ways),
-                    tile_of(height, len(self.lanes), b.splat(0)),
-                )
                 sums = contract(
                     b,
-                    initial,
-                    steps,
+                    tile_of(height, len(self.lanes), b.splat(0)),
+                    ceil_div(self.heads.head_size - way, ways),
                     lambda key, step: rows[key].splat(step * ways + way),
                     lambda vector, step: query(vector, step * ways + way),
+                    unroll,
                 )
                 return [part for parts in sums for part in parts]
 

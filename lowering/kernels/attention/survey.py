@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shapewise.dialects.elements import I16, I32
 from shapewise.dialects.panels import ceil_div
-from shapewise.lowering.kernels.attention.heads import Attention, Head
+from shapewise.lowering.kernels.attention.heads import Attention, Head, key_blocks
 from shapewise.lowering.kernels.attention.schedule import Schedule
 from shapewise.lowering.kernels.attention.scoring import HIDDEN, hide_outside
 from shapewise.lowering.loops.buffers import temporary
@@ -73,27 +73,32 @@ class Survey:
     def _note_tameness(self, head: Head, tiles: Size) -> None:
         """Spelled out, a hidden key still spreads NaN: by zero times its value, or by -inf plus its score.
 
-        So keys are skipped only in a head that is tame: small enough to give neither.
+        So a head skips keys only if they are tame: small enough to give neither.
         """
         b, scoring, block = self.b, self.scoring, self.schedule.block
-        skips, squares = Variable(b.splat(0, I32)), Variable(b.splat(0))
-        with b.loop(0, tiles) as tile, b.loop(0, ceil_div(head.length, block)) as number:
-            first, end = map(self._notes_of(head, tile)[number].load_index, (_FIRST, _END))
-            skips.value += b.select(end - first < b.min(block, head.length - number * block), 1, 0)
+        squares = Variable(b.splat(0))
 
-        def add_squares(row_at: Rows, rows: Size) -> None:
-            with b.loop(0, rows) as row:
+        def add_squares(row_at: Rows, start: Size, end: Size) -> None:
+            with b.loop(start, end) as row:
                 line, of_row = row_at(row), Variable(b.splat(0))
                 for at, count in vectors(b, line.shape[0]):
                     part = line.load(at, count)
                     of_row.value = part.fma(part, of_row.value)
                 squares.value += of_row.value
 
-        with b.when((skips.value > 0).any()):
-            add_squares(head.value, head.length)
-            if scoring.adds_mask:
-                add_squares(head.key, head.length)
-                add_squares(head.query, head.rows)
+        for number, start, end in key_blocks(b, 0, head.length, block):
+            skips = Variable(b.splat(0, I32))
+            with b.loop(0, tiles) as tile:
+                first, last = map(self._notes_of(head, tile)[number].load_index, (_FIRST, _END))
+                skips.value += b.select(last - first < end - start, 1, 0)
+            with b.when((skips.value > 0).any()):
+                add_squares(head.value, start, end)
+                if scoring.adds_mask:
+                    add_squares(head.key, start, end)
+                    squares.value += 1
+        if scoring.adds_mask:
+            with b.when((squares.value > 0).any()):  # some keys are skipped
+                add_squares(head.query, 0, head.rows)
         scale = scoring.dot_scale(b)
         is_wild = (~(squares.value * (scale * scale + 1) < _TAME)).any()
         may_be_anything = scoring.adds_mask and scoring.score_mod
