@@ -12,7 +12,7 @@ from shapewise.dialects.glue import GatherOp
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ReduceOp
 from shapewise.graph.pointwise import astype, elementwise, where
 from shapewise.graph.shapes import axes_of, moveaxis, reshape, squeeze
-from shapewise.graph.tensor import Tensor, implements
+from shapewise.graph.tensor import Size, Tensor, implements
 
 
 def _axes(x: Tensor, axis: Any) -> tuple[int, ...]:
@@ -167,6 +167,8 @@ def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = No
 
 
 def top_k(x: Tensor, k: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(k, Size):
+        k = x.graph.sizes.fixed(k)
     if isinstance(k, bool) or not isinstance(k, Integral) or k < 0:
         raise x.graph.error(f"k must be an integer that is not negative, not {k!r}")
     if not x.ndim:

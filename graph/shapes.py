@@ -167,16 +167,34 @@ def triu(m: Tensor, k: Any = 0) -> Tensor:
 
 @implements(np.pad)
 def pad(array: Tensor, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
-    widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
-    _shape(array.graph, [width for pair in widths for width in pair])
-    if constant_values == 0 and all(isinstance(n, int) or not w[1] for n, w in zip(array.shape, widths)):
+    widths = _pad_widths(array, pad_width)
+    is_static = all(isinstance(width, int) for pair in widths for width in pair)
+    is_zero = isinstance(constant_values, int | float) and constant_values == 0
+    is_open_at_the_end = any(
+        isinstance(n, Size) and symbol_of(w[1]) != 0 for n, w in zip(array.shape, widths)
+    )
+    if is_static and not is_open_at_the_end and is_zero:
         shape = tuple(size + sum(pair) for size, pair in zip(array.shape, widths))
         return array.graph.add(PadOp, array, shape=shape, offsets=tuple(before for before, _ in widths))
-    for axis, pair in enumerate(widths):
-        shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in pair]
-        before, after = ([full(s, constant_values, array.dtype, like=array)] * bool(s[axis]) for s in shapes)
-        array = concatenate([*before, array, *after], axis)
+    if np.ndim(constant_values):
+        raise array.graph.error("numpy.pad can be traced only with one constant for all sides")
+    for axis, (before, after) in enumerate(widths):
+        parts = [array]
+        for place, width in ((1, after), (0, before)):
+            if symbol_of(width) != 0:
+                shape = (*array.shape[:axis], width, *array.shape[axis + 1 :])
+                parts.insert(place, full(shape, constant_values, array.dtype, like=array))
+        array = concatenate(parts, axis)
     return array
+
+
+def _pad_widths(x: Tensor, widths: Any) -> list[Shape]:
+    """Before and after each axis."""
+    pairs = widths if any(isinstance(item, Sequence | np.ndarray) for item in listed(widths)) else [widths]
+    pairs = [_shape(x.graph, pair) for pair in pairs]
+    if len(pairs) not in (1, x.ndim) or any(len(pair) not in (1, 2) for pair in pairs):
+        raise x.graph.error(f"{widths} gives no widths for {x.ndim} axes")
+    return [(pair[0], pair[-1]) for pair in (pairs * x.ndim)[: x.ndim]]
 
 
 @implements(np.asarray, np.array)
@@ -196,6 +214,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, li
     dtype = _of_new_array(like, dtype)
     if dtype is not None and isinstance(fill_value, int | float):
         fill_value = like.graph.literal(fill_value, dtype, as_scalar=False)
+    if dtype is not None and isinstance(fill_value, Size):  # which must fit
+        fill_value, _ = alike(fill_value, like.graph.literal(0, dtype, as_scalar=False))
     return broadcast_to(asarray(fill_value, dtype, like=like), shape)
 
 

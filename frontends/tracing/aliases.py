@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from shapewise.graph import Graph, Size, Tensor
+from shapewise.graph.captures import StandIn
 from shapewise.graph.indexing import assigned
 from shapewise.graph.pointwise import astype
 from shapewise.graph.shapes import broadcast_to
@@ -66,7 +67,7 @@ class TracedArray(Tensor):
         if derive is None:
             base.owner._tensor, self.link = None, None
         elif put_back is None:
-            raise self.graph.error("this view is read-only")
+            raise self.graph.error("a broadcast view, or one of a captured array, is read-only here")
         else:
             base.update(put_back(base.current, self._tensor))
             self._base_then = base.current
@@ -109,6 +110,10 @@ class AliasingGraph(Graph):
         finally:
             self._is_in_a_rule = False
         source = arguments[0] if arguments else None
+        if isinstance(source, StandIn) and function is np.asarray:
+            source = self.constant(source)
+        if type(source) is Tensor and source.ndim:  # it was captured, so its views are read-only
+            source = TracedArray(source, False, Link(TracedArray(source, False), lambda base: base))
         if isinstance(source, TracedArray):
             if function is np.split:
                 return _parts(source, result, *arguments[2:], options.get("axis", 0))

@@ -84,7 +84,7 @@ class _Trace(NamedTuple):
 
 
 @dataclass
-class _State:
+class _Traces:
     """What is known while all that the function reaches has one `Reach.key`."""
 
     owners: list[Any]
@@ -116,7 +116,7 @@ def _holds(layout: Any, contents: bytes, array: Array) -> bool:
 class _Context:
     """What the function and the objects among a call's arguments reach."""
 
-    def __init__(self, reach: Reach, state: _State, owners: list[Any]) -> None:
+    def __init__(self, reach: Reach, state: _Traces, owners: list[Any]) -> None:
         self.reach, self.state, self._owners = reach, state, owners
         self.arrays, self.can_change = reach.arrays, reach.can_change
         layouts = tuple(map(LAYOUT, reach.arrays))
@@ -155,7 +155,7 @@ class Jitted:
         self._names: dict[Any, list[str]] = {}
         self._axes: dict[str, list[int]] = {}
         self._contexts: dict[tuple[int, ...], _Context] = {}
-        self._states: dict[Any, _State] = {}
+        self._states: dict[Any, _Traces] = {}
         self._variants: dict[Any, Variants] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -216,7 +216,7 @@ class Jitted:
             reach = Reach([self._function, *objects], has_constants=self._has_constants)
             key = (*reach.key, *[self._slot("", array) for array in reach.arrays])
             if (state := self._states.get(key)) is None or not state.holds(reach.arrays):
-                state = _State(_owning(reach.identified, self._states, key))
+                state = _Traces(_owning(reach.identified, self._states, key))
                 remember(self._states, key, state, _MAX_STATES)
             reach.identified.clear()
             ids = tuple(map(id, objects))

@@ -46,6 +46,7 @@ CASES = {
     ),
     "branches": lambda x, y: x * 2 if x.size == 1 else x * 3 if x.size > y.size or not y.size else x,
     "padding": padded,
+    "widths": lambda x, y: (np.pad(x, (y.size, -x.size % 4)), np.pad(x[:, None], ((1,), (y.size,)))),
     "least": lambda x, y: x[: min(x.size, y.size)] + y[: np.minimum(x.size, y.size)],
     "tails": lambda x, y: (x[-y.size :], x[: -(x.size % 4)], x[y.size - 2 :]),
     "clamps": lambda x, y: (x[:4], x[-3:], x[2:-2], x[5::-2], x[y.size : 1 : -1]),

@@ -197,6 +197,7 @@ MISTAKES = [
     (lambda x: x.astype(np.int8) + 300, "300 does not fit in i8"),
     (lambda x: x.astype(np.float64), "cannot become float64"),
     (lambda x: np.minimum(x.astype(np.int8), x.shape[0] * 50), "150 does not fit in i8"),
+    (lambda x: np.full(2, x.shape[0] * 100, np.uint8, like=x), "300 does not fit in ui8"),
     (lambda x: x.astype(complex), "dtype complex"),
     (lambda x: x + "1", "must be an array of numbers"),
     (lambda x: x * sw.pack_weights(W), "packed weights are no array"),
