@@ -6,21 +6,16 @@ from typing import Any
 import numpy as np
 
 from shapewise.dialects.elements import BF16, F8, F32
-from shapewise.dialects.glue import TransposeOp
 from shapewise.dialects.products import GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.graph.pointwise import alike, tensor_in
 from shapewise.graph.reductions import total
-from shapewise.graph.shapes import expand_dims, made_by, reshape, swapaxes, transpose
+from shapewise.graph.shapes import expand_dims, reshape, swapaxes, transpose
 from shapewise.graph.tensor import Tensor, Weights, graph_of, implements
 
 
 def matmul(a: Any, b: Any, bias: Any = None) -> Tensor:
     graph = graph_of(a, b, bias)
-    a, b = tensor_in(graph, a), _matrix(graph, b)
-    op, _ = made_by(b, TransposeOp)
-    if op and op.permutation[-2] == b.ndim - 1:
-        return graph.add(MatmulOp, a, swapaxes(b, -1, -2), bias=bias, transpose_b=True)
-    return graph.add(MatmulOp, a, b, bias=bias)
+    return graph.add(MatmulOp, tensor_in(graph, a), _matrix(graph, b), bias=bias)
 
 
 def _matrix(graph: Any, b: Any) -> Tensor:

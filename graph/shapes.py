@@ -55,7 +55,7 @@ def reshape(a: Tensor, shape: Any) -> Tensor:
     difference = count - math.prod(sizes)
     if -1 in sizes or (isinstance(difference, int) and difference):
         raise graph.error(f"cannot reshape {list(a.shape)} into {list(listed(shape))}")
-    # Only a reshape that cannot fail may be skipped.
+    # An earlier reshape may be skipped if it cannot fail, which of dynamic sizes only the builder knows.
     op, source = made_by(a, ReshapeOp)
     a = source if op and math.prod(source.symbols) == count else a
     if sizes == a.symbols:
@@ -70,8 +70,6 @@ def transpose(a: Tensor, axes: Any = None) -> Tensor:
     order = axes_of(a, range(a.ndim)[::-1] if axes is None else axes)
     if len(order) != a.ndim:
         raise a.graph.error(f"transpose needs each of the {a.ndim} axes once, not {axes}")
-    op, a = made_by(a, TransposeOp)
-    order = tuple(op.permutation[axis] for axis in order) if op else order
     return a if order == tuple(range(a.ndim)) else a.graph.add(TransposeOp, a, permutation=order)
 
 

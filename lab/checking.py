@@ -18,7 +18,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument, arguments_of, entry_function
 from shapewise.lab.samples import with_own_caches
 from shapewise.runtime.arguments import unpacked
-from shapewise.runtime.reference import Value, trace
+from shapewise.runtime.reference import Computed, trace
 from shapewise.runtime.reference.blocks import largest, tiles
 from shapewise.runtime.reference.rounding import SUM_TOLERANCE, Rounding, Shaken, Unrounded, precision
 
@@ -60,7 +60,7 @@ def named_outputs(arguments: Sequence[Argument], arrays: Mapping[str, T], result
 class _Expected:
     """One output of the reference, and what other runs have shown that rounding can do to it."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Computed) -> None:
         self.array, self.largest_sum = value.array, value.largest_sum
         self.is_float = element_for(self.array, "an output").is_float
         self.relative, self.least = (
@@ -124,7 +124,7 @@ class Reference:
                 for name, value in run.items():
                     self._expected[name].admit(value.array)
 
-    def _reruns(self) -> Iterator[dict[str, Value]]:
+    def _reruns(self) -> Iterator[dict[str, Computed]]:
         yield self._run(Unrounded())  # fusing may drop the rounding between ops
         for seed in range(_SHAKEN_RUNS):
             shaken = Shaken(seed)
@@ -133,7 +133,7 @@ class Reference:
             if not shaken.has_shaken:
                 return
 
-    def _run(self, rounding: Rounding) -> dict[str, Value]:
+    def _run(self, rounding: Rounding) -> dict[str, Computed]:
         arguments = arguments_of(self._function)
         arrays = with_own_caches(arguments, self._inputs)
         plain = [unpacked(argument, arrays[argument.name]) for argument in arguments]
@@ -154,5 +154,7 @@ def check_against(expected: Mapping[str, Array], outputs: Mapping[str, Array]) -
         # Two backends may round a value on the way differently, by one step of its type.
         steps = max(1, 2 * precision(element.dtype)[0] / SUM_TOLERANCE) if element.is_float else 0
         with np.errstate(all="ignore"):
-            comparisons.append(_Expected(Value(array, steps * largest(array))).compare(name, outputs[name]))
+            comparisons.append(
+                _Expected(Computed(array, steps * largest(array))).compare(name, outputs[name])
+            )
     return comparisons

@@ -1,5 +1,5 @@
 """The tensor ops in float64, straight from their definitions. It shares no code with the lowering."""
 
-from shapewise.runtime.reference.evaluator import Value, evaluate, trace
+from shapewise.runtime.reference.evaluator import Computed, evaluate, trace
 
-__all__ = ["Value", "evaluate", "trace"]
+__all__ = ["Computed", "evaluate", "trace"]

@@ -47,7 +47,7 @@ MEANINGS: dict[type[SwOp], Callable[..., Iterator[Block]]] = {
 
 
 @dataclass(frozen=True)
-class Value:
+class Computed:
     array: Array
     largest_sum: float = 0.0
     """The largest sum of absolute terms in the op that computed it; 0 if none did."""
@@ -59,17 +59,19 @@ def evaluate(function: FuncOp, arrays: Sequence[Array]) -> list[Array]:
     return [np.array(result.array, order="C") for result in results]
 
 
-def trace(function: FuncOp, arrays: Sequence[Array], rounding: Rounding) -> tuple[list[Value], list[Value]]:
+def trace(
+    function: FuncOp, arrays: Sequence[Array], rounding: Rounding
+) -> tuple[list[Computed], list[Computed]]:
     """The results, and the arguments as they are afterwards."""
     if LOOPS in function.attributes:
         raise error_at(function, "the reference runs tensor ops, but this IR is already loops")
     function, arrays = flattened(function), [np.asarray(array) for array in arrays]
     shapes = infer_shapes(function, [array.shape for array in arrays])
-    values: dict[SSAValue, Value] = dict(zip(function.args, map(Value, arrays)))
+    values: dict[SSAValue, Computed] = dict(zip(function.args, map(Computed, arrays)))
     *body, end = function.body.ops
     for op in body:
         if (constant := constant_array(op.results[0])) is not None:
-            values[op.results[0]] = Value(constant)
+            values[op.results[0]] = Computed(constant)
     ops = [op for op in body if isinstance(op, SwOp)]
     checked = _check_integers(ops, shapes, dict(values))
 
@@ -87,7 +89,7 @@ def trace(function: FuncOp, arrays: Sequence[Array], rounding: Rounding) -> tupl
 
 
 def _check_integers(
-    ops: list[SwOp], shapes: Mapping[SSAValue, Shape], values: dict[SSAValue, Value]
+    ops: list[SwOp], shapes: Mapping[SSAValue, Shape], values: dict[SSAValue, Computed]
 ) -> set[SwOp]:
     """Integers that are given, or only moved, are checked before a cache is written. Returns their users."""
     checked = set()
@@ -104,20 +106,20 @@ def _check_integers(
     return checked
 
 
-def _check_ranges(op: SwOp, shapes: Mapping[SSAValue, Shape], values: Mapping[SSAValue, Value]) -> None:
+def _check_ranges(op: SwOp, shapes: Mapping[SSAValue, Shape], values: Mapping[SSAValue, Computed]) -> None:
     operands = op.named_operands.items()
     integers = {name: values[value].array for name, value in operands if not element_of(value).is_float}
     check_ranges(op, {name: shapes[value] for name, value in operands}, integers)
 
 
-def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Value], rounding: Rounding) -> Value:
+def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Computed], rounding: Rounding) -> Computed:
     operands = {name: values[value] for name, value in op.named_operands.items()}
     arrays = {name: operand.array for name, operand in operands.items()}
     element = element_of(op.output)
     if type(op) in MEANINGS or isinstance(op, PadOp | ConcatOp | GatherOp | IotaOp):
         require_memory(math.prod(shape) * element.size, f"the result of {op.name} at {location_of(op)}")
     if type(op) not in MEANINGS:
-        return reduce(_with_errors_of, operands.values(), Value(glue.moved(op, shape, *arrays.values())))
+        return reduce(_with_errors_of, operands.values(), Computed(glue.moved(op, shape, *arrays.values())))
 
     result, largest_sum = np.zeros(shape, rounding.dtype(op)), 0.0
     for block in MEANINGS[type(op)](op, shape, **rounding.operands(op, arrays)):
@@ -126,8 +128,8 @@ def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Value], rounding: Roundi
     if isinstance(op, CachedAttentionOp):
         for cache, new in ((op.keys, op.k), (op.values, op.v)):
             values[cache] = _with_errors_of(values[cache], values[new])
-    return Value(result, largest_sum if element.is_float else 0)
+    return Computed(result, largest_sum if element.is_float else 0)
 
 
-def _with_errors_of(value: Value, other: Value) -> Value:
-    return Value(value.array, max(value.largest_sum, other.largest_sum))
+def _with_errors_of(value: Computed, other: Computed) -> Computed:
+    return Computed(value.array, max(value.largest_sum, other.largest_sum))
