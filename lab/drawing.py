@@ -13,7 +13,7 @@ from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.signature import argument_for
 from shapewise.dialects.sizes import shape_of
 from shapewise.lab.outline import Outline, Step, short_place
-from shapewise.lab.terminal import duration
+from shapewise.lab.terminal import counted, duration
 from shapewise.passes.fuse_kernels import FusionDecision
 from shapewise.passes.fusing.dataflow import is_kernel
 from shapewise.passes.fusing.graph import op_name
@@ -112,8 +112,13 @@ class Drawing:
             else:
                 self._node(op, _label(op_name(op, "reduce_")), fillcolor="white", color="#d9c3a8", **marks)
         if len(ops) > 1:
+            helpers = step.kernels.total() // step.runs - 1
             members, name = [self.nodes[op] for op in ops], f"cluster{len(self.nodes)}"
-            about = {"label": _label(time), "tooltip": _label("; ".join(step.kernels)), "labeljust": "l"}
+            about = {
+                "label": _label(time, f"with {counted(helpers, 'helper')}" if helpers else ""),
+                "tooltip": _label("; ".join(step.kernels)),
+                "labeljust": "l",
+            }
             self.graph.add_subgraph(members, name, style="rounded,filled", margin=7, **look, **about)
 
     def _origins(self, value: SSAValue) -> Iterator[str]:
