@@ -35,6 +35,7 @@ class Card:
     op_tags: str
     place: str
     source: str
+    is_baseline: bool
     is_disputed: bool
     estimate: float
     """The seconds that fusing is estimated to save, in all the runs of its function."""
@@ -108,14 +109,17 @@ def _cards(policy: str, outlines: Mapping[str, Outline], tag: Callable[[str], st
             " ".join(tag(outline.names[op]) for op in decision.members),
             short_place(place),
             outline.source_of(place),
+            policy == next(iter(outlines)),
             is_disputed(decision, outline, outlines),
             decision.fusion.gain * runs if decision.fusion else 0,
         )
 
 
 def _interest(card: Card) -> tuple[float, ...]:
+    """The order in which decisions are measured, and then shown."""
     measured = abs(math.log(card.worth.value)) if card.worth and card.worth.is_clear else 0
-    return measured, bool(card.worth), bool(card.decision.fusion), card.is_disputed, abs(card.estimate)
+    is_legal = bool(card.decision.fusion)
+    return measured, bool(card.worth), is_legal, not card.is_baseline, card.is_disputed, abs(card.estimate)
 
 
 def page(sections: Sequence[Section], machine: str) -> str:

@@ -243,7 +243,8 @@ def _of_trace(
 def _of_call(name: str, jitted: Any, args: Any, kwargs: Any, stand_ins: Collection[Array] = ()) -> Subject:
     with listening() as heard:
         traced, arrays = jitted.traced(*args, **kwargs)
-    chains, callers = heard.of(CallChain), {}
+    in_use = {id(op.location) for op in traced.module.walk()}  # the ids of others may be given out again
+    chains, callers = [chain for chain in heard.of(CallChain) if id(chain.location) in in_use], {}
     for location, places in chains:
         others = {other.places for other in chains if other.places[0] == places[0]} - {places}
         parted = [next((i for i, (a, b) in enumerate(zip(places, other)) if a != b), 0) for other in others]

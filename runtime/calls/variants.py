@@ -111,6 +111,7 @@ class Variants:
         signature.set_examples(signature.entry_function(module), None)
         for op in module.walk():
             op.attributes.pop("reason", None)
+            op.attributes.pop("kinds", None)  # of a fusion: the steps that led to it
         return module
 
     def _build(self, module: ModuleOp, text: str) -> Variant:
