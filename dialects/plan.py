@@ -16,10 +16,10 @@ ATTENTION_KERNELS = ("queries", "head")
 
 
 class ProductKernel:
-    BLOCKED, DIRECT, ADAPTIVE = "blocked", "direct", "adaptive"
+    BLOCKED, DIRECT, ADAPTIVE, PAIRED = "blocked", "direct", "adaptive", "paired"
 
 
-PRODUCT_KERNELS = (ProductKernel.BLOCKED, ProductKernel.DIRECT, ProductKernel.ADAPTIVE)
+PRODUCT_KERNELS = (ProductKernel.BLOCKED, ProductKernel.DIRECT, ProductKernel.ADAPTIVE, ProductKernel.PAIRED)
 KERNELS = (*ATTENTION_KERNELS, *PRODUCT_KERNELS, "rowwise")
 
 
@@ -31,7 +31,8 @@ class Plan:
     threads: int
     kernel: str
     """Fused attention has "queries" or the "head" in the vector lanes. A product is "blocked" for
-    the caches, reads its weights "direct"ly, or is "adaptive" to each group. Glue is "rowwise"."""
+    the caches, reads its weights "direct"ly, or is "adaptive" to each group; "paired" is blocked, on
+    bf16 dot products. Glue is "rowwise"."""
     tile_rows: int = 1
     """The rows of one register tile."""
     block_rows: int = 1

@@ -9,6 +9,9 @@ from shapewise.runtime.checked_buffer import Trap
 
 
 def dot(sums: Array, a: Array, b: Array) -> Array:
+    if sums.dtype == np.float32:
+        products: Array = a.astype(np.float32) * b.astype(np.float32)
+        return sums + products[1::2] + products[::2]
     exact = sums + (a.astype(np.int64) * b).reshape(len(sums), -1).sum(1)
     if (exact != (result := exact.astype(sums.dtype))).any() or (b.dtype == np.int8 and (b == -128).any()):
         raise Trap("a sum overflows, or b holds -128")

@@ -42,6 +42,6 @@ def native_code(ir_text: str, lowered: Callable[[], FuncOp], target: Target) -> 
         text, manifest = _emit(lowered(), target)
         return manifest.to_json() + b"\0" + jit.object_code(text, target)
 
-    machine = target.name, jit.tuning_cpu(target), target.l1_bytes, target.l2_bytes, target.l3_bytes
+    machine = target.features, jit.tuning_cpu(target), target.l1_bytes, target.l2_bytes, target.l3_bytes
     manifest, code = cached([ir_text, repr(machine), repr(target.profile)], build).split(b"\0", 1)
     return NativeCode(Manifest.from_json(manifest), code)

@@ -196,7 +196,7 @@ class ShuffleOp(PureOp):
         return fits and a.type == b.type and element_of(a) is element_of(result)
 
 
-DOTS = {(I16, U8, I8): 2, (I32, I16, I16): 2, (I32, U8, I8): 4, (I32, I8, I8): 4}
+DOTS = {(I16, U8, I8): 2, (I32, I16, I16): 2, (I32, U8, I8): 4, (I32, I8, I8): 4, (F32, BF16, BF16): 2}
 
 
 @irdl_op_definition

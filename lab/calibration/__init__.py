@@ -38,6 +38,7 @@ _GRIDS = """
     attention heads=24 kv_heads=6,24 queries=1 length=5000 head_size=96
     attention heads=2 length=720 head_size=64,24 causal=true
     attention heads=8 queries=1,60 length=240 head_size=64 type=f16
+    matmul m=200,70 n=704 k=544 type=bf16
     matmul m=6,40,20 n=96 k=200
     qmatmul m=1,2 n=480,288 k=544 weights=i4 group_size=32 activations=int8
     rowwise rows=24,400 function=add,tanh,softmax columns=720

@@ -15,17 +15,20 @@ from shapewise.lowering.fusion.axes import Branch, Space, amount
 from shapewise.lowering.fusion.grid import Cut, fitted_plan
 from shapewise.lowering.fusion.nodes import Node
 from shapewise.lowering.fusion.task import Share, Task
-from shapewise.lowering.kernels.product.accumulation import Tile, sum_tile
+from shapewise.lowering.kernels.family import types_of
+from shapewise.lowering.kernels.product.accumulation import Part, sum_part
 from shapewise.lowering.kernels.product.activations import quantize_row, quantized_words, widen_row
-from shapewise.lowering.kernels.product.describe import asks_for_int8, operands_of
+from shapewise.lowering.kernels.product.describe import as_x_and_w, asks_for_int8, is_all_bf16, operands_of
 from shapewise.lowering.kernels.product.experts import Groups, groups_of
 from shapewise.lowering.kernels.product.ops import packed_weights, weight_matrices
 from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, ProductSchedule, product_schedule
 from shapewise.lowering.kernels.values import Values, rows_of
 from shapewise.lowering.loops.buffers import scratch
-from shapewise.lowering.loops.indices import Size, product
+from shapewise.lowering.loops.indices import Size, identical, product
 from shapewise.lowering.loops.staging import Rows
-from shapewise.lowering.loops.views import View
+from shapewise.lowering.loops.views import View, row_major
+
+_FEW_COLUMNS = 256
 
 Start = Callable[[dict[Space, Size]], Task]
 """Makes a task, given its number in each space."""
@@ -66,6 +69,7 @@ class Products:
         shares = {space: cut.most for space, cut in self.cuts.items()}
         plan = fitted_plan(self.anatomy, self._branch[node], node, plan, shares, self.b.target)
         operands = operands_of(self.b, weights, asks_for_int8(node.op))  # type: ignore[arg-type]
+        operands = replace(operands, may_pair=is_all_bf16(as_x_and_w(types_of(node.op))))
         return product_schedule(operands, self.b.target, plan)
 
     def emit(self, start: Start) -> None:
@@ -140,11 +144,28 @@ class Products:
             weights = weights.expert(self._expert)  # type: ignore[union-attr]
         if anatomy.is_transposed(node):
             vectors = self._for_each_batch(node, weight_matrices(self.values, node.op))[point]  # type: ignore[arg-type]
-            return sum_tile(
-                b, schedule, vectors.__getitem__, weights, Tile(width, first_row, rows)
+            return sum_part(
+                b, schedule, vectors.__getitem__, weights, Part(width, first_row, rows)
             ).transposed
         x = self._converted(task, node, self._rows(task, node, point, first_row), weights, rows)
-        return sum_tile(b, schedule, x, weights, Tile(rows, first_column, width), self._is_padding <= 0)
+        return sum_part(
+            b,
+            schedule,
+            x,
+            weights,
+            Part(rows, first_column, width, self._following(task, node, point, first_row + rows)),
+            self._is_padding <= 0,
+        )
+
+    def _following(self, task: Task, node: Node, point: list[Size], first: Size) -> View | None:
+        """A product with few columns takes about as long as its x takes to arrive."""
+        if self.anatomy.computes_x(node) or task.shares[self.anatomy.rows].scattered or not node.op:
+            return None
+        x, columns = self.values[node.op.operands[0]], self._schedules[node].operands.columns
+        is_large = self.b.range(product(x.shape)).high * x.element.size > self.b.target.l2_bytes
+        if not is_large or columns > _FEW_COLUMNS or not all(map(identical, x.strides, row_major(x.shape))):
+            return None
+        return self._rows(task, node, point, first)(0)
 
     def _columns(self, task: Task, branch: Branch, total: Size) -> tuple[Size, Size]:
         if branch.columns.is_whole:

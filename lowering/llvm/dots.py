@@ -5,22 +5,38 @@ from collections.abc import Sequence
 from shapewise.dialects.elements import I8, U8
 from shapewise.lowering.llvm.writer import Value, Writer, constant, counting, scalar_type, vector
 from shapewise.machine.instructions import (
+    BF16_PAIRS,
     BYTE_PAIRS,
     SHORT_PAIRS,
     SIGNED_QUADS,
     Bytewise,
     Dot,
+    Instruction,
     find_instruction,
 )
 
 
 def dot(w: Writer, meaning: Dot, sums: Value, a: Value, b: Value) -> Value:
     bits = sums.lanes * meaning.sums.bits
-    if not (row := find_instruction(meaning, bits, w.target.features)):
+    row = find_instruction(meaning, bits, w.target.features)
+    if meaning == BF16_PAIRS:
+        return _float_pairs(w, row, sums, a, b)
+    if not row:
         return (_pairs if a.lanes == 2 * sums.lanes else _quads)(w, meaning, sums, a, b)
     if row.accumulates:
         return w.intrinsic(row.intrinsic, sums.type, sums, a, b)
     return w.binary("add", sums, w.intrinsic(row.intrinsic, sums.type, a, b))
+
+
+def _float_pairs(w: Writer, row: Instruction | None, sums: Value, a: Value, b: Value) -> Value:
+    if row:
+        halves = (w.cast("bitcast", operand, vector(a.lanes, "bfloat")) for operand in (a, b))
+        return w.intrinsic(row.intrinsic, sums.type, sums, *halves)
+    words = [w.cast("bitcast", operand, vector(sums.lanes, "i32")) for operand in (a, b)]
+    for operation, operand in (("and", -1 << 16), ("shl", 16)):
+        left, right = (w.cast("bitcast", w.binary(operation, word, operand), sums.type) for word in words)
+        sums = w.binary("fadd", sums, w.binary("fmul", left, right))
+    return sums
 
 
 def _pairs(w: Writer, meaning: Dot, sums: Value, a: Value, b: Value) -> Value:

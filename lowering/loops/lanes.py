@@ -42,13 +42,15 @@ def transpose(rows: Sequence[Vec]) -> list[Vec]:
     return [by_lane[column % _GROUP][column // _GROUP] for column in range(len(rows))]
 
 
-def sum_each(vectors: Sequence[Vec]) -> Vec:
+def sum_each(vectors: Sequence[Vec], combine: Callable[[Vec, Vec], Vec] = Vec.__add__) -> Vec:
     """A vector whose lane i is the sum of `vectors[i]`."""
     # Neighbouring lanes are not added first, since LLVM would use a horizontal add, which is slower.
     for low, high in ((0, 4, 1, 5), (2, 6, 3, 7)), ((0, 1, 4, 5), (2, 3, 6, 7)):
-        vectors = [_within_groups(a, b, low) + _within_groups(a, b, high) for a, b in _pairs(vectors)]
+        vectors = [combine(_within_groups(a, b, low), _within_groups(a, b, high)) for a, b in _pairs(vectors)]
     for _ in _group_stages(vectors[0].lanes):
-        vectors = [_alternate_groups(a, b, 0) + _alternate_groups(a, b, 1) for a, b in _pairs(vectors)]
+        vectors = [
+            combine(_alternate_groups(a, b, 0), _alternate_groups(a, b, 1)) for a, b in _pairs(vectors)
+        ]
     return vectors[0]
 
 

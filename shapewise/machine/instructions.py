@@ -4,7 +4,7 @@ from collections.abc import Collection
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
-from shapewise.dialects.elements import I8, I16, I32, U8, Element
+from shapewise.dialects.elements import BF16, F32, I8, I16, I32, U8, Element
 
 
 class Dot(NamedTuple):
@@ -23,6 +23,7 @@ class Bytewise(Enum):
 Meaning: TypeAlias = Dot | Bytewise
 BYTE_PAIRS, SHORT_PAIRS = Dot(I16, U8, I8), Dot(I32, I16, I16)
 UNSIGNED_QUADS, SIGNED_QUADS = Dot(I32, U8, I8), Dot(I32, I8, I8)
+BF16_PAIRS = Dot(F32, BF16, BF16)
 
 
 class Instruction(NamedTuple):
@@ -38,6 +39,7 @@ INSTRUCTIONS = (
     Instruction(UNSIGNED_QUADS, 512, "avx512vnni", "x86.avx512.vpdpbusd.512", accumulates=True),
     Instruction(UNSIGNED_QUADS, 256, "avxvnni", "x86.avx512.vpdpbusd.256", accumulates=True),
     Instruction(SIGNED_QUADS, 128, "dotprod", "aarch64.neon.sdot.v4i32.v16i8", accumulates=True),
+    Instruction(BF16_PAIRS, 512, "avx512bf16", "x86.avx512bf16.dpbf16ps.512", accumulates=True),
     Instruction(BYTE_PAIRS, 512, "avx512bw", "x86.avx512.pmaddubs.w.512"),
     Instruction(BYTE_PAIRS, 256, "avx2", "x86.avx2.pmadd.ub.sw"),
     Instruction(SHORT_PAIRS, 512, "avx512bw", "x86.avx512.pmaddw.d.512"),

@@ -22,6 +22,7 @@ UNITS = {
     "multiply": "a vector multiply-add",
     "broadcast": "an element of the other operand, spread over a vector",
     "byte_dot": "a vector of byte products",
+    "pair_dot": "a vector of bf16 products, two to a sum",
     "load": "a vector of weights or keys, read in place",
     "fetch": "the same, brought into L1 for a block of rows",
     "decode": "a vector of weights, widened from integers or narrow floats",

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.machine import host
-from shapewise.machine.instructions import BYTE_PAIRS, SIGNED_QUADS, UNSIGNED_QUADS, Meaning, find_instruction
+from shapewise.machine.instructions import Meaning, find_instruction
 from shapewise.machine.profile import Profile, own_profile, shipped_profile
 
 TARGET_ATTRIBUTE = "sw.target"
@@ -49,12 +49,6 @@ class Target:
         """The output columns of one register tile, and so of one panel of packed weights."""
         return 2 * self.lanes
 
-    @property
-    def byte_dot(self) -> str:
-        """How the CPU multiplies bytes: four at a time, into 16-bit pair sums, or not at all."""
-        names = {UNSIGNED_QUADS: "vnni", SIGNED_QUADS: "sdot", BYTE_PAIRS: "pairs"}
-        return next((name for dot, name in names.items() if self.has(dot)), "none")
-
     def has(self, meaning: Meaning) -> bool:
         return find_instruction(meaning, self.vector_bits, self.features) is not None
 
@@ -74,6 +68,15 @@ TARGETS = {
     target.name: target
     for target in (
         Target("avx512", 16, 32, "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni"), profile=_WIDE),
+        Target(
+            "avx512-bf16",
+            16,
+            32,
+            "x86_64",
+            "x86-64-v4",
+            (*_AVX512, "avx512vnni", "avx512bf16"),
+            profile=_WIDE,
+        ),
         Target("avx512-novnni", 16, 32, "x86_64", "x86-64-v4", _AVX512, profile=_WIDE),
         Target("avx-vnni", 8, 16, "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
         Target("avx2", 8, 16, "x86_64", "x86-64-v3", _AVX2),
@@ -82,8 +85,7 @@ TARGETS = {
         Target("neon-nodot", 4, 32, "aarch64", "generic", ("neon",)),
     )
 }
-_ALIASES = {"avx512-vnni": "avx512", "aarch64": "neon", "baseline": "x86-64"}
-TARGET_NAMES = ("host", *TARGETS, *_ALIASES)
+TARGET_NAMES = ("host", *TARGETS)
 
 
 @cache
@@ -96,13 +98,28 @@ def runnable_targets() -> tuple[str, ...]:
     return tuple(names)
 
 
+@cache
+def _with_slow_pairs(profile: Profile) -> Profile:
+    """Only on AMD's CPUs is a bf16 dot product known to beat two multiply-adds. `calibrate` measures it."""
+    if host.host_cpu_name().startswith("znver"):
+        return profile
+    return replace(
+        profile, nanoseconds={**profile.nanoseconds, "pair_dot": 3 * profile.nanoseconds["multiply"]}
+    )
+
+
 def find_target(name: str = "host", cores: int | None = None) -> Target:
     """This machine; or a named target, which is the same on every machine."""
     if name not in TARGET_NAMES:
         raise ShapewiseError(unknown_name("target", name, TARGET_NAMES))
     if name != "host":
-        return replace(TARGETS[_ALIASES.get(name, name)], cores=cores or NOMINAL_CORES)
+        return replace(TARGETS[name], cores=cores or NOMINAL_CORES)
     target = replace(TARGETS[runnable_targets()[0]], **host.cache_sizes())  # type: ignore[arg-type]
+    if "avx512-bf16" in runnable_targets():
+        # The name stays, so that tuning tables and profiles of this machine still suit it.
+        target = replace(
+            target, features=TARGETS["avx512-bf16"].features, profile=_with_slow_pairs(target.profile)
+        )
     profile = own_profile(target.name, target.profile)
     return replace(target, cores=host.usable_threads(cores), profile=profile, is_host=True)
 

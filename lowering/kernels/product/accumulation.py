@@ -17,16 +17,18 @@ from shapewise.lowering.loops.staging import Rows, vectors
 from shapewise.lowering.loops.views import CACHE_LINE, View
 
 
-class Tile(NamedTuple):
+class Part(NamedTuple):
     """What one task has of a product."""
 
     rows: Size
     first_column: Size
     columns: Size
+    following: View | None = None
+    """The rows of x after its own, if they lie densely in memory."""
 
 
-def sum_tile(
-    b: Builder, schedule: ProductSchedule, x: Rows, weights: Weights, task: Tile, is_real: Truth = True
+def sum_part(
+    b: Builder, schedule: ProductSchedule, x: Rows, weights: Weights, task: Part, is_real: Truth = True
 ) -> View:
     """`x @ weights.T` over the task's columns. `x` gives the task's rows, from 0. Padding gives zeros."""
     tilings = [method.tiling for method in schedule.methods]
@@ -51,11 +53,12 @@ def _sums(b: Builder, rows: int, columns: int) -> View:
 
 
 def _sum_with(
-    b: Builder, method: Method, x: Rows, weights: Weights, task: Tile, rows: Size, sums: View
+    b: Builder, method: Method, x: Rows, weights: Weights, task: Part, rows: Size, sums: View
 ) -> None:
     multiplier, tiling = method.multiplier(b, weights, method.tiling), method.tiling
     panels, tiles = ceil_div(task.columns, tiling.width), ceil_div(rows, tiling.height)
-    _set_rows(b, sums, tiles * tiling.height)
+    if not multiplier.writes_sums_once:
+        _set_rows(b, sums, tiles * tiling.height)
     for start in _cache_blocks(b, method, weights.depth, sums, task.rows):
         depth = b.min(tiling.depth_step, weights.depth - start)
         staged = multiplier.rows(lambda row: x(b.min(row, task.rows - 1)), rows, start, depth)
@@ -73,7 +76,8 @@ def _sum_with(
                     [staged(top + i) for i in range(height)],
                     [sums[top + i].after(at) for i in range(height)],
                 )
-                multiplier.multiply(block, RowTile(*tile, top // tiling.height, tiles))
+                ahead = task.following and task.following.after(top * weights.depth + start * height)
+                multiplier.multiply(block, RowTile(*tile, top // tiling.height, tiles, ahead))
 
 
 def _cache_blocks(b: Builder, method: Method, depth: Size, sums: View, rows: Size) -> Iterator[Size]:

@@ -154,6 +154,12 @@ def problem_operands(problem: Problem, target: Target) -> Operands:
     """As the planner expects them."""
     columns, depth, chosen = problem.sizes["n"], problem.sizes["k"], FORMATS[problem.types["w"]]
     if (order := Order(problem.options["weights"])) is not Order.PACKED:
-        return Operands(columns, depth, order, chosen.element, target.panel_width)
-    layout = chosen.layout(target.panel_width, columns, depth, problem.options.get("group_size"))
-    return _packed_operands(layout, chosen.element, problem.options.get("activations") == "int8")
+        operands = Operands(columns, depth, order, chosen.element, target.panel_width)
+    else:
+        layout = chosen.layout(target.panel_width, columns, depth, problem.options.get("group_size"))
+        operands = _packed_operands(layout, chosen.element, problem.options.get("activations") == "int8")
+    return replace(operands, may_pair=is_all_bf16(problem.types))
+
+
+def is_all_bf16(types: Mapping[str, str]) -> bool:
+    return types["x"] == types["w"] == "bf16" and not {"scales", "row_scales"} & types.keys()

@@ -1,6 +1,8 @@
 """The multipliers for many float rows, and for a few against weights in the caller's memory."""
 
-from shapewise.dialects.elements import F32
+from dataclasses import replace
+
+from shapewise.dialects.elements import BF16, F32, I32
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weights
@@ -20,7 +22,9 @@ from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.contract import UNROLL, contract, dot_columns, dot_products
 from shapewise.lowering.loops.indices import Size, constant_part
+from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.vectors import Vec
+from shapewise.lowering.loops.views import CACHE_LINE
 from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
 
@@ -68,6 +72,11 @@ class Blocked(Staging[Weights]):
         self.staged = scratch(b, "panel", round_up(tiling.depth_step, b.lanes), self.width)
         self.in_place = weights if isinstance(weights, PackedWeights) and weights.is_plain_f32 else None
 
+    @property
+    def writes_sums_once(self) -> bool:
+        low, high = self.b.range(self.weights.depth)
+        return low > 0 and high <= self.tiling.depth_step
+
     def prepare(self, block: Block) -> None:
         if not self.in_place:
             self.weights.stage(self.b, block.column, block.start, block.depth, self.staged)
@@ -81,9 +90,69 @@ class Blocked(Staging[Weights]):
 
         def prefetch(k: Size) -> None:
             prefetch_next_panel(self.b, self.weights, block, tile, k)
+            if tile.following:
+                tile.following.prefetch(k * len(tile.x), level=2)
 
         sums = contract(
             self.b, self.zeros(tile), block.depth, lambda i, k: tile.x[i].splat(k), weight, ahead=prefetch
+        )
+        self.add(block, tile, sums)
+
+
+class Paired(Blocked):
+    """For many rows of bf16, against bf16 weights. One instruction multiplies two neighbours along K."""
+
+    @staticmethod
+    def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
+        return replace(Blocked.tile(operands, target, plan), depth_step=operands.runs(2, target))
+
+    @staticmethod
+    def count(work: Work, operands: Operands, target: Target, cover: Cover) -> None:
+        Blocked.count(work, operands, target, cover)
+        work.counts["broadcast"] /= 2
+        work.add(
+            pair_dot=work.counts.pop("multiply") / 2, move=cover.row_blocks * cover.vectors * operands.depth
+        )
+
+    def __init__(self, b: Builder, weights: Weights, tiling: Tiling) -> None:
+        Multiplier.__init__(self, b, weights, tiling)
+        self.staged = scratch(b, "floats", b.lanes + 1, self.width)
+        self.pairs = scratch(
+            b, "panel", round_up(tiling.depth_step, 2 * b.lanes) // 2, self.width, element=I32
+        )
+
+    def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
+        b, tiling = self.b, self.tiling
+        length = round_up(tiling.depth_step, 2 * b.lanes) // 2 + CACHE_LINE // 4
+        staged = scratch(b, "x", round_up(tiling.block_rows, tiling.height), length, element=I32)
+        with b.loop(0, round_up(count, tiling.height)) as row:
+            for at, size in b.tiles(depth, 2 * b.lanes):
+                staged[row].store(at // 2, x(row).raw(start + at, size, 2 * b.lanes).bits_as(I32))
+        return staged.__getitem__
+
+    def prepare(self, block: Block) -> None:
+        b = self.b
+        for first, count in b.tiles(block.depth, b.lanes):
+            self.weights.stage(b, block.column, block.start + first, count, self.staged)
+            for lane in range(0, self.width, b.lanes):
+                self.staged[count].store(lane, b.splat(0))  # the partner of an odd last input
+                for pair in b.unrolled(ceil_div(count, 2), 4):
+                    low, high = (self.staged[2 * pair + i].raw(lane).bits_as(I32) for i in range(2))
+                    self.pairs[first // 2 + pair].store(lane, low.shift_right(16) | high)
+
+    def multiply(self, block: Block, tile: RowTile) -> None:
+        def prefetch(pair: Size) -> None:
+            for half in range(2):
+                prefetch_next_panel(self.b, self.weights, block, tile, 2 * pair + half)
+
+        sums = contract(
+            self.b,
+            self.zeros(tile),
+            ceil_div(block.depth, 2),
+            lambda i, pair: tile.x[i].raw_splat(pair).bits_as(BF16),
+            lambda j, pair: self.pairs[pair].raw(j * self.b.lanes).bits_as(BF16),
+            combine=lambda x, w, total: total.plus_dot(w, x),
+            ahead=prefetch,
         )
         self.add(block, tile, sums)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.weights import DenseWeights
-from shapewise.lowering.kernels.product.accumulation import Tile, sum_tile
+from shapewise.lowering.kernels.product.accumulation import Part, sum_part
 from shapewise.lowering.kernels.product.describe import operands_of
 from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, product_schedule
 from shapewise.lowering.loops.builder import Builder
@@ -42,8 +42,8 @@ def multiply_matrices(
     with b.parallel(kernel, grid, plan.threads, work) as (*point, down, across):
         product, row, column = product_at(point), down * height, across * width
         with b.when(column < product.weights.columns):
-            tile = Tile(b.min(height, rows - row), column, b.min(width, product.weights.columns - column))
-            sums = sum_tile(b, schedule, lambda i: product.x(row + i), product.weights, tile)
+            tile = Part(b.min(height, rows - row), column, b.min(width, product.weights.columns - column))
+            sums = sum_part(b, schedule, lambda i: product.x(row + i), product.weights, tile)
             with b.loop(0, tile.rows) as i:
                 for at, count in vectors(b, tile.columns):
                     product.out(row + i).store(column + at, sums[i].load(at), count)

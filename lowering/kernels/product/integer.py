@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from shapewise.dialects.elements import F32, I8, I16, I32
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.format import QUAD, Factors, Format
+from shapewise.lowering.formats.format import EACH_BYTE, QUAD, Factors, Format
 from shapewise.lowering.formats.weights import PackedWeights
 from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile
 from shapewise.lowering.kernels.product.tiling import (
@@ -96,9 +97,14 @@ class Integer(Multiplier[PackedWeights]):
             for column in panels:
                 weights.stream_factors(column, number, ahead)
             x = [row.after(number * quads) for row in tile.x]
-            dots = self.sums(x, lambda j, quad: readers[j](quad), quads, prefetch)
-            row_factors = [row.after(weights.depth // QUAD + 2 * number) for row in tile.x]
-            _add_scaled(totals, dots, row_factors, [self.factors(column, number) for column in columns])
+            scales = [row.after(weights.depth // QUAD + number) for row in tile.x]
+            sums = [row.after(weights.layout.blocks).raw_splat(0) for row in scales]
+            factors = [self.factors(column, number) for column in columns]
+            zero = factors[0].zero if isinstance(factors[0].zero, int) else 0
+            dots = self.sums(
+                x, lambda j, quad: readers[j](quad), quads, [s * zero for s in sums] if zero else (), prefetch
+            )
+            _add_scaled(totals, dots, scales, weights.layout.blocks, factors)
 
     def quads(self, column: Size, number: Size) -> Callable[[Size], Vec]:
         return self.weights.quads(column, number, signed=bool(self.flip))
@@ -112,15 +118,21 @@ class Integer(Multiplier[PackedWeights]):
         x: Sequence[View],
         word: Loader,
         steps: int,
+        starts: Sequence[Vec],
         ahead: Callable[[Size], None] = lambda step: None,
     ) -> Tile:
-        """The i32 sums of one block, whose every step takes a word of each operand."""
+        """The i32 sums of one block, whose every step takes a word of each operand.
+
+        Each row's may start from the zero code times its negated sum, which takes that zero off for free.
+        """
         b, dot, across = self.b, self.dot, self.width // self.b.lanes
 
-        def run(first: Size, count: Size) -> Tile:
+        initial = [[start] * across for start in starts or [b.splat(0, I32)] * len(x)]
+
+        def run(sums: Tile, first: Size, count: Size) -> Tile:
             return contract(
                 b,
-                tile_of(len(x), across, b.splat(0, dot.sums, b.lanes * I32.size // dot.sums.size)),
+                sums,
                 count,
                 lambda i, step: x[i].raw_splat(first + step).bits_as(dot.b),
                 lambda j, step: word(j, first + step).bits_as(dot.a),
@@ -130,14 +142,16 @@ class Integer(Multiplier[PackedWeights]):
             )
 
         if dot.sums is I32:
-            return run(0, steps)
+            return run(initial, 0, steps)
         most = (
             _LARGEST_SHORT // (2 * self.weights.format.largest * _LARGEST_BYTE) // 2 * 2
         )  # that 16 bits hold
-        totals = [[Variable(b.splat(0, I32)) for _ in range(across)] for _ in x]
+        totals = [list(map(Variable, row)) for row in initial]
         runs = [(at, min(most, steps - at)) for at in range(0, steps, most)]
         for first, count in runs if steps <= _QUADS_PER_WORD else b.tiles(steps, most):
-            for row, parts in zip(totals, run(first, count)):
+            for row, parts in zip(
+                totals, run(tile_of(len(x), across, b.splat(0, I16, 2 * b.lanes)), first, count)
+            ):
                 for total, part in zip(row, parts):
                     total.value = total.value.plus_dot(part, part.like(1))
         return [[total.value for total in row] for row in totals]
@@ -153,16 +167,16 @@ class Integer(Multiplier[PackedWeights]):
 
 
 def _add_scaled(
-    totals: list[list[Variable]], dots: Tile, rows: Sequence[View], columns: Sequence[Factors]
+    totals: list[list[Variable]], dots: Tile, scales: Sequence[View], to_sum: int, columns: Sequence[Factors]
 ) -> None:
-    """`rows` start at the scale and the sum of each row's block."""
-    for row, parts, factors in zip(totals, dots, rows):
-        row_scale, row_sum = (factors.raw_splat(i).bits_as(F32) for i in range(2))
+    """`scales` start at that of each row's block, and its negated sum lies `to_sum` further on."""
+    for row, parts, factors in zip(totals, dots, scales):
+        row_scale, negated = factors.raw_splat(0).bits_as(F32), factors.raw_splat(to_sum).to(F32)
         for total, part, (scale, zero, minimum) in zip(row, parts, columns):
             # Every term is an integer below 2^24, so f32 loses nothing here.
-            exact = (row_sum.like(zero) * -1).fma(row_sum, part.to(F32)) if zero else part.to(F32)
+            exact = negated.fma(zero, part.to(F32)) if isinstance(zero, Vec) else part.to(F32)
             if minimum:
-                total.value = row_sum.fma(minimum, exact * scale).fma(row_scale, total.value)
+                total.value = negated.fma(minimum * -1, exact * scale).fma(row_scale, total.value)
             else:
                 total.value = (exact * row_scale).fma(scale, total.value)
 
@@ -190,21 +204,35 @@ class StagedInteger(Integer):
         super().__init__(b, weights, tiling)
         self.per_word, blocks = I32.size // self.dot.a.size, tiling.depth_step // self.size
         self.words = scratch(b, "panel", blocks, self.size // self.per_word, self.width, element=I32)
+        self.blocks = blocks
         self.staged_factors = scratch(b, "factors", blocks, len(Factors._fields), self.width)
 
     def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
         b, tiling, words = self.b, self.tiling, self.tiling.depth_step // self.per_word
-        length = round_up(words + 2 * tiling.depth_step // self.size, CACHE_LINE // I32.size)
+        length = round_up(words + 3 * self.blocks, CACHE_LINE // I32.size)
         staged = scratch(b, "x", round_up(tiling.block_rows, tiling.height), length, element=I32)
         with b.loop(0, round_up(count, tiling.height)) as row:
             source, factor = x(row), QUAD // self.per_word
             for at, size in vectors(b, depth // self.per_word):
                 quads = source.raw(start // QUAD + at // factor, size // factor, b.lanes // factor)
                 staged[row].store(at, quads.bits_as(I8).to(self.dot.b).bits_as(I32), size)
-            factors = source.after(self.weights.depth // QUAD + 2 * (start // self.size))
-            for at, size in b.tiles(2 * (depth // self.size), b.lanes):
-                staged[row].store(words + at, factors.raw(at, size), size)
+            factors = source.after(self.weights.depth // QUAD + start // self.size)
+            for at, size in b.tiles(depth // self.size, b.lanes):
+                scales, sums = (
+                    factors.raw(part * self.weights.layout.blocks + at, size) for part in range(2)
+                )
+                for part, vector in enumerate((scales, sums, sums * self.zero)):
+                    staged[row].store(words + part * self.blocks + at, vector, size)
         return staged.__getitem__
+
+    @cached_property
+    def zero(self) -> int:
+        """The code of zero in the staged panel, where that is one number for all the weights."""
+        chosen = self.weights.format
+        if not self.weights.stored.zero_points:
+            return 0 if self.dot.a is I16 else chosen.zero - self.flip
+        # Small codes have room to be moved, each by its own zero point, to a common one.
+        return chosen.largest if self.dot.sums is I32 and self.dot.a is not I16 and chosen.bits <= 4 else 0
 
     def prepare(self, block: Block) -> None:
         b = self.b
@@ -216,12 +244,15 @@ class StagedInteger(Integer):
                     self.quads(block.column + lane, number),
                 )
                 folded = factors.zero if self.dot.a is I16 and isinstance(factors.zero, int) else 0
+                moved = None
+                if self.zero and isinstance(factors.zero, Vec):
+                    moved = (self.zero - factors.zero).to(I32) * EACH_BYTE
                 for quad in b.unrolled(self.size // QUAD, _QUADS_PER_WORD):
-                    codes = quads(quad)
+                    codes = quads(quad) + moved if moved else quads(quad)
                     words = _as_shorts(codes, folded) if self.dot.a is I16 else [codes]
                     for half, word in enumerate(words):
                         self.words[i, quad * len(words) + half].store(lane, word)
-                self.kinds = factors._replace(zero=0) if folded else factors
+                self.kinds = factors._replace(zero=0) if folded or self.zero else factors
                 for slot, factor in enumerate(self.kinds):
                     if isinstance(factor, Vec):
                         self.staged_factors[i, slot].store(lane, factor)
@@ -231,9 +262,12 @@ class StagedInteger(Integer):
         with self.totals(block, tile) as totals, b.loop(0, block.depth // self.size) as i:
             self._prefetch_next_panel(block, tile, i)
             x = [row.after(i * steps) for row in tile.x]
-            dots = self.sums(x, lambda j, step: self.words[i, step].raw(j * b.lanes), steps)
-            row_factors = [row.after(self.tiling.depth_step // self.per_word + 2 * i) for row in tile.x]
-            _add_scaled(totals, dots, row_factors, [self._staged(i, at) for at in self.offsets(block)])
+            scales = [row.after(self.tiling.depth_step // self.per_word + i) for row in tile.x]
+            starts = [row.raw_splat(2 * self.blocks) for row in scales] if self.zero else ()
+            dots = self.sums(x, lambda j, step: self.words[i, step].raw(j * b.lanes), steps, starts)
+            _add_scaled(
+                totals, dots, scales, self.blocks, [self._staged(i, at) for at in self.offsets(block)]
+            )
 
     def _staged(self, i: Size, lane: Size) -> Factors:
         views = (self.staged_factors[i, slot] for slot in range(len(self.kinds)))

@@ -41,6 +41,8 @@ class RowTile(NamedTuple):
     number: Size
     """Its number among the `tiles` that share the block."""
     tiles: Size
+    following: View | None = None
+    """As many rows of the next task's x, as one line, if it pays to fetch them now."""
 
 
 def accumulate(sums: View, at: Size, part: Vec, scale: Vec | None = None) -> None:
@@ -62,6 +64,11 @@ class Multiplier(Generic[WeightsT]):
     def __init__(self, b: Builder, weights: WeightsT, tiling: Tiling) -> None:
         self.b, self.weights, self.tiling = b, weights, tiling
         self.width, self.piece = tiling.width, tiling.width // tiling.pieces
+
+    @property
+    def writes_sums_once(self) -> bool:
+        """Whether `add` is called once for each sum, which then need not be set to zero first."""
+        return False
 
     @property
     def bytes_ahead(self) -> int:
@@ -88,18 +95,14 @@ class Multiplier(Generic[WeightsT]):
     def zeros(self, tile: RowTile) -> Tile:
         return tile_of(len(tile.x), self.width // self.b.lanes, self.b.splat(0))
 
-    def add(self, block: Block, tile: RowTile, parts: Tile, scales: Sequence[Vec | None] = ()) -> None:
+    def add(self, block: Block, tile: RowTile, parts: Tile) -> None:
         for sums, row in zip(tile.sums, parts):
-            for lane, part, scale in zip(self.offsets(block), row, scales or [None] * len(row)):
-                accumulate(sums, lane, part, scale)
+            for lane, part in zip(self.offsets(block), row):
+                sums.store(lane, part if self.writes_sums_once else part + sums.raw(lane))
 
 
 class Staging(Multiplier[WeightsT]):
-    """Copies each block of x to scratch, as f32 and times `factor`."""
-
-    @property
-    def factor(self) -> float:
-        return 1
+    """Copies each block of x to scratch, as f32."""
 
     def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
         b, tiling, size = self.b, self.tiling, round_up(self.tiling.depth_step, self.b.lanes)
@@ -107,5 +110,5 @@ class Staging(Multiplier[WeightsT]):
         size += CACHE_LINE // 4 * (size % 128 == 0)
         staged = scratch(b, "x", round_up(tiling.block_rows, tiling.height), size)
         with b.loop(0, round_up(count, tiling.height)) as row:
-            stage_row(b, x(row).after(start), depth, staged[row], self.factor)
+            stage_row(b, x(row).after(start), depth, staged[row])
         return staged.__getitem__

@@ -8,8 +8,10 @@ from shapewise.dialects.panels import MAX_BLOCK, ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.formats.registry import FORMATS
 from shapewise.lowering.kernels.problem import Kind, Problem
+from shapewise.lowering.kernels.product.describe import is_all_bf16
 from shapewise.lowering.kernels.product.schedule import WIDEST_PANEL
 from shapewise.lowering.kernels.product.tiling import FEW_ROWS, Order
+from shapewise.machine.instructions import BF16_PAIRS
 from shapewise.machine.target import Target
 
 FIXED_ROW_TILE = 128
@@ -74,6 +76,14 @@ def _expert_plans(problem: Problem, target: Target, blocks: list[int]) -> Iterat
 
 
 def product_plans(problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
+    for plan in _plans(problem, target, threads):
+        yield plan
+        is_for_many = plan.kernel != ProductKernel.DIRECT and plan.align_rows == 1
+        if is_for_many and target.has(BF16_PAIRS) and is_all_bf16(problem.types):
+            yield replace(plan, kernel=ProductKernel.PAIRED)
+
+
+def _plans(problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
     rows, columns = max(1, problem.sizes["m"]), problem.sizes["n"]
     blocked = [_NARROW_BLOCK, 256] if columns > _NARROW_BLOCK else [_NARROW_BLOCK]
     if problem.op == Kind.GROUPED_MATMUL:
@@ -110,7 +120,7 @@ def is_as_asked(problem: Problem, plan: Plan) -> bool:
 
 def is_invariant(problem: Problem, target: Target, plan: Plan) -> bool:
     """Tiles and tasks never change the order of a sum. Kernels differ in when they scale, and along K."""
-    if not plan.fused and problem.op == Kind.QMATMUL:
+    if plan.kernel == ProductKernel.PAIRED or (not plan.fused and problem.op == Kind.QMATMUL):
         return False
     if _quantizes(problem):
         return is_as_asked(problem, plan)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.kernels.product.decoded import Decoded
-from shapewise.lowering.kernels.product.floats import Blocked, Dotted, Swept
+from shapewise.lowering.kernels.product.floats import Blocked, Dotted, Paired, Swept
 from shapewise.lowering.kernels.product.integer import Integer, StagedInteger
 from shapewise.lowering.kernels.product.multiplier import Multiplier
 from shapewise.lowering.kernels.product.streamed import Streamed
@@ -74,6 +74,8 @@ def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductS
         main = StagedInteger if block_rows > FEW_ROWS else Integer
     elif main is Streamed and operands.block and block_rows > FEW_ROWS:
         main = Decoded
+    elif plan.kernel == ProductKernel.PAIRED and operands.may_pair:
+        main = Paired
     methods = [method(main, block_rows, plan.tile_rows)]
     if plan.kernel == ProductKernel.ADAPTIVE and plan.align_rows == 1:
         methods[:0] = [method(few, rows, rows) for rows in (1, 2, 4) if rows < block_rows]

@@ -44,6 +44,8 @@ class Operands:
     may_quantize: bool = False
     """Whether the op asks for int8 activations."""
     block_format: str = ""
+    may_pair: bool = False
+    """Whether x and the weights are both plain bf16."""
 
     @property
     def format(self) -> Format:
