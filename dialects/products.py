@@ -94,10 +94,6 @@ class MatmulOp(WeightedOp):
     traits = traits_def(Pure())
 
     @property
-    def has_packed_weights(self) -> bool:
-        return bool(panels_of(self.b.type))
-
-    @property
     def streams_a(self) -> bool:
         """Whether b is only a few vectors, so that a plays the weights and the product is transposed."""
         a, b = shape_of(self.a.type), shape_of(self.b.type)

@@ -21,7 +21,7 @@ from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.checked_sizes import CheckedSizes
 from shapewise.lowering.fusion.anatomy import anatomy_of
 from shapewise.lowering.fusion.kernel import WithEpilogue, lower_kernel
-from shapewise.lowering.fusion.nodes import Nodes
+from shapewise.lowering.fusion.nodes import TILED_OPS, Nodes
 from shapewise.lowering.fusion.steps import Illegal, Untileable
 from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.values import Values
@@ -86,35 +86,32 @@ class OpLowering:
         try:
             anatomy = anatomy_of(nodes.of(members), [nodes[value] for value in yielded], self.b.lanes)
         except Untileable:
-            for member in members:
-                if len(members) > 1:
-                    self._lower(member, values, function)
-                else:  # alone, only an empty result has no tasks
-                    assert 0 in shape_of(member.output.type)
-                    values.define(member.output)
-            values.views |= {result: values[value] for result, value in zip(op.results, yielded)}
+            self._one_by_one(op, values, function)
             return
         except Illegal as why:
             raise error_at(op, f"these ops cannot be one kernel: {why}") from None
         if anatomy is None and len(members) == 1:
-            values.destinations |= {
-                value: values.define(result)
-                for value, result in zip(yielded, op.results)
-                if value is not result
-            }
-            _emit(values, members[0])
+            self._one_by_one(op, values, function)
             return
         outputs = {nodes[value]: values.define(result) for value, result in zip(yielded, op.results)}
         if anatomy is None:
             (anchor,) = [member for member in members if isinstance(member, HeadsOp)]
             _emit(WithEpilogue(values, nodes.of(members), outputs), anchor)
             return
-        plans = {nodes.parts[member][0]: member.plan for member in members if member.plan}
-        threads = max((plan.threads for plan in plans.values()), default=1)
+        threads = max((member.plan.threads for member in members if member.plan), default=1)
         name = op.name.removeprefix("sw.") if len(members) == 1 else "chain"
-        lower_kernel(
-            values, name, anatomy, outputs, {node: plans[node] for node in anatomy.products}, threads
-        )
+        lower_kernel(values, name, anatomy, {}, outputs, {n: n.op.plan for n in anatomy.products}, threads)
+
+    def _one_by_one(self, op: Operation, values: Values, function: FuncOp) -> None:
+        if isinstance(op, FusionOp):
+            for member in op.members:
+                self._lower(member, values, function)
+            values.views |= zip(op.results, map(values.__getitem__, op.end.operands))
+        elif isinstance(op, TILED_OPS):  # alone, only an empty result has no tasks
+            assert 0 in shape_of(op.results[0].type)
+            values.define(op.results[0])
+        elif isinstance(op, SwOp):
+            _emit(values, op)
 
     def _reuse(self, op: Operation, what: Hashable, values: Values, function: FuncOp) -> None:
         def lower(inner: Values) -> None:

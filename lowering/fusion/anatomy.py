@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from shapewise.dialects.attention import HeadsOp
 from shapewise.dialects.pointwise import FUNCTIONS
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp
-from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Extent, Loops, Space, amount
+from shapewise.dialects.sizes import shape_of
+from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, Space, amount, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, cone, downstream, nominal_size
-from shapewise.lowering.fusion.splits import Split, reduced_axis, splits_along
+from shapewise.lowering.fusion.splits import Split, splits_along
 from shapewise.lowering.fusion.steps import Illegal, Steps, Untileable, is_short, require
 from shapewise.lowering.kernels.product.describe import has_one_matrix
 
@@ -52,13 +53,28 @@ class Anatomy:
     def is_flat(self) -> bool:
         return all(node.kind in FUNCTIONS and node.shape == self.nodes[0].shape for node in self.nodes)
 
+    @property
+    def is_one_line(self) -> bool:
+        """Whether it is flat, and so are its inputs, so that its rows run on into each other."""
+        shapes = {x.shape for node in self.nodes for x in (node, *node.operands) if set(x.shape) - {1}}
+        return self.is_flat and len(shapes) == 1
+
+    @property
+    def lead_product(self) -> Node:
+        """The one whose plan gives the kernel its blocks: of the first ones, that with the longest rows."""
+        first = (node for branch in self.branches for node in branch.products)
+        return max(first, key=lambda node: nominal_size(node.shape[-1:]))
+
+    def branch_of(self, node: Node) -> Branch:
+        return next(branch for branch in self.branches if node in branch.nodes)
+
     def order_of(self, node: Node) -> object:
-        """Equal for two kernels in which a sum takes its terms in the same order. None if it is like no other."""
+        """Equal for kernels in which a sum takes its terms in the same order. None if it is split."""
         if node not in self.nodes:
             return self.tail and self.tail.order_of(node)
         if not self.steps.is_loop(node):
             return "short"
-        axis = reduced_axis(self.loops, node)
+        axis = self.loops.reduced_axis(node)
         is_along = any(node in sweep.reductions and sweep.axes[-1] is axis for sweep in self.steps.sweeps)
         return None if node in self.splits else is_along
 
@@ -78,7 +94,7 @@ class Anatomy:
     def rows_and_columns(self, product: Node) -> tuple[Axes, Axes, Axes]:
         """The axes of its result: those of the batch, that of one matrix's rows, and that of its columns."""
         axes, op = self.loops.axes[product], product.op
-        has_rows, has_columns = (len(x.type.shape) > 1 for x in op.operands[:2])  # type: ignore[union-attr]
+        has_rows, has_columns = (len(shape_of(x.type)) > 1 for x in op.operands[:2])
         end = len(axes) - has_columns
         return axes[: end - has_rows], axes[end - has_rows : end], axes[end:]
 
@@ -108,22 +124,20 @@ class Anatomy:
         """The rows and the columns are those of the largest value that is reduced or stored."""
         loops = self.loops
         reductions = [node for node in self.nodes if node.kind in REDUCTIONS]
-        sources = [
-            loops.reads[n][0][1] for n in reductions if not is_short(reduced_axis(loops, n), self.lanes)
+        largest = [
+            loops.source_axes(n) for n in reductions if not is_short(loops.reduced_axis(n), self.lanes)
         ]
-        root = max(
-            ([axis for axis in axes if axis] for axes in (*sources, *map(loops.axes.get, self.outputs))),  # type: ignore[union-attr]
-            key=lambda axes: nominal_size(tuple(axis.size for axis in axes)),
-        )
+        largest += [loops.axes[node] for node in self.outputs]
+        root = max(map(wide, largest), key=lambda axes: nominal_size(tuple(axis.size for axis in axes)))
         self._lane_axis = min(
             reversed(root), key=lambda a: (is_short(a, self.lanes), a.depth[1]), default=None
         )
         # A task that has all of some small axes can span several indices of the next one.
         for start in range(1, len(root) - 1):
-            if isinstance(size := amount(tuple(root[start:])), int) and size <= _SMALL_BOX:
+            if isinstance(size := amount(root[start:]), int) and size <= _SMALL_BOX:
                 root[start].is_whole = True
-        rows = loops.add_space(tuple(root[:-1]))
-        self.branches[0].columns = loops.add_space(tuple(root[-1:]))
+        rows = loops.add_space(root[:-1])
+        self.branches[0].columns = loops.add_space(root[-1:])
         return rows
 
     def _add_product_spaces(self) -> Space:
@@ -134,9 +148,12 @@ class Anatomy:
             branch.columns = self.loops.add_space(self.rows_and_columns(branch.products[0])[2])
             for product in branch.products:
                 batch, matrix, columns = self.rows_and_columns(product)
-                require(_size((*batch, *matrix)) == amount(rows.total), "their products have different rows")
+                require(
+                    amount(wide((*batch, *matrix))) == amount(rows.total),
+                    "their products have different rows",
+                )
                 self.loops.place((*batch, *matrix), rows, ())
-                if _size(columns) == amount(branch.columns.total):
+                if amount(wide(columns)) == amount(branch.columns.total):
                     self.loops.place(columns, branch.columns, ())
                 else:
                     branch.columns.granule = branch.columns.total
@@ -146,11 +163,11 @@ class Anatomy:
 
     def _long_axes(self) -> list[Axis]:
         def is_long(axis: Axis) -> bool:
-            if self.products and axis.space is not self.rows:
-                return _exceeds(axis, "along a product") and amount(axis.extent) == amount(axis.space.total)  # type: ignore[union-attr]
+            if self.products and axis.space and axis.space is not self.rows:
+                return _exceeds(axis, "along a product") and axis.space.ends_at(axis.extent)
             return _exceeds(axis, "along a row" if axis is self._lane_axis else "across rows")
 
-        axes = (reduced_axis(self.loops, node) for node in self.nodes if node.kind in REDUCTIONS)
+        axes = (self.loops.reduced_axis(node) for node in self.nodes if node.kind in REDUCTIONS)
         return [axis for axis in dict.fromkeys(axes) if axis and axis.space and is_long(axis)]
 
     def _divide(self, long_axes: list[Axis]) -> None:
@@ -160,11 +177,8 @@ class Anatomy:
             self.splits |= splits_along(axis, self.everything, self.outputs, self.loops, self.splits)
         self.nodes = cone(self.stored, self.everything)
         for node in self.nodes:
-            if (
-                node.kind in REDUCTIONS
-                and node not in self.splits
-                and (whole := reduced_axis(self.loops, node))
-            ):
+            is_unsplit = node.kind in REDUCTIONS and node not in self.splits
+            if is_unsplit and (whole := self.loops.reduced_axis(node)):
                 whole.is_whole = True
         while self._settle():
             pass
@@ -184,7 +198,7 @@ class Anatomy:
             space.settle()
             space.aligned_to = space.total if self.products else space.period
         for node in self.stored:
-            axes = self.loops.reads[node][0][1] if node in self.splits else self.loops.axes[node]
+            axes = self.loops.source_axes(node) if node in self.splits else self.loops.axes[node]
             branches = [branch for branch in self.branches if node in branch.nodes]
             require(
                 branches or len(self.branches) == 1, "a value before the products is needed elsewhere too"
@@ -198,38 +212,19 @@ class Anatomy:
     def _check_products(self) -> None:
         experts = {_routing(product) for product in self.products}
         require(len(experts) <= 1, "products fuse with experts only if they send each row to the same one")
-        if any(experts):
-            require(
-                (
-                    amount(self.rows.granule) == 1
-                    and not any(s.axis.space is self.rows for s in self.splits.values())
-                ),
-                "an expert has only some of the rows",
-            )
+        divides_rows = any(split.space is self.rows for split in self.splits.values())
+        if any(experts) and (divides_rows or amount(self.rows.granule) != 1):
+            raise Illegal("an expert has only some of the rows")
         for product in self.products:
             batch, matrix, _ = self.rows_and_columns(product)
-            unit: Extent = ()
-            for axis in filter(None, reversed((*batch, *matrix))):
-                require(
-                    axis.space is self.rows and amount(axis.unit) == amount(unit),
-                    "their products have different rows",
-                )
-                unit = axis.extent
-            require(amount(unit) == amount(self.rows.total), "their products have different rows")
-            require(
-                len(self.products) == 1 or not self.is_transposed(product),
-                "a product by a few vectors runs alone",
-            )
+            require(self.rows.is_flattened(wide((*batch, *matrix))), "their products have different rows")
+            if self.is_transposed(product):
+                require(len(self.products) == 1, "a product by a few vectors runs alone")
             if self.is_batched(product):
-                one_matrix = tuple(filter(None, matrix))
-                require(self.rows.fits_in(one_matrix), "a task has rows of only one matrix")
-                self.rows.align(one_matrix)
+                require(self.rows.fits_in(wide(matrix)), "a task has rows of only one matrix")
+                self.rows.align(wide(matrix))
         if self.products and not all(isinstance(amount(space.granule), int) for space in self.loops.spaces):
             raise Untileable("a task would need all of an axis whose size is dynamic")
-
-
-def _size(axes: Axes) -> object:
-    return amount(tuple(filter(None, axes)))
 
 
 def _exceeds(axis: Axis, way: str) -> bool:
@@ -247,7 +242,7 @@ def anatomy_of(nodes: Sequence[Node], outputs: Sequence[Node], lanes: int) -> An
     inside = set(nodes)
     for node in nodes:
         if not inside.isdisjoint(node.in_memory):
-            raise Illegal(f"{node.op and node.op.name} reads that operand from memory")
+            raise Illegal(f"{node.op.name} reads that operand from memory")
     if len({node.op for node in nodes}) > 1 and any(0 in node.shape for node in nodes):
         raise Untileable("one of its values is empty")
     if not (others := [node for node in nodes if node.kind == "other"]):
@@ -261,7 +256,6 @@ def anatomy_of(nodes: Sequence[Node], outputs: Sequence[Node], lanes: int) -> An
 
 def _check_epilogue(anchor: Node, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
     """Attention hands on its results a vector at a time."""
-    assert anchor.op
     require(isinstance(anchor.op, HeadsOp), f"{anchor.op.name} does not fuse")
     after = downstream([anchor], nodes)
     require(after.issuperset(outputs), "an input of the epilogue is needed elsewhere too")

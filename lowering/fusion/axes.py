@@ -17,6 +17,7 @@ from shapewise.dialects.glue import ConcatOp, SliceOp, TransposeOp
 from shapewise.dialects.products import QuantizeOp
 from shapewise.dialects.sizes import Dim, Shape, is_one
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, nominal_size
+from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.values import memory_order
 
 
@@ -29,8 +30,8 @@ class Axis:
         self.is_whole = False
         """Whether some op needs all of it at once."""
         self.multiple = 1
-        self.depth = (0, len(node.shape) - 1 - index)
-        """The size of the largest input that has it, negated, and how many of its axes lie closer in memory."""
+        self.depth: tuple[float, int] = (0, len(node.shape) - 1 - index)
+        """The negated size of the largest input that has it, and its place in that input's `memory_order`."""
         self.space: Space | None = None
         self.unit: Extent = ()
         """The rows, or columns, that one step along it passes."""
@@ -47,12 +48,30 @@ class Axis:
     def extent(self) -> Extent:
         return (*self.unit, self)
 
+    @property
+    def scale(self) -> int:
+        """The steps along a moving axis that make a granule."""
+        assert self.space
+        return int(amount(self.space.granule) // amount(self.unit))
+
+    @property
+    def least_size(self) -> Dim:
+        """What a task has of it, if it has one granule."""
+        return self.size if self.role == "inner" else self.scale if self.role == "moving" else 1
+
+    def size_in(self, shapes: ValueShapes) -> Dim:
+        return self.node.shape_in(shapes)[self.index]
+
 
 Extent: TypeAlias = tuple[Axis | int, ...]
 """A number of rows or columns, as a product of sizes. It can be worked out with symbols, or at a call."""
 Axes: TypeAlias = tuple[Axis | None, ...]
 """Those of a node, with None where its size is 1."""
 SizeOf: TypeAlias = Callable[[Axis], Dim]
+
+
+def wide(axes: Iterable[Axis | None]) -> tuple[Axis, ...]:
+    return tuple(axis for axis in axes if axis)
 
 
 def amount(extent: Extent, size_of: SizeOf = lambda axis: axis.size) -> Dim:
@@ -80,12 +99,6 @@ class Space:
         if isinstance(granule := amount(self.granule), int):
             return amount(extent, size_of) // granule
         return amount(tuple(part for part in extent if part not in self.granule), size_of)
-
-    @staticmethod
-    def scale(axis: Axis) -> int:
-        """The steps along a moving axis that make a granule."""
-        assert axis.space
-        return int(amount(axis.space.granule) // amount(axis.unit))
 
     def keep_together(self, extent: Extent) -> None:
         if not _divides(extent, self.granule):
@@ -121,6 +134,12 @@ class Space:
         """Whether each task's share is one box."""
         return _divides(self.aligned_to, self.period)
 
+    def is_flattened(self, axes: Sequence[Axis]) -> bool:
+        """Whether it is just these axes, in this order."""
+        units = [amount(tuple(axes[index + 1 :])) for index in range(len(axes))]
+        is_in_order = all(axis.space is self and amount(axis.unit) == unit for axis, unit in zip(axes, units))
+        return is_in_order and self.ends_at(tuple(axes))
+
     def fits_in(self, extent: Extent) -> bool:
         return _divides(self.granule, extent)
 
@@ -133,7 +152,7 @@ class Space:
         return all(axis.role == "inner" for axis in self.axes)
 
     def first_gap(self, axes: Axes) -> Extent | None:
-        """Where a value lacks an axis that tasks divide, several would write it. This granule prevents that."""
+        """Several tasks would write a value that lacks an axis that they divide, but for this granule."""
         own = [axis for axis in axes if axis and axis.space is self and axis.role != "inner"]
         reach = self.total if self.is_whole else self.granule
         while own:
@@ -147,7 +166,7 @@ class Space:
 
 @dataclass(eq=False)
 class Branch:
-    """Products whose results meet, with the space of their columns. A kernel without products has one branch."""
+    """Products whose results meet, with the space of their columns. A chain is one branch without any."""
 
     products: list[Node]
     """Those that read no other product of the kernel."""
@@ -215,11 +234,17 @@ class Loops:
         """For each node, the axes at which it reads each operand."""
         self.spaces: list[Space] = []
         self._inputs: dict[object, Axes] = {}
-        self._reshapes: list[tuple[list[Axis], list[Axis]]] = []
+        self._reshapes: list[tuple[Sequence[Axis], Sequence[Axis]]] = []
         self._group_of, self._shares_inputs = group_of, shares_inputs
         self._all: list[Axis] = []
         for node in nodes:
             self._visit(node)
+
+    def source_axes(self, node: Node) -> Axes:
+        return self.reads[node][0][1]
+
+    def reduced_axis(self, reduction: Node) -> Axis | None:
+        return self.source_axes(reduction)[-1]
 
     def _new_axes(self, node: Node) -> Axes:
         axes = tuple(None if is_one(size) else Axis(node, index) for index, size in enumerate(node.shape))
@@ -254,10 +279,10 @@ class Loops:
                     axis.is_whole = True
             if node.kind == "reshape":
                 for old, new in reshape_groups(operand.shape, node.shape):
-                    self._reshapes.append(([theirs[i] for i in old], [axes[i] for i in new]))  # type: ignore[misc]
+                    self._reshapes.append((wide(theirs[i] for i in old), wide(axes[i] for i in new)))
         if node.kind == "product":
             for depth, axis in enumerate(filter(None, reversed(axes))):
-                axis.depth = (-math.inf, depth)  # type: ignore[assignment]
+                axis.depth = (-math.inf, depth)
         if isinstance(node.op, ConcatOp) and (joined := axes[node.op.axis]):
             joined.is_whole = True
         if isinstance(node.op, QuantizeOp) and (row := axes[-1]):
@@ -281,11 +306,11 @@ class Loops:
         self.reads = {n: [(x, roots(axes)) for x, axes in reads] for n, reads in self.reads.items()}
         self._reshapes = [([a.root for a in old], [a.root for a in new]) for old, new in self._reshapes]
         everything = [*self.axes.values(), *(axes for reads in self.reads.values() for _, axes in reads)]
-        return all(len(wide := [axis for axis in axes if axis]) == len(set(wide)) for axes in everything)
+        return all(len(wide(axes)) == len(set(wide(axes))) for axes in everything)
 
     def add_space(self, axes: Axes) -> Space:
         """Of these axes, flattened."""
-        space = Space(tuple(filter(None, axes)))
+        space = Space(wide(axes))
         self.spaces.append(space)
         self.place(axes, space, ())
         return space

@@ -155,8 +155,8 @@ class Body:
             for at in range(first, length):
                 total.value = combine(total.value, term(at, known))
         else:
-            with self.b.loop(first, length) as at:
-                total.value = combine(total.value, term(at, dict(known)))
+            with self.b.loop(first, length) as place:
+                total.value = combine(total.value, term(place, dict(known)))
         return compute("cast", [total.value], node.element, node.element)
 
     def _gather(self, node: Node, lanes: Lanes) -> Vec:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -29,7 +30,7 @@ _LOWEST = -3.4028234663852886e38
 
 _FREE = dict.fromkeys([*VIEWS, "input", "constant", "concat", "product", "other"], 0)
 _COSTLY = {"div": 8, "sqrt": 10, "exp": 14, "log": 22, "tanh": 26, "erf": 26, "sin": 30, "cos": 30, "pow": 70}
-_OPERATIONS = _FREE | _COSTLY | {"floordiv": 100, "mod": 100, "quantize": 16, "gather": 2}
+_OPERATIONS = _FREE | _COSTLY | {"floordiv": 100, "mod": 100, "quantize": 12, "gather": 2}
 
 
 def operations(kind: str) -> int:
@@ -47,7 +48,8 @@ class Node:
     """With a symbol for each dynamic size."""
     value: SSAValue | None = None
     """The IR value that has its shape, but for the last axis of a reduction's."""
-    op: Operation | None = None
+    op: Any = None
+    """The op that it is a part of."""
     computes_on: Element = F32
     number: float = 0
     """What a constant holds."""

@@ -7,7 +7,7 @@ and the merge makes up for that.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shapewise.lowering.fusion.axes import Axis, Loops
+from shapewise.lowering.fusion.axes import Axis, Loops, Space
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, cone, downstream
 
 
@@ -16,13 +16,14 @@ class Split(NamedTuple):
     top: Node | None = None
     """The maximum that it depends on. A sum of `exp(x - top)` is rescaled to the true maximum."""
     fill: Node | None = None
-    """For a maximum of `where(x == top, a, fill)`: what a task counts for if its own `top` is not the true one."""
+    """For a maximum of `where(x == top, a, fill)`: what a task with a lesser `top` counts for."""
     is_mirrored: bool = False
     """Whether a `not` stands after that `where`, as in a minimum."""
 
-
-def reduced_axis(loops: Loops, node: Node) -> Axis | None:
-    return loops.reads[node][0][1][-1]
+    @property
+    def space(self) -> Space:
+        assert self.axis.space
+        return self.axis.space
 
 
 def _peeled(node: Node) -> tuple[Node, bool]:
@@ -76,7 +77,7 @@ def splits_along(
     splits: dict[Node, Split] = {}
     in_tail = downstream(earlier, nodes)
     for node in nodes:
-        if node.kind in REDUCTIONS and node not in in_tail and reduced_axis(loops, node) is axis:
+        if node.kind in REDUCTIONS and node not in in_tail and loops.reduced_axis(node) is axis:
             after = downstream(splits, nodes)
             split = _dependent_split(node, axis, after) if node in after else Split(axis)
             if not split or (

@@ -12,10 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shapewise.dialects.sizes import Dim
-from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, reshape_groups
-from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, operations
-from shapewise.lowering.fusion.splits import reduced_axis
+from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, reshape_groups, wide
+from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, nominal_size, operations
 
 MOST_HELD = 1 << 20
 """The elements of scratch that the least share of a task may need."""
@@ -73,14 +71,8 @@ class Steps:
         branches: Sequence[Branch],
         lanes: int,
     ) -> None:
-        self._nodes, self._stored, self._loops, self._branches, self._lanes = (
-            nodes,
-            set(stored),
-            loops,
-            branches,
-            lanes,
-        )
-        self._inside = set(nodes)
+        self._nodes, self._inside, self._stored = nodes, set(nodes), set(stored)
+        self._loops, self._branches, self._lanes = loops, branches, lanes
         self.held: set[Node] = set()
         self.in_order: set[Node] = set()
         """Those that must lie row-major."""
@@ -107,37 +99,47 @@ class Steps:
     def sweeps(self) -> list[Sweep]:
         return [step for steps in self.of.values() for step in steps if isinstance(step, Sweep)]
 
+    @property
+    def _boxes(self) -> list[Sequence[Axis]]:
+        return [sweep.axes for sweep in self.sweeps] or [wide(self._loops.axes[self._nodes[-1]])]
+
+    @property
+    def lane_axis(self) -> Axis | None:
+        """That of the largest sweep."""
+        largest = max(self._boxes, key=lambda axes: nominal_size(tuple(axis.size for axis in axes)))
+        return largest[-1] if largest else None
+
+    @property
+    def least_elements(self) -> int:
+        """What the largest sweep has in one granule of each space."""
+        return max(1, *(nominal_size(tuple(axis.least_size for axis in axes)) for axes in self._boxes))
+
     def room(self, node: Node) -> float:
         """The elements that it has in one granule of each space."""
-        sizes = [least_size(axis) for axis in self._loops.axes[node] if axis]
+        sizes = [axis.least_size for axis in wide(self._loops.axes[node])]
         return math.prod(sizes) if all(isinstance(size, int) for size in sizes) else math.inf
 
     def is_loop(self, node: Node) -> bool:
         """Whether it is a reduction that a sweep makes. A short one is computed on demand."""
-        return node.kind in REDUCTIONS and not is_short(reduced_axis(self._loops, node), self._lanes)
+        return node.kind in REDUCTIONS and not is_short(self._loops.reduced_axis(node), self._lanes)
 
     def _hold_what_must_be(self) -> None:
         for node in self._nodes:
-            source = node.operands[0] if node.operands else None
-            if (
-                node.kind == "product"
-                or self.is_loop(node)
-                or (node.kind == "concat" and node not in self._stored)
-            ):
+            is_unstored_concat = node.kind == "concat" and node not in self._stored
+            if node.kind == "product" or self.is_loop(node) or is_unstored_concat:
                 self.held.add(node)
-            if node.kind in ("product", "quantize") and source in self._inside:
-                self.in_order.add(source)  # type: ignore[arg-type]
-            if node.kind == "reshape" and source and self._joins_axes(node, source):
-                require(source in self._inside, "a reshape of an input stands between them")
-                self.in_order.add(source)
+            if node.kind in ("product", "quantize"):
+                self.in_order |= self._inside.intersection(node.operands)
+            if node.kind == "reshape" and self._joins_axes(node, node.operands[0]):
+                require(node.operands[0] in self._inside, "a reshape of an input stands between them")
+                self.in_order.add(node.operands[0])
         self.held |= self.in_order
-        for node in self.held:
-            if not self._has_own_place(node):
-                raise Untileable("a value of several rows would be needed again after a product")
+        if not all(map(self._has_own_place, self.held)):
+            raise Untileable("a value of several rows would be needed again after a product")
 
     def _joins_axes(self, reshape: Node, source: Node) -> bool:
         """Whether a vector may cross the end of an axis of its source."""
-        axes = self._loops.reads[reshape][0][1]
+        axes = self._loops.source_axes(reshape)
         groups = [[axes[index] for index in old] for old, _ in reshape_groups(source.shape, reshape.shape)]
         if source.kind == "product" and any(len(group) > 1 and axes[-1] in group for group in groups):
             raise Illegal("a reshape would join a product's rows and columns")
@@ -145,30 +147,27 @@ class Steps:
 
     def _has_own_place(self, node: Node) -> bool:
         """Around products, a task's share is swept in several runs, which are held side by side."""
-        axes = [axis for axis in self._loops.axes[node] if axis]
-        moving = {axis.space for axis in axes if axis.role == "moving"}
-        return all(a.space in moving or a.space.is_one_run for a in axes if a.role == "outer")  # type: ignore[union-attr]
+        axes = wide(self._loops.axes[node])
+        lacking = {a.space for a in axes if a.role == "outer"} - {a.space for a in axes if a.role == "moving"}
+        return all(space.is_one_run for space in lacking if space)
 
     def _hoist(self) -> None:
         """What is broadcast is computed once, in a sweep of its own, where its rows can fill the lanes."""
         broadcast = set()
         for node in reversed(self._nodes):
-            width = sum(map(bool, self._loops.axes[node]))
             for operand, axes in self._loops.reads[node]:
-                if (node.kind in VIEWS and node in broadcast) or (
-                    node.kind not in ("reshape", "concat") and sum(map(bool, axes)) < width
+                lacks_axes = len(wide(axes)) < len(wide(self._loops.axes[node]))
+                if (lacks_axes and node.kind not in ("reshape", "concat")) or (
+                    node.kind in VIEWS and node in broadcast
                 ):
                     broadcast.add(operand)
         self._costs: dict[Node, float] = {}
+        """Of computing each node from what is held."""
         for node in self._nodes:
-            cost = operations(node.kind) + sum(self._costs.get(operand, 0) for operand in node.operands)
-            cost += _WORTH_KEEPING * (node.kind in REDUCTIONS)
-            if (
-                node in broadcast
-                and node.kind not in (*VIEWS, "concat", "iota")
-                and cost > 1
-                and self._may_keep(node)
-            ):
+            own = _WORTH_KEEPING if node.kind in REDUCTIONS else operations(node.kind)
+            cost = own + sum(self._costs.get(operand, 0) for operand in node.operands)
+            is_computed = node.kind not in (*VIEWS, "concat", "iota")
+            if node in broadcast and is_computed and cost > 1 and self._may_keep(node):
                 self.held.add(node)
             self._costs[node] = 0 if node in self.held else cost
 
@@ -185,57 +184,52 @@ class Steps:
         return next((b for b in self._branches if node in b.nodes or b.columns in spaces), None)
 
     def _sweep(self, node: Node, axes: Axes, level: int) -> Sweep:
-        wide = [axis for axis in axes if axis]
-        sweep = self._steps.setdefault((level, self._branch_of(node, axes), frozenset(wide)), Sweep(wide))
+        key = (level, self._branch_of(node, axes), frozenset(wide(axes)))
+        sweep = self._steps.setdefault(key, Sweep(list(wide(axes))))
         assert isinstance(sweep, Sweep)
         return sweep
 
     def _place(self) -> None:
-        """Backwards, so that a costly value knows all the sweeps that want it."""
-        wanted: dict[Node, list[tuple[int, Sweep]]] = defaultdict(list)
+        """Backwards, so that a costly value knows all the sweeps that want it, with their levels."""
+        wanted: dict[Node, dict[Sweep, int]] = defaultdict(dict)
         for node in reversed(self._nodes):
-            axes, level, reads = self._loops.axes[node], self._levels[node], self._loops.reads[node]
-            own: list[Sweep] = []
-            if node.kind in ("product", "quantize"):
-                self._steps[level, self._branch_of(node, axes), node] = node
-            elif self.is_loop(node):
-                own.append(self._sweep(node, reads[0][1], level))
-                own[0].reductions.insert(0, node)
-            elif node.kind == "concat":
-                for place, (part, at) in enumerate(reads):
-                    own.append(self._sweep(node, at, level))
-                    own[-1].stores.append(Store(part, at, node, node.operands[:place]))
-            elif node in self.held or node in self._stored:
-                own.append(self._sweep(node, axes, level))
-                own[0].stores.append(Store(node, axes, node))
-            if node in self._stored and (node.kind == "product" or self.is_loop(node)):
-                self._sweep(node, axes, level + 1).stores.append(Store(node, axes, node))
-            sweeps = [(level, sweep) for sweep in own]
-            if node not in self._waited_for:
-                sweeps += (
-                    wanted[node]
-                    if not own or node.kind in VIEWS
-                    else [w for w in wanted[node] if w[0] <= level]
-                )
-                sweeps = sweeps if own else self._kept(node, sweeps)
+            level = self._levels[node]
+            sweeps = dict.fromkeys(self._own_sweeps(node, level), level)
+            if not sweeps and node not in self._waited_for:
+                sweeps = self._kept(node, wanted[node])
             for operand in node.operands:
-                wanted[operand] += [entry for entry in sweeps if entry not in wanted[operand]]
+                wanted[operand] |= sweeps
 
-    def _kept(self, node: Node, sweeps: list[tuple[int, Sweep]]) -> list[tuple[int, Sweep]]:
+    def _own_sweeps(self, node: Node, level: int) -> list[Sweep]:
+        """Adds the steps that a node needs for itself. Returns the sweeps that compute its operands."""
+        axes, sweeps = self._loops.axes[node], []
+        if node.kind in ("product", "quantize"):
+            self._steps[level, self._branch_of(node, axes), node] = node
+        elif self.is_loop(node):
+            sweeps.append(self._sweep(node, self._loops.source_axes(node), level))
+            sweeps[0].reductions.insert(0, node)
+        elif node.kind == "concat":
+            for place, (part, part_axes) in enumerate(self._loops.reads[node]):
+                sweeps.append(self._sweep(node, part_axes, level))
+                sweeps[-1].stores.append(Store(part, part_axes, node, node.operands[:place]))
+        elif node in self.held or node in self._stored:
+            sweeps.append(self._sweep(node, axes, level))
+            sweeps[0].stores.append(Store(node, axes, node))
+        if node in self._stored and (node.kind == "product" or self.is_loop(node)):
+            self._sweep(node, axes, level + 1).stores.append(Store(node, axes, node))
+        return sweeps
+
+    def _kept(self, node: Node, sweeps: dict[Sweep, int]) -> dict[Sweep, int]:
         """The sweeps that compute it. If it is costly, the first leaves it for the later ones."""
-        if (
-            len(sweeps) < 2
-            or self._costs[node] < _WORTH_KEEPING
-            or node.kind in VIEWS
-            or not self._may_keep(node)
-        ):
+        is_costly = self._costs[node] >= _WORTH_KEEPING and node.kind not in VIEWS
+        if len(sweeps) < 2 or not is_costly or not self._may_keep(node):
             return sweeps
-        level, first = min(sweeps, key=lambda entry: entry[0])
-        if set(first.axes) != set(filter(None, self._loops.axes[node])):
+        first, axes = min(sweeps, key=sweeps.__getitem__), self._loops.axes[node]
+        if set(first.axes) != set(wide(axes)):
             return sweeps
         self.held.add(node)
-        first.stores.append(Store(node, self._loops.axes[node], node))
-        return [entry for entry in sweeps if entry[0] == level]
+        first.stores.append(Store(node, axes, node))
+        return {sweep: level for sweep, level in sweeps.items() if level == sweeps[first]}
 
     def _choose_lanes(self, sweep: Sweep) -> None:
         """The lanes follow memory, unless that axis is so short that it pays to turn the rows into them."""
@@ -245,6 +239,7 @@ class Steps:
             return
         size = math.prod(axis.size for axis in sweep.axes[sweep.axes.index(long[-1]) + 1 :])
         work = sum(self._costs.get(store.node, 0) or _WORTH_KEEPING for store in sweep.stores)
+        # For a vector of rows: a load and a store for each row, against picking each column from them all.
         if sweep.reductions or (work + 4) * self._lanes > (work + 2 * size) * size:
             sweep.axes.remove(long[-1])
             sweep.axes.append(long[-1])
@@ -262,10 +257,3 @@ class Steps:
                 times *= node.operands[0].shape[-1] if node.kind in REDUCTIONS else 1
                 pending += [(operand, times) for operand in node.operands if node.kind != "gather"]
             yield node, times
-
-
-def least_size(axis: Axis) -> Dim:
-    """What a task has of an axis, if it has one granule."""
-    if axis.role == "inner":
-        return axis.size
-    return axis.space.scale(axis) if axis.role == "moving" and axis.space else 1

@@ -29,10 +29,14 @@ class Work:
     counts_apart: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """What it does while nothing is on its way from memory."""
 
-    def add(self, overlapping: bool = True, **counts: float) -> "Work":
+    def add(self, **counts: float) -> "Work":
         for name, count in counts.items():
-            (self.counts if overlapping else self.counts_apart)[name] += count
+            self.counts[name] += count
         return self
+
+    def add_apart(self, **counts: float) -> None:
+        for name, count in counts.items():
+            self.counts_apart[name] += count
 
 
 def slots(rows: float, vectors: float) -> float:

@@ -14,7 +14,6 @@ from shapewise.dialects.elements import element_of
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.fusion.anatomy import Anatomy, anatomy_of
-from shapewise.lowering.fusion.grid import lead_product
 from shapewise.lowering.fusion.nodes import Node, Nodes, operations
 from shapewise.lowering.fusion.steps import Illegal
 from shapewise.lowering.fusion.work import WorkCounter
@@ -133,7 +132,7 @@ class Pricing:
         """The op whose plan the kernel follows, and that plan on the most threads that any op asks for."""
         planned = [op for op in members if type(op) in RULES and isinstance(op, SwOp)]
         lead = (
-            lead_product(anatomy).op
+            anatomy.lead_product.op
             if anatomy.products
             else max(planned, key=lambda op: self.problem_of(op).flops)
         )
@@ -172,9 +171,7 @@ class Pricing:
         more = sum(map(self._bytes, (*read, *outputs))) - self._bytes(anchor.results[0])  # type: ignore[union-attr]
         flops = elements * sum(operations(node.kind) for node in nodes)
         launches[-1].footprint += more
-        launches[-1].add(
-            overlapping=False, multiply=flops / self.target.lanes, move=more / 4 / self.target.lanes
-        )
+        launches[-1].add_apart(multiply=flops / self.target.lanes, move=more / 4 / self.target.lanes)
         return Price(
             problem.bytes + more, problem.flops + flops, priced_seconds(launches, self.target, plan.threads)
         )

@@ -104,7 +104,7 @@ def test_a_kernel_is_planned_again_after_it_changes():
             x = x * x + 1
         return x
 
-    threads = [d.chosen.threads for d in decided(chain, [values((100, 128))], "default").of(Decision)]
+    threads = [d.chosen.threads for d in decided(chain, [values((64, 128))], "default").of(Decision)]
     assert threads == [1] * 16 + [2]
 
 

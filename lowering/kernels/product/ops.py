@@ -30,14 +30,14 @@ from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.views import View
 
 
-def packed_weights(values: Values, op: WeightedOp, plan: Plan) -> PackedWeights:
+def packed_weights(values: Values, op: WeightedOp, threads: int) -> PackedWeights:
     operands, target = op.named_operands, values.b.target
     given = [layout for value in (*op.operands, op.output) if (layout := panels_of(value.type))]
     layouts = op.packed_layouts(given[0].width if given else target.panel_width)
     name, layout = next(iter(layouts.items()))
     if layout.width % target.lanes:
         raise op.failure(f"weights in panels of {layout.width} are too narrow for target {target.name}")
-    views = {name: values.packed(operands[name], layout, plan.threads) for name, layout in layouts.items()}
+    views = {name: values.packed(operands[name], layout, threads) for name, layout in layouts.items()}
     stored = Stored(layout, views[name], views.get("scales"), views.get("zero_points"))
     return PackedWeights(weight_format(op, layout), stored)
 
@@ -49,7 +49,7 @@ def weight_matrices(values: Values, op: MatmulOp) -> View:
 
 
 def lower_dequantize(values: Values, op: DequantizeOp, plan: Plan) -> None:
-    dequantize(values.b, packed_weights(values, op, plan), values.define(op.result), plan.threads)
+    dequantize(values.b, packed_weights(values, op, plan.threads), values.define(op.result), plan.threads)
 
 
 def _each_id(values: Values, op: GatherRowsOp) -> tuple[Size, Rows]:
@@ -59,7 +59,7 @@ def _each_id(values: Values, op: GatherRowsOp) -> tuple[Size, Rows]:
 
 def lower_gather_rows(values: Values, op: GatherRowsOp, plan: Plan) -> None:
     (count, ids), out = _each_id(values, op), rows_of(values.define(op.result))[1]
-    gather_rows(values.b, packed_weights(values, op, plan), ids, count, out, plan.threads)
+    gather_rows(values.b, packed_weights(values, op, plan.threads), ids, count, out, plan.threads)
 
 
 def _guard_ids(values: Values, op: GatherRowsOp) -> None:
