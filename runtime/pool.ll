@@ -5,6 +5,9 @@
 ;
 ; Each seat has a run of adjacent tasks, so that its thread streams through memory and claims them
 ; undisturbed. Whoever has finished a run helps with the next one.
+;
+; Waking a worker costs the caller several microseconds, and the worker comes tens of them later. So
+; sleepers are left asleep for a job that was brief last time, until such jobs add up.
 
 ; kernel, closure, grain, scratch, scratch bytes a thread, runs
 %Job = type { ptr, ptr, i64, ptr, i64, i64 }
@@ -18,6 +21,11 @@
 @busy = internal global i64 0, align 128
 @workers = internal global i64 0
 @sleepers = internal global i64 0, align 128
+; Of the jobs that found workers asleep: the hashes of the brief ones, when the last ended, and the
+; time that they have taken since the last pause.
+@brief_jobs = internal global [64 x i64] zeroinitializer, align 128
+@last_end = internal global i64 0
+@burst = internal global i64 0
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wakeup = internal global [128 x i8] zeroinitializer, align 64
 
@@ -220,6 +228,72 @@ done:
   ret void
 }
 
+define internal void @finish(i64 %helpers) {
+entry:
+  call void @claim_tasks(i64 0)
+  %empty_seats = atomicrmw xchg ptr @offer, i64 0 acq_rel
+  %joined = sub i64 %helpers, %empty_seats
+  br label %wait
+wait:
+  %spins = phi i64 [0, %entry], [%more_spins, %spin]
+  %finished = load atomic i64, ptr @finished acquire, align 8
+  %is_done = icmp eq i64 %finished, %joined
+  br i1 %is_done, label %done, label %spin
+spin:
+  %more_spins = add i64 %spins, 1
+  call i1 @relax(i64 %spins)
+  br label %wait
+done:
+  ret void
+}
+
+define internal i64 @hash(%Job %job, i64 %tasks) {
+  %kernel = extractvalue %Job %job, 0
+  %grain = extractvalue %Job %job, 2
+  %address = ptrtoint ptr %kernel to i64
+  %high_tasks = shl i64 %tasks, 40
+  %high_grain = shl i64 %grain, 20
+  %sizes = xor i64 %high_tasks, %high_grain
+  %key = xor i64 %address, %sizes
+  %hash = mul i64 %key, -7046029254386353131
+  ret i64 %hash
+}
+
+; Brief is under 60 us. A pause is what a worker would not spin through. They add up at 150 us.
+define internal void @finish_beside_sleepers(i64 %hash, i64 %helpers) {
+entry:
+  %start = call i64 @nanoseconds()
+  %last_end = load i64, ptr @last_end
+  %gap = sub i64 %start, %last_end
+  %has_paused = icmp sgt i64 %gap, 300000
+  %earlier = load i64, ptr @burst
+  %burst = select i1 %has_paused, i64 0, i64 %earlier
+  %slot = lshr i64 %hash, 58
+  %known_at = getelementptr i64, ptr @brief_jobs, i64 %slot
+  %known = load i64, ptr %known_at
+  %was_brief = icmp eq i64 %known, %hash
+  %is_early = icmp slt i64 %burst, 150000
+  %lets_sleep = and i1 %was_brief, %is_early
+  br i1 %lets_sleep, label %work, label %wake
+wake:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  store atomic i64 0, ptr @sleepers monotonic, align 8
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call i32 @pthread_cond_broadcast(ptr @wakeup)
+  br label %work
+work:
+  call void @finish(i64 %helpers)
+  %end = call i64 @nanoseconds()
+  %elapsed = sub i64 %end, %start
+  %longer_burst = add i64 %burst, %elapsed
+  %is_brief = icmp slt i64 %elapsed, 60000
+  %to_know = select i1 %is_brief, i64 %hash, i64 0
+  store i64 %to_know, ptr %known_at
+  store i64 %end, ptr @last_end
+  store i64 %longer_burst, ptr @burst
+  ret void
+}
+
 define internal void @share(%Job %job, i64 %tasks) {
 entry:
   %runs = extractvalue %Job %job, 5
@@ -231,28 +305,13 @@ entry:
   store atomic i64 %helpers, ptr @offer seq_cst, align 8
   %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
   %all_awake = icmp eq i64 %sleepers, 0
-  br i1 %all_awake, label %work, label %wake
-wake:
-  call i32 @pthread_mutex_lock(ptr @mutex)
-  store atomic i64 0, ptr @sleepers monotonic, align 8
-  call i32 @pthread_mutex_unlock(ptr @mutex)
-  call i32 @pthread_cond_broadcast(ptr @wakeup)
-  br label %work
-work:
-  call void @claim_tasks(i64 0)
-  %empty_seats = atomicrmw xchg ptr @offer, i64 0 acq_rel
-  %joined = sub i64 %helpers, %empty_seats
-  br label %wait
-wait:
-  %spins = phi i64 [0, %work], [%more_spins, %spin]
-  %finished = load atomic i64, ptr @finished acquire, align 8
-  %is_done = icmp eq i64 %finished, %joined
-  br i1 %is_done, label %done, label %spin
-spin:
-  %more_spins = add i64 %spins, 1
-  call i1 @relax(i64 %spins)
-  br label %wait
-done:
+  br i1 %all_awake, label %awake, label %asleep
+awake:
+  call void @finish(i64 %helpers)
+  ret void
+asleep:
+  %hash = call i64 @hash(%Job %job, i64 %tasks)
+  call void @finish_beside_sleepers(i64 %hash, i64 %helpers)
   ret void
 }
 
