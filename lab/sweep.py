@@ -21,7 +21,8 @@ from shapewise.lab.timing import EQUAL, Call, Ratio, Timing, race
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
 from shapewise.passes.fuse_kernels import FusionDecision
-from shapewise.passes.fusing.graph import Fusion, FusionKind
+from shapewise.passes.fusing.graph import Fusion
+from shapewise.passes.fusing.moves import FusionKind
 from shapewise.passes.planning.built_in import DEFAULT, as_asked
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.describe import ASSUMED_SIZE

@@ -10,15 +10,13 @@ from typing import NamedTuple
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, Region
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 
-from shapewise.dialects.attention import HeadsOp
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.fusion import FusionOp, YieldOp
 from shapewise.dialects.signature import tensor_functions
-from shapewise.lowering.fusion.nodes import PRODUCT_OPS
 from shapewise.lowering.fusion.steps import Illegal
 from shapewise.lowering.kernels.families import RULES
 from shapewise.machine.target import Target, target_of
@@ -26,6 +24,7 @@ from shapewise.passes.decisions import is_heard, report
 from shapewise.passes.fusing.dataflow import Dataflow, is_kernel
 from shapewise.passes.fusing.graph import Fusion, KernelGraph, op_name
 from shapewise.passes.fusing.groups import Group, Grouping
+from shapewise.passes.fusing.moves import join, kind_of_join
 from shapewise.passes.fusing.orders import Questions
 from shapewise.passes.fusing.pricing import Pricing
 from shapewise.passes.plan import Decision, record_plan
@@ -62,21 +61,18 @@ class Partition:
 
     def decisions(self) -> list[FusionDecision]:
         """They are worked out only when asked for, which a call never does."""
-        taken, found = self.graph.taken, []
+        found: list[FusionDecision] = []
+        taken = self.graph.taken
         while taken:
             found.insert(0, _decided(taken.fusion, "fused", taken.reason))
             taken = taken.earlier
-        left = self.declined
+        grouping, left = self.graph.grouping, self.declined
         if left is None:
-            left = [
-                (fusion, "the partition leaves it") for fusion in KernelGraph(self.graph.grouping).fusions()
-            ]
+            left = [(fusion, "the partition leaves it") for fusion in KernelGraph(grouping).fusions()]
         for fusion, reason in left:
             # What was refused at first may have ended in one kernel by another way.
-            ops = fusion.move.change.joined.has
-            if not any(
-                ops <= group.has for group in self.graph.grouping.holders[fusion.move.consumer.ops[-1]]
-            ):
+            ops, holders = fusion.move.change.joined.has, grouping.holders[fusion.move.consumer.ops[-1]]
+            if not any(ops <= group.has for group in holders):
                 found.append(_decided(fusion, "declined", reason))
         return [*found, *self._illegal()]
 
@@ -85,15 +81,12 @@ class Partition:
         for consumer in grouping.groups:
             for producer in grouping.producers(consumer):
                 try:
-                    self.graph.join([producer, consumer])
+                    join(grouping, [producer, consumer])
                 except Illegal as why:
-                    kind, ops = (
-                        self.graph.kind_of_join(producer, consumer),
-                        grouping.flow.in_order(producer.has | consumer.has),
-                    )
-                    yield FusionDecision(
-                        f"{kind}-{grouping.flow.name_of(ops)}", kind, ops, "illegal", str(why)
-                    )
+                    kind = kind_of_join(producer, consumer)
+                    ops = grouping.flow.in_order(producer.has | consumer.has)
+                    name = f"{kind}-{grouping.flow.name_of(ops)}"
+                    yield FusionDecision(name, kind, ops, "illegal", str(why))
 
 
 def _decided(fusion: Fusion, status: str, reason: str) -> FusionDecision:
@@ -101,9 +94,8 @@ def _decided(fusion: Fusion, status: str, reason: str) -> FusionDecision:
 
 
 def _partition(function: FuncOp, pricing: Pricing, policy: Policy, target: Target) -> Partition:
-    graph = KernelGraph(
-        Grouping.of(Dataflow(function), pricing), {i for i, fuse in policy.answers.items() if not fuse}
-    )
+    barred = {name for name, is_fused in policy.answers.items() if not is_fused}
+    graph = KernelGraph(Grouping.of(Dataflow(function), pricing), barred)
     if policy.partition_function:
         return Partition(function, policy.partition(graph, target), None)
 
@@ -112,12 +104,12 @@ def _partition(function: FuncOp, pricing: Pricing, policy: Policy, target: Targe
     def ask(fusion: Fusion) -> tuple[bool, str]:
         joined = fusion.move.change.joined
         if fusion.id in policy.answers:
-            overruled.extend([] if policy.answers[fusion.id] else [fusion])
+            if fusion.id in barred:
+                overruled.append(fusion)
             return policy.answers[fusion.id], "this answer was changed"
-        if any(
-            other.kind == fusion.kind and joined.has <= other.move.change.joined.has for other in overruled
-        ):
-            return False, "it is part of a fusion whose answer was changed"
+        for other in overruled:
+            if other.kind == fusion.kind and joined.has <= other.move.change.joined.has:
+                return False, "it is part of a fusion whose answer was changed"
         own = next((op.policy for op in joined.ops if isinstance(op, SwOp) and op.policy), None)
         return (load_policy(own) if own else policy).fuse(fusion, target)
 
@@ -134,7 +126,7 @@ def _plan_again(group: Group, policy: Policy, target: Target) -> Iterator[Decisi
 
 def _fusion_op(group: Group, body: dict[Operation, Operation], replanned: Decision | None) -> FusionOp:
     """`body` has the op, or the copy of it, that stands in this kernel for each of its members."""
-    local = {old.results[0]: new.results[0] for old, new in body.items()}
+    local: dict[SSAValue, SSAValue] = {old.results[0]: new.results[0] for old, new in body.items()}
     for old, new in body.items():
         new.operands = [local.get(value, value) for value in new.operands]
         if replanned and old is replanned.op:
@@ -149,59 +141,56 @@ def _fusion_op(group: Group, body: dict[Operation, Operation], replanned: Decisi
         attributes={"kinds": StringAttr(kinds), "reason": StringAttr(reasons)},
         regions=[Region(Block([*body.values(), YieldOp(*map(local.__getitem__, group.outputs))]))],
     )
-    fusion.location = next(
-        (op for op in group.ops if isinstance(op, (HeadsOp, *PRODUCT_OPS))), group.ops[0]
-    ).location
+    fusion.location = group.main_op.location
     return fusion
 
 
 def _rewrite(grouping: Grouping, replanned: dict[Group, Decision]) -> None:
-    """Views stay outside, just before their first user, and a kernel has its own copies of those within it."""
-    block, groups = grouping.flow.function.body.block, grouping.groups
+    """Views stay outside, just before their first user. A kernel has its own copies of those within it."""
+    block = grouping.flow.function.body.block
     *old, end = block.ops
     for op in old:
         op.detach()
-    bodies = {
-        group: {
-            op: op if is_kernel(op) and grouping.owner(op) is group else op.clone() for op in group.members
-        }
-        for group in groups
-    }
-    kernels: list[Operation] = []
-    for group, body in bodies.items():
-        kernels.append(_fusion_op(group, body, replanned.get(group)) if len(body) > 1 else body[group.ops[0]])
-    for group, kernel in zip(groups, kernels):
-        for value, result in zip(group.outputs, kernel.results) if len(group.members) > 1 else ():
+    fused = [group for group in grouping.groups if len(group.members) > 1]
+    bodies = {group: {op: _own_or_copy(op, group, grouping) for op in group.members} for group in fused}
+    fusions = {group: _fusion_op(group, bodies[group], replanned.get(group)) for group in fused}
+    for group, fusion in fusions.items():
+        for value, result in zip(group.outputs, fusion.results):
             result.name_hint, value.name_hint = value.name_hint, None
-            value.replace_uses_with_if(
-                result, lambda use, kernel=kernel: not kernel.is_ancestor(use.operation)
-            )  # type: ignore[misc]
-    waiting = {op for op in old if not is_kernel(op)}
+            for use in list(value.uses):
+                if not fusion.is_ancestor(use.operation):
+                    use.operation.operands[use.index] = result
+    views = {op for op in old if not is_kernel(op)}
 
-    def place(op: Operation) -> None:
-        for value in (value for inner in op.walk() for value in inner.operands):
-            if value.owner in waiting:
-                waiting.remove(value.owner)
-                place(value.owner)  # type: ignore[arg-type]
-        if op is not end:
-            block.insert_op_before(op, end)
+    def place_views_of(op: Operation) -> None:
+        for view in (value.owner for inner in op.walk() for value in inner.operands):
+            if isinstance(view, Operation) and view in views:
+                views.remove(view)
+                place_views_of(view)
+                block.insert_op_before(view, end)
 
-    for op in (*kernels, end):
-        place(op)
+    for group in grouping.groups:
+        kernel = fusions.get(group, group.ops[0])
+        place_views_of(kernel)
+        block.insert_op_before(kernel, end)
+    place_views_of(end)
     for op in reversed(old):
-        if op in waiting:
+        if op in views:
             op.erase()
+
+
+def _own_or_copy(op: Operation, group: Group, grouping: Grouping) -> Operation:
+    return op if is_kernel(op) and grouping.owner(op) is group else op.clone()
 
 
 def fuse_module(
     module: ModuleOp, policy: PolicySpec = None, threads: int | None = None, replan: bool = False
-) -> list[Partition | Decision]:
+) -> list[Partition | Decision | FusionDecision]:
     policy, target, real = load_policy(policy, threads), target_of(module, threads), real_shapes(module)
-    decided: list[Partition | Decision] = []
+    decided: list[Partition | Decision | FusionDecision] = []
     for function in tensor_functions(module):
-        pricing = Pricing(
-            function, planning_shapes(function, real), target, (threads or target.cores) if replan else None
-        )
+        most_threads = (threads or target.cores) if replan else None
+        pricing = Pricing(function, planning_shapes(function, real), target, most_threads)
         partition = _partition(function, pricing, policy, target)
         grouping = partition.graph.grouping
         replanned = {group: plan for group in grouping.groups for plan in _plan_again(group, policy, target)}

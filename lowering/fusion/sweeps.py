@@ -28,9 +28,7 @@ def run_steps(
     task: Task, steps: Sequence[Step], multiply: Callable[[Task, Node], None] | None = None
 ) -> None:
     """A product takes all the task's rows at once. The steps between two products go run by run."""
-    for product, others in groupby(
-        steps, lambda s: s if isinstance(s, Node) and s.kind == "product" else None
-    ):
+    for product, others in groupby(steps, _as_product):
         if product and multiply:
             multiply(task, product)
             continue
@@ -40,6 +38,10 @@ def run_steps(
                     _SweepEmitter(task, step).emit()
                 else:
                     _quantize(task, step)
+
+
+def _as_product(step: Step) -> Node | None:
+    return step if isinstance(step, Node) and step.kind == "product" else None
 
 
 def _quantize(task: Task, node: Node) -> None:

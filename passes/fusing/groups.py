@@ -5,13 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
+from shapewise.dialects.attention import HeadsOp
+from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp
+from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.dialects.products import QuantizeOp
+from shapewise.lowering.fusion.nodes import PRODUCT_OPS
 from shapewise.lowering.fusion.steps import require
 from shapewise.passes.fusing.dataflow import Dataflow
 from shapewise.passes.fusing.pricing import Price, Pricing
+
+POINTWISE = ElementwiseOp | IotaOp | GatherOp
+LIGHT = POINTWISE | ConcatOp | QuantizeOp | ReduceOp | SoftmaxOp
+HEAVY = (HeadsOp, *PRODUCT_OPS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +52,53 @@ class Group:
         """Raises Illegal."""
         return self.pricing.price(self.members, self.outputs)
 
+    def checked(self) -> Group:
+        """Itself, if it can be one kernel. Raises Illegal."""
+        _ = self.price
+        return self
+
+    @property
+    def inner_ops(self) -> list[Operation]:
+        """With the ops of any `sw.fusion` that the IR had already."""
+        return [inner for op in self.ops for inner in (op.members if isinstance(op, FusionOp) else [op])]
+
+    @cached_property
+    def kind(self) -> str:
+        heaviest_first: dict[str, Any] = {
+            "attention": HeadsOp,
+            "product": PRODUCT_OPS,
+            "reduction": ReduceOp | SoftmaxOp,
+            "pointwise": LIGHT,
+        }
+        for kind, types in heaviest_first.items():
+            if any(isinstance(op, types) for op in self.inner_ops):
+                return kind
+        return "other"
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.kind in ("product", "attention")
+
+    @property
+    def is_returned(self) -> bool:
+        return not self.flow.returned.isdisjoint(self.outputs)
+
+    @property
+    def main_op(self) -> Operation:
+        """Its first product or attention, or else its first op."""
+        return next((op for op in self.ops if isinstance(op, HEAVY)), self.ops[0])
+
+    def needed_for(
+        self, wanted: Iterable[object], through: type | UnionType = object
+    ) -> tuple[Operation, ...]:
+        """Those of its ops that are wanted or lead to one that is, going back only through some types."""
+        needed, found = set(wanted), []
+        for op in reversed(self.ops):
+            if op in needed and isinstance(op, through):
+                needed.update(value.owner for value in self.flow.reads[op])
+                found.append(op)
+        return tuple(reversed(found))
+
 
 class Change(NamedTuple):
     parts: tuple[Group, ...]
@@ -64,23 +122,24 @@ class Grouping:
     order: list[Group | None]
     """An order that can run, with gaps where groups were joined."""
     place: dict[Group, int] = field(repr=False)
-    holders: dict[Operation, tuple[Group, ...]] = field(repr=False)
+    holders: dict[Operation | Block, tuple[Group, ...]] = field(repr=False)
     """The groups that compute an op. The first stores it for any that does not."""
 
     @classmethod
     def of(cls, flow: Dataflow, pricing: Pricing) -> Grouping:
         groups = [Group(flow, pricing, (op,), tuple(op.results)) for op in flow.ops]
-        return cls(flow, list(groups), {g: n for n, g in enumerate(groups)}, {g.ops[0]: (g,) for g in groups})
+        place = {group: number for number, group in enumerate(groups)}
+        return cls(flow, list(groups), place, {group.ops[0]: (group,) for group in groups})
 
     @property
     def groups(self) -> list[Group]:
         return list(filter(None, self.order))
 
-    def owner(self, op: Operation) -> Group:
+    def owner(self, op: Operation | Block) -> Group:
         return self.holders[op][0]
 
     def producers(self, group: Group) -> list[Group]:
-        found = (self.holders[value.owner][0] for value in group.reads if value.owner in self.holders)  # type: ignore[index]
+        found = (self.owner(value.owner) for value in group.reads if value.owner in self.holders)
         return list(dict.fromkeys(found))
 
     def readers(self, value: SSAValue) -> list[Group]:
@@ -132,10 +191,7 @@ class Grouping:
         feeders: dict[Group, Group | None] = {}
         for feeder in dict.fromkeys(owner for owner in map(self.owner, ops) if owner not in parts):
             if (kept := outputs(feeder.ops, [feeder])) != feeder.outputs:
-                needed = {value.owner for value in kept}
-                for op in reversed(feeder.ops):
-                    needed.update(value.owner for value in flow.reads[op] if op in needed)
-                live = tuple(op for op in feeder.ops if op in needed)
+                live = feeder.needed_for(value.owner for value in kept)
                 feeders[feeder] = replace(feeder, ops=live, outputs=kept) if live else None
         return Change(tuple(parts), joined, feeders)
 
@@ -152,8 +208,10 @@ class Grouping:
         for part in parts:
             del place[part]
         for old, new in change.feeders.items():
-            order[number := place.pop(old)] = new
-            place.update({new: number} if new else {})
+            number = place.pop(old)
+            order[number] = new
+            if new:
+                place[new] = number
         renamed = dict.fromkeys(parts, joined) | change.feeders
         for op in {op for group in (joined, *change.feeders) for op in group.ops}:
             groups = (*(renamed.get(group, group) for group in holders[op]), joined)

@@ -1,16 +1,25 @@
 """Two orders in which to take fusions: that of the questions to a `fuse` rule, and a search."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+from xdsl.ir import Operation
 
 from shapewise.dialects.pointwise import ElementwiseOp
 from shapewise.lowering.fusion.anatomy import MAX_OPS
 from shapewise.lowering.fusion.nodes import PRODUCT_OPS
-from shapewise.passes.fusing.graph import Fusion, FusionKind, KernelGraph, Move, kind_of
-from shapewise.passes.fusing.groups import Group
+from shapewise.passes.fusing.graph import Fusion, KernelGraph
+from shapewise.passes.fusing.groups import Group, Grouping
+from shapewise.passes.fusing.moves import (
+    FusionKind,
+    Move,
+    copies,
+    earlier_siblings,
+    join_if_legal,
+    kind_of_join,
+)
 
 Ask = Callable[[Fusion], tuple[bool, str]]
 _BEAM = 4
-_LIGHT = ("pointwise", "reduction")
 
 
 def _loses_little(fusion: Fusion) -> tuple[bool, str]:
@@ -43,125 +52,128 @@ class Questions:
                 break
         return self.graph
 
+    @property
+    def _grouping(self) -> Grouping:
+        return self.graph.grouping
+
     def _offer(self, move: Move | None) -> bool:
         if not move or move.id in self.declined:
             return False
-        is_wanted, reason = self._ask(fusion := Fusion(move, self.graph))
+        fusion = Fusion(move, self.graph)
+        is_wanted, reason = self._ask(fusion)
         if is_wanted:
             self.graph = self.graph.apply(fusion, reason)
         else:
             self.declined[move.id] = fusion, reason
         return is_wanted
 
-    def _join(self, parts: Sequence[Group]) -> bool:
-        if (key := tuple(parts)) in self._tried:
-            return False
-        self._tried.add(key)
-        return self._offer(self.graph.legal(self.graph.join, parts))
+    def _is_new(self, *question: object) -> bool:
+        is_new = question not in self._tried
+        self._tried.add(question)
+        return is_new
 
-    def _each_group(self) -> Iterator[Callable[[], Group]]:
-        """Gives a way to find each group, whatever it has been joined to since."""
-        for group in self.graph.grouping.groups:
-            own = [op for op in group.ops if self.graph.grouping.owner(op) is group] or list(group.ops)
-            yield lambda op=own[-1]: self.graph.grouping.owner(op)  # type: ignore[misc]
+    def _join(self, parts: Sequence[Group]) -> bool:
+        return self._is_new(*parts) and self._offer(join_if_legal(self._grouping, parts))
+
+    def _owners(self, ops: Iterable[Operation]) -> list[Group]:
+        return list(dict.fromkeys(map(self._grouping.owner, ops)))
+
+    def _an_op_of_each_group(self) -> list[Operation]:
+        """An op finds its group again, whatever that has been joined to since."""
+        found = []
+        for group in self._grouping.groups:
+            own = [op for op in group.ops if self._grouping.owner(op) is group]
+            found.append((own or group.ops)[-1])
+        return found
 
     def _latest_first(self, consumer: Group) -> list[Group]:
-        grouping = self.graph.grouping
-        return sorted(grouping.producers(consumer), key=grouping.place.__getitem__, reverse=True)
+        return sorted(self._grouping.producers(consumer), key=self._grouping.place.__getitem__, reverse=True)
+
+    def _grow(self, op: Operation, partners: Callable[[Group], Iterable[Group]]) -> None:
+        """Joins the op's group to one partner after another, while any is accepted."""
+        has_grown = True
+        while has_grown:
+            group = self._grouping.owner(op)
+            has_grown = any(self._join([partner, group]) for partner in partners(group))
 
     def _edges(self, kind: FusionKind) -> None:
-        for consumer in self._each_group():
-            while any(
-                self.graph.kind_of_join(producer, consumer()) == kind and self._join([producer, consumer()])
-                for producer in self._latest_first(consumer())
-            ):
-                pass
+        def producers(consumer: Group) -> list[Group]:
+            return [group for group in self._latest_first(consumer) if kind_of_join(group, consumer) == kind]
+
+        for op in self._an_op_of_each_group():
+            self._grow(op, producers)
+
+    def _siblings(self) -> None:
+        for op in self._an_op_of_each_group():
+            self._grow(op, lambda group: reversed(earlier_siblings(self._grouping, group)))
 
     def _biases(self) -> None:
-        """An addition goes with its product before a chain can claim it: it may be a residual, needed twice."""
-        for group in self.graph.grouping.groups:
-            (op, *_), grouping = group.ops, self.graph.grouping
+        """An addition goes with its product before a chain claims it: it may be a residual, needed twice."""
+        for group in self._grouping.groups:
+            op = group.ops[0]
             if isinstance(op, ElementwiseOp) and op.kind == "add":
                 for producer in self._latest_first(group):
-                    is_only_user = grouping.consumers(producer) == [group]
-                    if kind_of(producer) == "product" and is_only_user and self._join([producer, group]):
+                    is_only_user = self._grouping.consumers(producer) == [group]
+                    if producer.kind == "product" and is_only_user and self._join([producer, group]):
                         break
 
     def _whole_chains(self) -> None:
         """The longest chains that lose next to nothing at any step."""
-        draft = Questions(self.graph, _loses_little)
-        draft._flat_chains()
+        draft = Questions(KernelGraph(_with_flat_chains(self._grouping)), _loses_little)
         draft._edges("chain")
-        for chain in draft.graph.grouping.groups:
-            parts = list(dict.fromkeys(map(self.graph.grouping.owner, chain.ops)))
+        for chain in draft._grouping.groups:
+            parts = self._owners(chain.ops)
             if len(parts) > 1:
                 self._join(parts)
 
-    def _flat_chains(self) -> None:
-        """Pointwise ops of one shape always gain, so their steps need no prices."""
-        grouping = self.graph.grouping
-
-        def flat_shape(group: Group) -> object:
-            op = group.ops[-1]
-            return (
-                group.pricing.nodes[op.results[0]].shape
-                if isinstance(op, ElementwiseOp) and not op.policy
-                else None
-            )
-
-        for first in grouping.groups:
-            for value in first.reads if flat_shape(first) is not None else ():
-                if value.owner in grouping.holders and value in first.ops[0].operands:
-                    parts = [grouping.owner(value.owner), grouping.owner(first.ops[0])]  # type: ignore[arg-type]
-                    is_small = sum(len(part.ops) for part in parts) <= MAX_OPS
-                    is_flat = len(parts[0].ops) == 1 or kind_of(parts[0]) == "pointwise"
-                    if (
-                        parts[0] is not parts[1]
-                        and is_small
-                        and is_flat
-                        and flat_shape(parts[0]) == flat_shape(first)
-                        and grouping.consumers(parts[0]) == [parts[1]]
-                        and len(parts[0].outputs) == 1
-                    ):
-                        grouping = grouping.changed(grouping.change(parts), "chain", "")
-        self.graph = KernelGraph(grouping)
-
     def _sibling_products(self) -> None:
-        flow, graph = self.graph.grouping.flow, self.graph
+        flow = self._grouping.flow
         for value, users in list(flow.users.items()):
-            products = [
-                op for op in users if isinstance(op, PRODUCT_OPS) and value in flow.origins(op.operands[:1])
-            ]
+            products = [op for op in users if isinstance(op, PRODUCT_OPS)]
+            products = [op for op in products if value in flow.origins(op.operands[:1])]
             while len(products) > 1:
-                graph, together = self.graph, products[:1]
+                together = products[:1]
                 for op in products[1:]:
-                    parts = list(dict.fromkeys(map(graph.grouping.owner, [*together, op])))
-                    if (
-                        len(parts) > 1
-                        and (move := graph.legal(graph.join, parts))
-                        and move.kind == "siblings"
-                    ):
+                    parts = self._owners([*together, op])
+                    move = join_if_legal(self._grouping, parts) if len(parts) > 1 else None
+                    if move and move.kind == "siblings":
                         together.append(op)
                 if len(together) > 1:
-                    self._join(list(dict.fromkeys(map(graph.grouping.owner, together))))
+                    self._join(self._owners(together))
                 products = [op for op in products if op not in together]
 
-    def _siblings(self) -> None:
-        for group in self._each_group():
-            while any(
-                self._join([other, group()]) for other in reversed(self.graph.earlier_siblings(group()))
-            ):
-                pass
-
     def _copies(self) -> None:
-        for consumer in self._each_group():
-            for producer in self._latest_first(consumer()):
-                if (
-                    producer in self.graph.grouping.place
-                    and (key := (producer, "into", consumer())) not in self._tried
-                ):
-                    self._tried.add(key)
-                    any(map(self._offer, reversed(self.graph.copies(producer, consumer()))))
+        for op in self._an_op_of_each_group():
+            for producer in self._latest_first(self._grouping.owner(op)):
+                consumer = self._grouping.owner(op)
+                if producer in self._grouping.place and self._is_new(producer, "into", consumer):
+                    for move in reversed(copies(self._grouping, producer, consumer)):
+                        if self._offer(move):
+                            break
+
+
+def _flat_shape(group: Group) -> object:
+    """The shape of its last op, if it is all pointwise and has no policy of its own."""
+    op = group.ops[-1]
+    is_flat = isinstance(op, ElementwiseOp) and not op.policy and group.kind == "pointwise"
+    return group.pricing.nodes[op.results[0]].shape if is_flat else None
+
+
+def _with_flat_chains(grouping: Grouping) -> Grouping:
+    """Pointwise ops of one shape always gain by fusing, so their steps need no prices."""
+    for first in grouping.groups:
+        op, shape = first.ops[0], _flat_shape(first)
+        if shape is None:
+            continue
+        for value in op.operands:
+            if value not in first.reads or value.owner not in grouping.holders:
+                continue
+            producer, consumer = grouping.owner(value.owner), grouping.owner(op)
+            is_only_use = len(producer.outputs) == 1 and grouping.consumers(producer) == [consumer]
+            is_small = len(producer.ops) + len(consumer.ops) <= MAX_OPS
+            if is_only_use and is_small and _flat_shape(producer) == shape:
+                grouping = grouping.changed(grouping.change([producer, consumer]), "chain", "")
+    return grouping
 
 
 def search(graph: KernelGraph, target: object) -> KernelGraph:
@@ -178,7 +190,8 @@ def search(graph: KernelGraph, target: object) -> KernelGraph:
             beam, seen = [], set()
             for estimate, state, fusion in sorted(steps, key=lambda step: step[0]):
                 # Two orders of the same fusions end at one estimate.
-                if len(beam) < _BEAM and (key := f"{estimate:.9e}") not in seen:
+                key = f"{estimate:.9e}"
+                if len(beam) < _BEAM and key not in seen:
                     seen.add(key)
                     beam.append(state.apply(fusion, reason))
             losses = losses + 1 if beam and beam[0].estimate >= lowest else 0

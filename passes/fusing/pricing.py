@@ -85,9 +85,8 @@ class Pricing:
         def visit(node: Node, is_member: bool) -> int:
             if node not in places:
                 operands = (*node.operands, *node.in_memory) if is_member or node.kind == "transpose" else ()
-                key.extend(
-                    [*[visit(operand, False) for operand in operands], -1 - is_member, self._signature(node)]
-                )
+                key.extend([visit(operand, False) for operand in operands])
+                key.extend([-2 if is_member else -1, self._signature(node)])
                 places[node] = len(places)
             return places[node]
 
@@ -101,9 +100,8 @@ class Pricing:
             parts += tuple(memory_order(node.value)) if node.value else ()
             if isinstance(op := node.op, SwOp):
                 parts += tuple(item for item in op.attributes.items() if item[0] != "reason")
-                parts += (
-                    (self.problem_of(op),) if node.kind in ("product", "other") and type(op) in RULES else ()
-                )
+                if node.kind in ("product", "other") and type(op) in RULES:
+                    parts += (self.problem_of(op),)
             self._signatures[node] = self._numbers.setdefault(parts, len(self._numbers))
         return self._signatures[node]
 
@@ -119,14 +117,12 @@ class Pricing:
             plans += self._with_fewer_rows(anatomy, plan)
             counts = thread_counts(self._threads or 1)
         prices = [price for plan in plans for price in self._prices_under(anatomy, lead, plan, counts)]
-        return min(prices, key=lambda price: price.seconds)._replace(
-            reorders=len(members) > 1 and self._reorders(anatomy)
-        )
+        best = min(prices, key=lambda price: price.seconds)
+        return best._replace(reorders=len(members) > 1 and self._reorders(anatomy))
 
     def _may_replan(self, members: Sequence[Operation]) -> bool:
-        return (
-            bool(self._threads) and len(members) > 1 and not any(getattr(op, "kept", False) for op in members)
-        )
+        is_kept = any(getattr(op, "kept", False) for op in members)
+        return self._threads is not None and len(members) > 1 and not is_kept
 
     def lead(self, members: Sequence[Operation], anatomy: Anatomy) -> tuple[SwOp, Plan]:
         """The op whose plan the kernel follows, and that plan on the most threads that any op asks for."""
@@ -164,11 +160,12 @@ class Pricing:
         """Attention with its epilogue, or an op that does not fuse."""
         nodes = self.nodes.of(members)
         (anchor,) = [node.op for node in nodes if node.kind == "other"]
+        assert anchor
         problem, plan = self.problem_of(anchor), self.plan_of(anchor)
         launches = family_for(problem).work(problem, self.target, plan)
-        elements = math.prod(self.sizes[anchor.results[0]])  # type: ignore[union-attr]
+        elements = math.prod(self.sizes[anchor.results[0]])
         read = {x.value for node in nodes for x in node.operands if x not in nodes and x.value}
-        more = sum(map(self._bytes, (*read, *outputs))) - self._bytes(anchor.results[0])  # type: ignore[union-attr]
+        more = sum(map(self._bytes, (*read, *outputs))) - self._bytes(anchor.results[0])
         flops = elements * sum(operations(node.kind) for node in nodes)
         launches[-1].footprint += more
         launches[-1].add_apart(multiply=flops / self.target.lanes, move=more / 4 / self.target.lanes)

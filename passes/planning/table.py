@@ -12,6 +12,7 @@ from typing import Annotated, Any, NotRequired, get_args
 
 from pydantic import with_config
 from typing_extensions import TypedDict
+from xdsl.ir import Operation
 
 from shapewise.dialects.elements import ELEMENTS
 from shapewise.dialects.errors import ShapewiseError
@@ -23,7 +24,8 @@ from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.machine.host import host_cpu_name
 from shapewise.machine.target import Target
-from shapewise.passes.fusing.graph import Fusion, FusionKind, fusion_key
+from shapewise.passes.fusing.graph import Fusion, fusion_key
+from shapewise.passes.fusing.moves import FusionKind
 from shapewise.passes.planning.built_in import DEFAULT
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.policy import Policy
@@ -31,7 +33,8 @@ from shapewise.storage.documents import EXACTLY, one_of, read_document
 
 _SIZES: tuple[str, ...] = ("batch", "heads", "kv_heads", "queries", "keys", "head_size", "value_size")
 _SIZES += ("m", "n", "k", "experts", "rows", "columns")
-_FUSED_OPS = [*FUNCTIONS, "sum", *(op.name.removeprefix("sw.") for op in (*RULES, *VIEW_OPS))]
+_OP_TYPES: list[type[Operation]] = [*RULES, *VIEW_OPS]
+_FUSED_OPS = [*FUNCTIONS, "sum", *(op.name.removeprefix("sw.") for op in _OP_TYPES)]
 
 
 class _Plan(TypedDict):

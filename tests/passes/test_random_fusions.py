@@ -10,7 +10,8 @@ from support import EXECUTORS, run_checked
 
 import shapewise as sw
 from shapewise.lowering.fusion import anatomy, grid
-from shapewise.passes.fusing.graph import FusionKind, KernelGraph
+from shapewise.passes.fusing.graph import KernelGraph
+from shapewise.passes.fusing.moves import FusionKind
 
 FIRST = int(os.environ.get("SHAPEWISE_TEST_SEED", 0))
 
