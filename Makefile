@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/has-core
 	@$(BIN)/python examples/demo.py
@@ -11,9 +11,9 @@ demo: $(VENV)/has-core
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2
 
-# Those that need 6 GB are one group, so they run one at a time.
-test-slow: $(VENV)/has-all
-	$(BIN)/python -m pytest -m slow -n 2 --dist loadgroup
+# With the slow tests, and those that need an extra. Those that need 6 GB are one group, and run in turn.
+test-all: $(VENV)/has-all
+	$(BIN)/python -m pytest -m '' -n 2 --dist loadgroup
 
 # mypy reads the types of the extras too.
 lint: $(VENV)/has-all
@@ -32,7 +32,7 @@ $(BIN)/pip:
 $(VENV)/has-core: PACKAGES := .
 $(VENV)/has-test: PACKAGES := '.[test]'
 $(VENV)/has-bench: PACKAGES := '.[bench]' $(TORCH)
-$(VENV)/has-all: PACKAGES := '.[test,lint,onnx,plot,models]' $(TORCH) onnxruntime transformers
+$(VENV)/has-all: PACKAGES := '.[test,lint,onnx,plot,report,models]' $(TORCH) onnxruntime transformers selenium
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable $(PACKAGES)

@@ -1,4 +1,4 @@
-"""tinygrad's scheduler: a value is inlined into its users, unless it reads over 3 buffers or holds a reduction.
+"""tinygrad's scheduler: a value is inlined, unless it reads over 3 buffers or holds a reduction.
 
 It departs from tinygrad in three ways. A product or attention is one op here, and counts as a reduction.
 The buffers are those of other kernels; arguments are not counted. A reduction takes the pointwise ops of

@@ -28,6 +28,7 @@ from shapewise.linalg.scalars import PREDICATES, SCALAR_OPS, converted, element_
 from shapewise.linalg.structured import NAMED_OPS, WITH_BODIES
 from shapewise.linalg.tensors import TENSOR_OPS, pad, tensor_of
 from shapewise.mlir.linalg_syntax import IndexOp
+from shapewise.passes.canonicalize import CanonicalizeTensorsPass
 from shapewise.passes.verifier import is_linalg
 
 _FRAME = (arith.ConstantOp, IndexOp, stock.YieldOp, ReturnOp, cf.AssertOp, tensor.PadOp, tensor.YieldOp)
@@ -226,3 +227,4 @@ class FromLinalgPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         from_linalg(op)
+        CanonicalizeTensorsPass().apply(ctx, op)

@@ -61,10 +61,9 @@ class Policy:
             answer = self.fuse_function(fusion, target)
         verdict, reason = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
         if not isinstance(verdict, bool | np.bool_):
-            raise ShapewiseError(
-                f"fuse of policy {self.name} must return a bool or (bool, reason), not {reprlib.repr(answer)}",
-                _place_of(self.fuse_function),
-            )
+            wanted = "a bool or (bool, reason)"
+            message = f"fuse of policy {self.name} must return {wanted}, not {reprlib.repr(answer)}"
+            raise ShapewiseError(message, _place_of(self.fuse_function))
         return bool(verdict), str(reason or f"{'chosen' if verdict else 'declined'} by policy {self.name}")
 
 

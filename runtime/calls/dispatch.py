@@ -51,9 +51,9 @@ class Dispatcher:
         self._fixed = [
             i
             for i, a in enumerate(self.arguments)
-            if variants.is_lowered or a.panels or a.strides is not None
+            if variants.is_lowered or a.panels or a.constant or a.strides is not None
         ]
-        """The arguments whose layout the IR fixes. For the others, code is made for the strides that come."""
+        """Those whose layout the IR or packing fixes. For the others, code is made for their strides."""
         self._last: tuple[list[Any], list[Any]] = ([None] * len(self.arguments),) * 2
         """What the arrays of the last launch were like, and their layouts."""
         self._thread_counts: dict[Any, tuple[int | None, int]] = {}

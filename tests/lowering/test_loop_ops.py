@@ -105,10 +105,13 @@ def integer_cases():
     for (total, left, right), group in simd.DOTS.items():
         for size in (16, 32, 64):
             a, b = (values((6, size // left.size), e.name, seed) for seed, e in enumerate((left, right)))
-            (a[0], a[1]), (b[:2, :8], b[:2, 8:]) = left.limits, (-right.limits[1], right.limits[1])
-            b = np.maximum(b, -right.limits[1]) // (4 if group == 2 else 1)
+            if total.is_float:  # whole numbers, so that no order of the sum rounds
+                a, b = (np.round(8 * x.astype(np.float32)).astype(x.dtype) for x in (a, b))
+            else:
+                (a[0], a[1]), (b[:2, :8], b[:2, 8:]) = left.limits, (-right.limits[1], right.limits[1])
+                b = np.maximum(b, -right.limits[1]) // (4 if group == 2 else 1)
             sums = values((6, size // total.size), "i8").astype(total.dtype)
-            expected = sums + (a.astype(np.int64) * b).reshape(6, -1, group).sum(2)
+            expected = sums + (a.astype(np.int64) * b.astype(np.int64)).reshape(6, -1, group).sum(2)
             case = row_by_row("%r = simd.dot %a, %b, %c : R", expected.astype(total.dtype), sums, a, b)
             yield f"dot-{total}-{left}-{size}", case
     table = values((16,), "ui8")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from front_door import one_op, shapewise
 from random_cases import KINDS
-from support import FP8, plan, run_checked, values
+from support import FP8, for_target, plan, run_checked, values
 from weight_formats import check_kernel
 
 import shapewise as sw
@@ -206,6 +206,31 @@ def test_fp8_experts(target):
     types = {"x": "9x24xf8E4M3FN", "w": "3x20x24xf8E4M3FN", "scales": "3x2x2xf32", "row_scales": "9x2xf32"}
     given = {"group_ids": np.int32([2, 0, -1, 2, 2, 2, 2, 0, 2])}
     check(target, "grouped_matmul", "9x20xf32", attributes, given, **types, group_ids="9xi32")
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (13, 33, 17), (40, 70, 1031)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bf16_in_pairs(tmp_path, m, n, k, transposed):
+    tiles = plan("paired", fused=False, tile_rows=6, block_rows=24, block_columns=64)
+    types = {"x": f"{m}x{k}xbf16", "w": f"{n}x{k}xbf16" if transposed else f"{k}x{n}xbf16"}
+    text = for_target(
+        one_op("matmul", f"{m}x{n}xbf16", "transpose_b, " * transposed + tiles, **types), "avx512-bf16"
+    )
+    (tmp_path / "paired.mlir").write_text(text)
+    assert "simd.dot" in shapewise("opt", tmp_path / "paired.mlir", "-p", "sw-pipeline").out
+    for backend in ["numpy", "native"] if "avx512-bf16" in runnable_targets() else ["numpy"]:
+        program = sw.compile(text, backend)
+        run_checked(
+            program, {a.name: values(a.shape, "bf16", seed) for seed, a in enumerate(program.arguments)}
+        )
+
+
+@pytest.mark.parametrize("element", ["bf16", "f16", "f32"])
+def test_only_bf16_operands_are_multiplied_in_pairs(tmp_path, element):
+    matrix = f"512x512x{element}"
+    (tmp_path / "product.mlir").write_text(one_op("matmul", matrix, x=matrix, w=matrix))
+    planned = shapewise("opt", tmp_path / "product.mlir", "-p", "sw-plan{target=avx512-bf16}").out
+    assert "sw.matmul" in planned and ("paired" in planned) == (element == "bf16")
 
 
 @pytest.mark.parametrize("target", runnable_targets())

@@ -100,12 +100,12 @@ def test_an_id_names_one_fusion_under_every_policy_and_can_overrule_it():
 
 def test_a_kernel_is_planned_again_after_it_changes():
     def chain(x):
-        for _ in range(8):
+        for _ in range(30):
             x = x * x + 1
         return x
 
     threads = [d.chosen.threads for d in decided(chain, [values((64, 128))], "default").of(Decision)]
-    assert threads == [1] * 16 + [2]
+    assert threads == [1] * 60 + [2]
 
 
 @pytest.mark.parametrize("policy", [*PUBLISHED, "search"], ids=lambda policy: getattr(policy, "stem", policy))

@@ -15,6 +15,7 @@ from front_door import one_op
 from support import plan, run_python, values
 
 import shapewise as sw
+from shapewise.tracing import functions
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
@@ -232,9 +233,9 @@ def test_temporaries_and_copies_that_cannot_fit_are_refused():
 def test_a_thousand_decode_steps_compile_four_times_at_most(tmp_path, monkeypatch, cached):
     sw.matmul(A, B)  # the thread pool has an entry too
     monkeypatch.setenv("SHAPEWISE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("shapewise.tracing.functions._launches", {})
-    monkeypatch.setattr("shapewise.tracing.plain._programs", {})
-    monkeypatch.setattr("shapewise.tracing.plain._seen", {})
+    for function in (functions._attention, functions._cached_attention):
+        for known in ("_contexts", "_states", "_variants"):
+            monkeypatch.setattr(function, known, {})
     q, (keys, new) = values((1, 2, 1, 64)), values((2, 1000, 1, 2, 64))
     for step in range(1000):
         if cached:

@@ -50,6 +50,10 @@ def _reshape(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> 
     return _for_sizes(t, x, *shape).reshape(tuple(shape))
 
 
+def _transpose(t: ModelTranslation, node: OnnxNode, x: Value) -> Value:
+    return x.transpose(node.attributes.get("perm"))
+
+
 def _flatten(t: ModelTranslation, node: OnnxNode, x: Value) -> Value:
     axis = x.ndim if node.attributes.get("axis", 1) == x.ndim else node.axis(x.ndim, 1)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
@@ -226,7 +230,7 @@ RULES: dict[str, Rule] = {
     "Flatten": _flatten,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
-    "Transpose": lambda t, node, x: x.transpose(node.attributes.get("perm")),
+    "Transpose": _transpose,
     "Slice": _slice,
     "Split": _split,
     "Concat": _concat,

@@ -53,7 +53,7 @@ class ScoreTile:
                 self.scores[at].store(lane, rewrite(self.span.start + at, lane, self.scores[at].load(lane)))
 
     def _prepared(self, mod: Mod) -> Callable[[Size, int, Vec | None], Vec]:
-        """The mod at a key and a lane. What is quicker to load ahead of a loop over the keys is loaded now."""
+        """The mod at a key and a lane. What is quicker to load before a loop over the keys is loaded now."""
         loaders = {argument: self._loader(mod, argument) for argument in mod.inputs}
         return lambda key, lane, score: mod.evaluate(lambda argument: loaders[argument](key, lane), score)
 
