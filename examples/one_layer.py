@@ -1,4 +1,4 @@
-"""Attention for one new token, and a quantized projection. docs/one-layer.md follows it through the passes."""
+"""Attention for one token, and a quantized product. docs/one-layer.md follows it through the passes."""
 
 import numpy as np
 

@@ -5,6 +5,7 @@ line before a block changes that:
 
     <!-- test: skip -->     it is not run
     <!-- test: fails -->    it must end with status 1, or raise ShapewiseError
+    <!-- test: output -->   the last command printed this, in order; `...` stands for anything
     <!-- file: NAME -->     it is saved under that name, for the blocks after it
 """
 
@@ -61,7 +62,7 @@ def test_blocks_run(tmp_path, page):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", PYTHON_SESSION], **pipes, **place) as python:
         for mark, file, language, code in blocks_of(page):
-            assert mark in ("", "skip", "fails")
+            assert mark in ("", "skip", "fails", "output")
             if mark == "skip":
                 continue
             if file:
@@ -76,6 +77,11 @@ def test_blocks_run(tmp_path, page):
                 done = subprocess.run(script, stdin=subprocess.DEVNULL, capture_output=True, **place)
                 assert done.returncode == (mark == "fails"), f"{code}\n{done.stderr}"
                 assert "internal error" not in done.stderr
+            elif mark == "output":
+                rest = done.stdout
+                for piece in map(str.strip, re.split(r"\.\.\.|\n", code)):
+                    assert piece in rest, f"{piece!r} is not in {rest}"
+                    rest = rest[rest.index(piece) + len(piece) :]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
