@@ -8,7 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import Array, Attention, CachedAttention, Grouped, HalfGemv, QMatmul, TinyMha, Workload
+from ml_dtypes import bfloat16
+from workloads import (
+    Array,
+    Attention,
+    Bf16Matmul,
+    CachedAttention,
+    Grouped,
+    HalfGemv,
+    QMatmul,
+    TinyMha,
+    Workload,
+)
 
 Variants = Iterator[tuple[str, Callable[[], Any]]]
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -34,6 +45,9 @@ def shapewise(work: Workload, threads: int) -> Variants:
         yield "default", lambda: sw.qmatmul(x, packed, activations=work.activations)
     elif isinstance(work, HalfGemv):
         yield "default", lambda: sw.matmul(x, rest[0])
+    elif isinstance(work, Bf16Matmul):
+        narrow, weights = x.astype(bfloat16), sw.pack_weights(rest[0].astype(bfloat16))
+        yield "default", lambda: sw.qmatmul(narrow, weights)
     else:
         experts = sw.pack_weights(rest[0])
         yield "default", lambda: sw.grouped_matmul(x, experts, rest[1])
@@ -57,6 +71,10 @@ def torch(work: Workload, threads: int) -> Variants:
         yield "dense-f32", lambda: wide @ dense.T
     elif isinstance(work, HalfGemv):
         yield "mv", lambda: x @ rest[0]
+    elif isinstance(work, Bf16Matmul):
+        narrow, weights = x.bfloat16(), rest[0].bfloat16()
+        yield "bf16", lambda: (narrow @ weights.T).float()
+        yield "dense-f32", lambda: x @ rest[0].T
     else:
         parts = [(p, w.T) for p, w in zip(x.split(work.rows), rest[0]) if len(p)]
         yield "mm-loop", lambda: pt.cat([p @ w for p, w in parts])

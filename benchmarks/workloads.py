@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 Array = np.ndarray
 
@@ -131,6 +132,28 @@ class HalfGemv:
 
 
 @dataclass(frozen=True)
+class Bf16Matmul:
+    """x[m, k] times weights[n, k], both bf16, as most checkpoints store them."""
+
+    m: int
+    n: int
+    k: int
+    tolerance = 5e-3
+
+    def inputs(self) -> tuple[Array, ...]:
+        """f32 arrays whose values are exact in bf16."""
+        arrays = _normal(0, self.m, self.k), _normal(1, self.n, self.k)
+        return tuple(a.astype(bfloat16).astype(np.float32) for a in arrays)
+
+    def answer(self) -> Array:
+        x, weights = self.inputs()
+        return x.astype(np.float64) @ weights.T.astype(np.float64)
+
+    def work(self) -> tuple[float, float]:
+        return 2 * self.m * self.n * self.k, 2 * self.n * self.k
+
+
+@dataclass(frozen=True)
 class Grouped:
     """rows[g] consecutive rows of x, each times its expert's f32 weights[g, n, k]."""
 
@@ -151,7 +174,7 @@ class Grouped:
         return 2 * sum(self.rows) * self.n * self.k, 4 * sum(map(bool, self.rows)) * self.n * self.k
 
 
-Workload = Attention | TinyMha | QMatmul | HalfGemv | Grouped
+Workload = Attention | TinyMha | QMatmul | HalfGemv | Bf16Matmul | Grouped
 
 # name: (workload, target for the fastest peer's time divided by ours)
 SUITE: dict[str, tuple[Workload, float]] = {
@@ -174,6 +197,7 @@ SUITE: dict[str, tuple[Workload, float]] = {
     "w4a8-m1": (QMatmul(1, 14336, 4096, 4, 32, activations="int8"), 2.0),
     "w4a8-m256": (QMatmul(256, 4096, 4096, 4, 32, activations="int8"), 1.7),
     "gemv-f16": (HalfGemv(8192, 8192), 1.8),
+    "bf16-m512": (Bf16Matmul(512, 2048, 2048), 1.1),
     "moe-skewed": (Grouped((64, 1, 0, 3, 17, 0, 2, 9), 2048, 2048), 2.0),
 }
 MEAN_TARGET = 2.1  # geometric, over the whole suite
@@ -202,6 +226,7 @@ NEIGHBOURS: dict[str, tuple[Workload, float]] = {
     "w8a8-m64": (QMatmul(64, 3072, 3072, 8, 128, activations="int8"), 1.15),
     "gemv-f16-wide": (HalfGemv(3000, 20001), 1.15),
     "gemv-f16-tall": (HalfGemv(32000, 2048), 1.15),
+    "bf16-m100": (Bf16Matmul(100, 5632, 1536), 1.0),
     "moe-16": (Grouped((40, 0, 2, 1, 5, 0, 0, 12, 1, 3, 0, 0, 7, 1, 0, 24), 1408, 2048), 1.3),
     "moe-4": (Grouped((150, 6, 1, 30), 1024, 1536), 1.3),
 }

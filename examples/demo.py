@@ -109,23 +109,30 @@ def grouped_scales():
     say("edge", f"{counts} rows, 1,024 distinct scales: {'exact' if passed else 'FAILED'}", passed)
 
 
-def eager(problem, target, candidates):
+def on_every_core(problem, target, candidates):
     return max(candidates, key=lambda candidate: (candidate.fused, candidate.threads))
+
+
+def on_one_core(problem, target, candidates):
+    return min(candidates, key=lambda candidate: candidate.threads)
 
 
 def tiny_models():
     """A tiny model is always fused and threaded, and runs slower for it"""
-    rules = {
-        ("without", "always fused, always on every core"): eager,
-        ("with", "the default policy"): "default",
-        ("with", "examples/policies/size_threshold.py"): HERE / "policies" / "size_threshold.py",
-    }
     module = example("tiny_attention")
-    say("setting", "a call every millisecond, so that the other threads sleep in between")
-    show_race(module, rules, pause=1e-3)
-    module = example("tiny_mha")
-    say("setting", "calls back to back. Fusing is no fault here, and never fusing is no cure")
-    show_race(module, {("rule", "never fused"): "unfused", ("with", "the default policy"): "default"})
+    say("without", "no plan can cause it: the thread pool leaves sleeping workers asleep for a brief kernel")
+    rules = {
+        ("rule", "always on every core"): on_every_core,
+        ("rule", "always on one core"): on_one_core,
+        ("rule", "never fused"): "unfused",
+        ("rule", "the default policy"): "default",
+    }
+    for setting, pause in (
+        ("calls back to back", 0),
+        ("a call every millisecond, as the workers sleep", 1e-3),
+    ):
+        say("setting", setting)
+        show_race(module, rules, pause=pause)
 
 
 def aligned_to_128(problem, target, candidates):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from xdsl.dialects.func import CallOp, FuncOp
@@ -14,7 +15,7 @@ from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.fusion import FusionOp
-from shapewise.dialects.glue import LayoutOp
+from shapewise.dialects.glue import BroadcastOp, LayoutOp, PadOp, SliceOp, TransposeOp
 from shapewise.dialects.products import GroupedMatmulOp
 from shapewise.dialects.signature import infer_shapes, returned
 from shapewise.dialects.sizes import shape_of
@@ -25,11 +26,32 @@ from shapewise.lowering.fusion.nodes import TILED_OPS, Nodes
 from shapewise.lowering.fusion.steps import Illegal, Untileable
 from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.layouts import lower_layout
+from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.copying import copy
-from shapewise.lowering.loops.views import View
+from shapewise.lowering.loops.views import View, row_major
 from shapewise.lowering.reuse import Routines, inputs_of, same_view, structure
+
+
+def _lower_layout(values: Values, op: LayoutOp) -> View:
+    """A view, wherever strides can express it."""
+    b, source, shape = values.b, values[op.source], values.shapes[op.result]
+    match op:
+        case PadOp():
+            copy(b, None, out := values.define(op.result), "fill")
+            copy(b, source, out.window(op.corner, source.shape))
+            return out
+        case SliceOp():
+            strides = tuple(stride * step for stride, step in zip(source.strides, op.spacing))
+            return replace(source.window(op.start(source.shape), shape), strides=strides)
+        case TransposeOp():
+            return source.permuted(*op.permutation)
+        case BroadcastOp():
+            return source.broadcast(shape)
+    if view := values.already_written(op.result) or source.reshaped(shape):
+        return view
+    copy(b, source, dense := temporary(b, source.shape, source.element))
+    return replace(dense, shape=shape, strides=row_major(shape))
 
 
 class OpLowering:
@@ -76,7 +98,7 @@ class OpLowering:
     def _lower(self, op: Operation, values: Values, function: FuncOp) -> None:
         self.b.scopes.location = op.location
         if isinstance(op, LayoutOp):
-            values.views[op.result] = lower_layout(values, op)
+            values.views[op.result] = _lower_layout(values, op)
         elif isinstance(op, FusionOp) or type(op) in RULES:  # not sw.pack: its users pack, with their threads
             self._kernel(op, values, function)
 

@@ -23,7 +23,7 @@ from shapewise.dialects.signature import SIGNLESS, annotate_argument, arguments_
 from shapewise.dialects.sizes import UNKNOWN, Shape, shape_of
 from shapewise.graph import Graph, Size, Tensor
 from shapewise.linalg.doubles import compared, constant_doubles, is_double
-from shapewise.linalg.loops import Loops
+from shapewise.linalg.loops import LoopNest
 from shapewise.linalg.scalars import PREDICATES, SCALAR_OPS, converted, element_for
 from shapewise.linalg.structured import NAMED_OPS, WITH_BODIES
 from shapewise.linalg.tensors import TENSOR_OPS, pad, tensor_of
@@ -98,7 +98,9 @@ class _Converter:
     def _tensors(self, op: Operation, operands: list[Any]) -> list[Tensor]:
         return [tensor_of(self.graph, x, value.type) for x, value in zip(operands, op.operands)]
 
-    def _in_body(self, value: SSAValue | cf.AssertOp, known: dict[SSAValue, Any], loops: Loops | None) -> Any:
+    def _in_body(
+        self, value: SSAValue | cf.AssertOp, known: dict[SSAValue, Any], loops: LoopNest | None
+    ) -> Any:
         """A value as a tensor. An assertion is checked."""
 
         def evaluate(value: SSAValue) -> Any:

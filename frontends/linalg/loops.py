@@ -33,7 +33,7 @@ def loops_of(affine: AffineMap) -> list[int | None]:
     return [result.position if isinstance(result, AffineDimExpr) else None for result in affine.results]
 
 
-class Loops:
+class LoopNest:
     """A value of the body is a tensor that broadcasts to `shape`, which has one axis for each loop."""
 
     def __init__(self, operands: Sequence[Any], maps: Sequence[AffineMap]) -> None:

@@ -13,10 +13,10 @@ from shapewise.dialects.elements import BOOL
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Tensor
 from shapewise.graph.layers import plain_softmax
-from shapewise.linalg.loops import Loops, contraction, loops_of
+from shapewise.linalg.loops import LoopNest, contraction, loops_of
 from shapewise.linalg.scalars import SCALAR_OPS, converted, known_number, signed, unsigned
 
-Evaluate = Callable[[Any, dict[SSAValue, Any], Loops], Any]
+Evaluate = Callable[[Any, dict[SSAValue, Any], LoopNest], Any]
 """Gives a value of a body, or checks an assertion in it, given the body's arguments."""
 
 
@@ -73,7 +73,7 @@ def _run_body(
     arguments: Sequence[SSAValue],
 ) -> list[Any]:
     """Only the results that are used are computed: a maximum comes with its position, wanted or not."""
-    block, loops, first = op.regions[0].block, Loops(operands, maps), len(operands) - len(op.results)
+    block, loops, first = op.regions[0].block, LoopNest(operands, maps), len(operands) - len(op.results)
     known = {argument: loops.read(x, affine) for argument, x, affine in zip(arguments, operands, maps)}
     assert block.last_op
     for assertion in block.ops:
@@ -181,7 +181,7 @@ def _pointwise(
 ) -> Tensor:
     rank = operands[-1].ndim
     maps = maps or _maps(op) or [_along(rank, range(np.ndim(x))) for x in operands]
-    loops = Loops(operands, maps)
+    loops = LoopNest(operands, maps)
     inputs = [loops.read(x, affine) for x, affine in zip(operands[:-1], maps)]
     result = converted(function(*inputs), operands[-1].element)
     return loops.written(loops.whole(result), maps[-1], operands[-1].shape)

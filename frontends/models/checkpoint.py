@@ -86,7 +86,7 @@ class FileTensor(NamedTuple):
 class Checkpoint(NamedTuple):
     config: Config
     tensors: dict[str, FileTensor]
-    """By the names that `Family.renamed` gives. Without `lm_head`, the embedding is the head."""
+    """By the names that `ModelFamily.renamed` gives. Without `lm_head`, the embedding is the head."""
     tokenizer: Callable[[], Any]
     fp8_block: tuple[int, int] | None = None
     """The outputs and the inputs that share a scale."""

@@ -14,7 +14,7 @@ _MAX_LAYERS = 1024
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     configure: Callable[[Entries], Config]
     classes: tuple[str, ...]
     """Those of transformers, less "ForCausalLM"."""
@@ -229,18 +229,18 @@ _GEMMA3_NAMES = {
 }
 
 FAMILIES = {
-    "llama": Family(llama, ("Llama",), _LLAMA),
-    "mistral": Family(mistral, ("Mistral", "Ministral"), _MISTRAL, "llama", True),
-    "ministral": Family(mistral, ("Mistral", "Ministral"), _MISTRAL),
-    "mixtral": Family(mixtral, ("Mixtral",), _MIXTRAL, None, True, _MIXTRAL_NAMES),
-    "qwen2": Family(qwen2, ("Qwen2",), _QWEN, "qwen2"),
-    "qwen3": Family(qwen3, ("Qwen3",), _QWEN | {"head_dim": 128}, "qwen3"),
-    "qwen3_moe": Family(qwen3_moe, ("Qwen3Moe",), _QWEN | {"num_key_value_heads": 4}, "qwen3moe"),
-    "olmoe": Family(olmoe, ("Olmoe",), _OLMOE, "olmoe"),
-    "granite": Family(granite, ("Granite",), _GRANITE, "granite", True),
-    "granitemoe": Family(granite_moe, ("GraniteMoe",), _GRANITE, "granitemoe", True, _GRANITE_NAMES),
-    "smollm3": Family(smollm3, ("SmolLM3",), _SMOLLM3, "smollm3", True),
-    "phi3": Family(phi3, ("Phi3",), _PHI3, "phi3", names={"ffn_up": "mlp.gate_up_proj"}),
-    "gemma3_text": Family(gemma3, ("Gemma3",), _GEMMA3, "gemma3", names=_GEMMA3_NAMES),
+    "llama": ModelFamily(llama, ("Llama",), _LLAMA),
+    "mistral": ModelFamily(mistral, ("Mistral", "Ministral"), _MISTRAL, "llama", True),
+    "ministral": ModelFamily(mistral, ("Mistral", "Ministral"), _MISTRAL),
+    "mixtral": ModelFamily(mixtral, ("Mixtral",), _MIXTRAL, None, True, _MIXTRAL_NAMES),
+    "qwen2": ModelFamily(qwen2, ("Qwen2",), _QWEN, "qwen2"),
+    "qwen3": ModelFamily(qwen3, ("Qwen3",), _QWEN | {"head_dim": 128}, "qwen3"),
+    "qwen3_moe": ModelFamily(qwen3_moe, ("Qwen3Moe",), _QWEN | {"num_key_value_heads": 4}, "qwen3moe"),
+    "olmoe": ModelFamily(olmoe, ("Olmoe",), _OLMOE, "olmoe"),
+    "granite": ModelFamily(granite, ("Granite",), _GRANITE, "granite", True),
+    "granitemoe": ModelFamily(granite_moe, ("GraniteMoe",), _GRANITE, "granitemoe", True, _GRANITE_NAMES),
+    "smollm3": ModelFamily(smollm3, ("SmolLM3",), _SMOLLM3, "smollm3", True),
+    "phi3": ModelFamily(phi3, ("Phi3",), _PHI3, "phi3", names={"ffn_up": "mlp.gate_up_proj"}),
+    "gemma3_text": ModelFamily(gemma3, ("Gemma3",), _GEMMA3, "gemma3", names=_GEMMA3_NAMES),
 }
 """By `model_type`."""

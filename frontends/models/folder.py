@@ -14,7 +14,7 @@ import numpy as np
 
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, reading, unsupported
-from shapewise.models.families import FAMILIES, Family
+from shapewise.models.families import FAMILIES, ModelFamily
 from shapewise.storage.arrays import load_arrays
 
 _INDEX = "model.safetensors.index.json"
@@ -108,7 +108,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return entries
 
 
-def _without_tensors(folder: Path) -> tuple[Checkpoint, Family, bool]:
+def _without_tensors(folder: Path) -> tuple[Checkpoint, ModelFamily, bool]:
     """Also whether the head is the embedding."""
     given = _read_json(folder / "config.json")
     generation = _read_json(folder / "generation_config.json")

@@ -97,7 +97,7 @@ class PreparedModel(base.BackendRep):
     def traced(self, inputs: Any) -> tuple[Traced, dict[str, Array]]:
         """The model as IR with its bound weights, and the arrays of this call by their arguments' names.
 
-        Packed weights are `PanelArray`s, as `program_of` takes them. Other shapes may need other IR.
+        Packed weights are `PanelArray`s, as `dispatcher_of` takes them. Other shapes may need other IR.
         """
         traced, t = _translated(self._graph, given := self._named(inputs))
         return traced, {label: given[name] for label, name in t.arguments.items()}

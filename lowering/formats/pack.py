@@ -8,7 +8,7 @@ from shapewise.dialects.panels import MAX_BLOCK, Panels, ceil_div
 from shapewise.dialects.plan import MAX_THREADS
 from shapewise.lowering.formats.blocks import Blocks
 from shapewise.lowering.formats.format import QUAD, byte_mask, quad_place
-from shapewise.lowering.formats.weights import PackedWeights
+from shapewise.lowering.formats.weights import PanelWeights
 from shapewise.lowering.kernels.product.activations import block_inputs
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
@@ -144,7 +144,7 @@ def _word(inputs: list[Vec], element: Element) -> Vec:
     return reduce(Vec.__or__, (code << place for code, place in zip(codes, places)))
 
 
-def dequantize(b: Builder, weights: PackedWeights, out: View, threads: int) -> None:
+def dequantize(b: Builder, weights: PanelWeights, out: View, threads: int) -> None:
     """Write f32 panels without the padding of the blocks."""
     layout = weights.layout
     with b.parallel(
@@ -162,7 +162,7 @@ def dequantize(b: Builder, weights: PackedWeights, out: View, threads: int) -> N
                     stream[k].store(lane, staged[k].load(lane))
 
 
-def gather_rows(b: Builder, weights: PackedWeights, ids: Rows, count: Size, out: Rows, threads: int) -> None:
+def gather_rows(b: Builder, weights: PanelWeights, ids: Rows, count: Size, out: Rows, threads: int) -> None:
     """`ids` gives a view of each id. An output is one lane of its panel, so the whole panel is decoded."""
     layout = weights.layout
     with b.parallel("gather rows", (count,), threads, layout.width * layout.depth * _WORK_PER_WEIGHT) as (i,):

@@ -69,13 +69,13 @@ class DenseWeights:
 
 
 @dataclass(frozen=True)
-class PackedWeights:
+class PanelWeights:
     """A `column` names the vector of outputs from there on. A panel past the last repeats the last."""
 
     format: Format
     stored: Stored
 
-    def expert(self, index: Size) -> PackedWeights:
+    def expert(self, index: Size) -> PanelWeights:
         return replace(self, stored=self.stored[index])
 
     @property
@@ -208,4 +208,4 @@ def _times(size: Size, factor: Fraction) -> Size:
     return size * factor.numerator // factor.denominator
 
 
-Weights = DenseWeights | PackedWeights
+Weights = DenseWeights | PanelWeights

@@ -8,7 +8,7 @@ from itertools import accumulate
 from shapewise.dialects.elements import F8, F32, I32
 from shapewise.dialects.panels import panels_of, round_up
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, quantized_layout
-from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weights
+from shapewise.lowering.formats.weights import DenseWeights, PanelWeights, Weights
 from shapewise.lowering.fusion.axes import Space, amount, wide
 from shapewise.lowering.fusion.grid import Grid
 from shapewise.lowering.fusion.nodes import Node
@@ -43,7 +43,7 @@ class Products:
         self._past_experts: Size = 0
         """Positive in a task whose rows are padding."""
 
-    def _find_weights(self, node: Node) -> PackedWeights | View:
+    def _find_weights(self, node: Node) -> PanelWeights | View:
         """Packed weights, or matrices [*batch, N, K]."""
         op = node.op
         if not isinstance(op, MatmulOp) or panels_of(op.b.type):
@@ -129,7 +129,7 @@ class Products:
             batch = b.unravel(first // height, [task.size_of(axis) if axis else 1 for axis in batch_axes])
             first %= height
         weights = self._weights(node, batch)
-        if isinstance(node.op, GroupedMatmulOp) and isinstance(weights, PackedWeights):
+        if isinstance(node.op, GroupedMatmulOp) and isinstance(weights, PanelWeights):
             weights = weights.expert(self._expert)
         if anatomy.is_transposed(node):
             vectors = self._for_each_batch(node, weight_matrices(self.values, node.op))[batch]
@@ -137,7 +137,7 @@ class Products:
         else:
             x = self._x(task, node, batch, first)
             part = Part(rows, column, columns, x(rows) if self._fetches_ahead(task, node) else None)
-            if isinstance(weights, PackedWeights):
+            if isinstance(weights, PanelWeights):
                 x = self._converted(task, node, x, weights, rows)
             sums = sum_part(b, schedule, x, weights, part, self._past_experts <= 0)
         task.hold_rows(node, sums, len(batch_axes) + len(row_axes))
@@ -170,7 +170,7 @@ class Products:
         is_dense = all(map(identical, x.strides, row_major(x.shape)))
         return is_large and is_dense and self._schedules[node].operands.columns <= _FEW_COLUMNS
 
-    def _converted(self, task: Task, node: Node, x: Rows, weights: PackedWeights, count: Size) -> Rows:
+    def _converted(self, task: Task, node: Node, x: Rows, weights: PanelWeights, count: Size) -> Rows:
         """x as the multiplier reads it: quantized, or padded like the weights and times its own scales."""
         b, op, schedule, layout = self.b, node.op, self._schedules[node], weights.layout
         if given := quantized_layout(op.operands[0]):

@@ -5,12 +5,11 @@ from shapewise.lowering.kernels.attention.ops import ATTENTION
 from shapewise.lowering.kernels.family import Family, OpRules
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.lowering.kernels.product.ops import PRODUCT
-from shapewise.lowering.kernels.rows.ops import ROWS
+from shapewise.lowering.kernels.rows import ROWS
 from shapewise.lowering.kernels.running import RUNNING
 
 FAMILIES = (ATTENTION, PRODUCT, ROWS, RUNNING)
 RULES: dict[type[SwOp], OpRules] = {op: rules for family in FAMILIES for op, rules in family.ops.items()}
-FAMILY_OF: dict[type, Family] = {op: family for family in FAMILIES for op in family.ops}
 _BY_KIND = {kind: family for family in FAMILIES for kind in family.kinds}
 
 

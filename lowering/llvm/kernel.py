@@ -37,7 +37,7 @@ class Closure:
         return w.get_on_entry(type_of(value), f"load {type_of(value)}, {place}, align 1")
 
 
-class Kernel(Emitter):
+class KernelEmitter(Emitter):
     OWN_RULES: ClassVar = {memref.AllocaOp: "scratch"}
 
     def __init__(self, shared: Shared, op: simd.ParallelOp) -> None:

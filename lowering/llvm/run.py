@@ -8,7 +8,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from shapewise.dialects import simd
 from shapewise.lowering.llvm import memory
-from shapewise.lowering.llvm.kernel import Closure, Kernel
+from shapewise.lowering.llvm.kernel import Closure, KernelEmitter
 from shapewise.lowering.llvm.manifest import ALIGNMENT
 from shapewise.lowering.llvm.measure import Framed
 from shapewise.lowering.llvm.shared import Shared
@@ -76,7 +76,7 @@ class _Body(Framed):
         return self.binary("add", Value("i64", "%kernels"), self.shared.kernels_before[op])
 
     def parallel(self, op: simd.ParallelOp) -> None:
-        shared, kernel = self.shared, Kernel(self.shared, op)
+        shared, kernel = self.shared, KernelEmitter(self.shared, op)
         self.fill(kernel.closure)
         arguments = [
             *(shared.kernel(op, kernel.body()), kernel.closure.pointer),

@@ -92,8 +92,3 @@ def dispatcher_of(
         if argument.name in traced.constants
     }
     return Dispatcher(variants, policy, threads, bound, shares=True)
-
-
-def program_of(traced: Traced, *options: Any, **named: Any) -> Program:
-    """Takes the options of `dispatcher_of`."""
-    return Program(dispatcher_of(traced, *options, **named))

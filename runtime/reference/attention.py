@@ -17,14 +17,14 @@ from shapewise.dialects.elements import BOOL, F32, Array, element_of
 from shapewise.dialects.pointwise import ElementwiseOp
 from shapewise.dialects.scoring import ScoringOp, is_mod_input
 from shapewise.dialects.sizes import Shape
-from shapewise.runtime.reference.blocks import Block, Index, loader, multiply, positions, take, tiles
+from shapewise.runtime.reference.blocks import Index, Piece, loader, multiply, positions, take, tiles
 from shapewise.runtime.reference.glue import elementwise, normalized
 
 Read: TypeAlias = Callable[[Array, slice, slice], Array]
 """One batch row's keys or values `[heads, positions, features]`, for the given query heads."""
 
 
-def attention(op: AttentionOp, shape: Shape, q: Array, k: Array, v: Array, **given: Array) -> Iterator[Block]:
+def attention(op: AttentionOp, shape: Shape, q: Array, k: Array, v: Array, **given: Array) -> Iterator[Piece]:
     batch, heads, queries, _ = shape
     for row in range(batch):
         length = int(given["kv_lengths"][row]) if "kv_lengths" in given else k.shape[2]
@@ -43,7 +43,7 @@ def cached_attention(
     offset: Array,
     beams: Array | None = None,
     **given: Array,
-) -> Iterator[Block]:
+) -> Iterator[Piece]:
     batch, heads, queries, _ = shape
     offsets = np.broadcast_to(offset, batch).tolist()
     for row, first in enumerate(offsets):
@@ -65,7 +65,7 @@ def cached_attention(
 
 def head_matmul(
     op: HeadMatmulOp, shape: Shape, a: Array, b: Array, kv_lengths: Array | None = None
-) -> Iterator[Block]:
+) -> Iterator[Piece]:
     batch, heads, queries, columns = shape
     for row in range(batch):
         length = b.shape[2] if kv_lengths is None else int(kv_lengths[row])
@@ -73,10 +73,10 @@ def head_matmul(
         read = _reader(b[row], heads)
         for where in tiles((heads, queries), max(width, left.shape[2])):
             values, sums = _product(left[where], read, where[0], width, op.transpose_b)
-            yield Block((row, *where, slice(width)), values, sums)
+            yield Piece((row, *where, slice(width)), values, sums)
 
 
-def masked_softmax(op: MaskedSoftmaxOp, shape: Shape, scores: Array, **given: Array) -> Iterator[Block]:
+def masked_softmax(op: MaskedSoftmaxOp, shape: Shape, scores: Array, **given: Array) -> Iterator[Piece]:
     batch, heads, queries, keys = shape
     for row in range(batch):
         length = int(given["kv_lengths"][row]) if "kv_lengths" in given else keys
@@ -84,7 +84,7 @@ def masked_softmax(op: MaskedSoftmaxOp, shape: Shape, scores: Array, **given: Ar
         for where in tiles((heads, queries), length):
             index = (*where, slice(length))
             weights = scoring.weights(scores[row][index].astype(np.float64), where)
-            yield Block((row, *index), weights, weights)
+            yield Piece((row, *index), weights, weights)
 
 
 class _Scoring:
@@ -138,7 +138,7 @@ class _Scoring:
         return np.where(np.isnan(weights), 0, weights) if self.op.spelled == "guarded" else weights
 
 
-def _attend(scoring: _Scoring, row: int, shape: Shape, q: Array, keys: Read, values: Read) -> Iterator[Block]:
+def _attend(scoring: _Scoring, row: int, shape: Shape, q: Array, keys: Read, values: Read) -> Iterator[Piece]:
     _, heads, queries, value_size = shape
     for where in tiles((heads, queries), max(scoring.length, value_size)):
         dots, dot_sums = _product(q[where], keys, where[0], scoring.length, transposed=True)
@@ -146,7 +146,7 @@ def _attend(scoring: _Scoring, row: int, shape: Shape, q: Array, keys: Read, val
         mixed, sums = _product(weights, values, where[0], value_size, transposed=False)
         # Scores are rounded before the exponential, so large ones that compete move the weights.
         doubt = np.nansum(weights * (1 - weights) * dot_sums, -1, keepdims=True)
-        yield Block((row, *where), mixed, sums * (1 + doubt * abs(scoring.scale) / 100))
+        yield Piece((row, *where), mixed, sums * (1 + doubt * abs(scoring.scale) / 100))
 
 
 def _product(left: Array, read: Read, heads: slice, width: int, transposed: bool) -> tuple[Array, Array]:

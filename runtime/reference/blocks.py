@@ -17,7 +17,7 @@ Load: TypeAlias = Callable[[Index], Array]
 """Gives a block of an operand, in float64."""
 
 
-class Block(NamedTuple):
+class Piece(NamedTuple):
     """A part of an op's result. Whatever no block covers is zero."""
 
     where: Any
@@ -54,7 +54,7 @@ def loader(array: Array) -> Load:
     return lambda index: take(array, index).astype(np.float64)
 
 
-def multiply(a: Load, b: Load, shape: tuple[int, ...], depth: int) -> Iterator[Block]:
+def multiply(a: Load, b: Load, shape: tuple[int, ...], depth: int) -> Iterator[Piece]:
     """a `[..., M, K]` times b `[..., N, K]` transposed, whose result has the given shape."""
     *batch, rows, columns = shape
     depth_step = max(1, min(depth, BLOCK))
@@ -69,7 +69,7 @@ def multiply(a: Load, b: Load, shape: tuple[int, ...], depth: int) -> Iterator[B
                 left, right = a((*outer, m, k)), b((*outer, n, k)).swapaxes(-1, -2)
                 values += left @ right
                 sums += np.abs(left) @ np.abs(right)
-            yield Block(where, values, sums)
+            yield Piece(where, values, sums)
 
 
 def largest(array: Array) -> float:

@@ -23,12 +23,12 @@ from shapewise.dialects.signature import LOOPS, infer_shapes
 from shapewise.dialects.sizes import Shape
 from shapewise.machine.memory import require_memory
 from shapewise.runtime.reference import attention, glue, products
-from shapewise.runtime.reference.blocks import Block, largest
+from shapewise.runtime.reference.blocks import Piece, largest
 from shapewise.runtime.reference.ranges import check_ranges
 from shapewise.runtime.reference.rounding import Rounding
 
 # Every other op only moves elements.
-MEANINGS: dict[type[SwOp], Callable[..., Iterator[Block]]] = {
+MEANINGS: dict[type[SwOp], Callable[..., Iterator[Piece]]] = {
     AttentionOp: attention.attention,
     CachedAttentionOp: attention.cached_attention,
     HeadMatmulOp: attention.head_matmul,

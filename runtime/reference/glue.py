@@ -10,7 +10,7 @@ from shapewise.dialects.elements import BOOL, Array, Element, element_of
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, GatherOp, IotaOp, PadOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.sizes import Shape
-from shapewise.runtime.reference.blocks import Block, take, tiles
+from shapewise.runtime.reference.blocks import Piece, take, tiles
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
@@ -31,10 +31,10 @@ def normalized(scores: Array, plain: bool) -> Array:
     return weights / (total if plain else np.where(total == 0, 1, total))
 
 
-def softmax(op: SoftmaxOp, shape: Shape, source: Array) -> Iterator[Block]:
+def softmax(op: SoftmaxOp, shape: Shape, source: Array) -> Iterator[Piece]:
     for rows in tiles(shape[:-1], shape[-1]):
         weights = normalized(source[rows].astype(np.float64), op.plain)
-        yield Block(rows, weights, weights)
+        yield Piece(rows, weights, weights)
 
 
 def _exact(array: Array) -> Array:
@@ -42,13 +42,13 @@ def _exact(array: Array) -> Array:
     return array if array.dtype.kind in "biu" else array.astype(np.float64)
 
 
-def elementwise(op: ElementwiseOp, shape: Shape, **operands: Array) -> Iterator[Block]:
+def elementwise(op: ElementwiseOp, shape: Shape, **operands: Array) -> Iterator[Piece]:
     for index in tiles(shape):
         inputs = [_exact(take(array, index)) for array in operands.values()]
         values = _converted(np.asarray(_FUNCTIONS[op.kind](*inputs)), element_of(op.output))
         # A sine errs by a share of its reduced argument, even where it is 0.
         is_periodic = op.kind in ("sin", "cos")
-        yield Block(
+        yield Piece(
             index, values, np.abs(values) + np.minimum(np.abs(inputs[0]), 1) if is_periodic else values
         )
 
@@ -64,31 +64,31 @@ def _converted(values: Array, element: Element) -> Array:
     return np.where(values <= low, low, np.where(values >= high, high, inside))
 
 
-def reduce(op: ReduceOp, shape: Shape, source: Array) -> Iterator[Block]:
+def reduce(op: ReduceOp, shape: Shape, source: Array) -> Iterator[Piece]:
     element = element_of(op.source)
     for rows in tiles(shape[:-1], source.shape[-1]):
         block = _exact(source[rows])
         if op.kind == "sum":
-            yield Block(rows, block.sum(-1, block.dtype, keepdims=True), np.abs(block).sum(-1))
+            yield Piece(rows, block.sum(-1, block.dtype, keepdims=True), np.abs(block).sum(-1))
         else:
             top = block.max(-1, keepdims=True, initial=-np.inf if element.is_float else element.limits[0])
-            yield Block(rows, top, top)
+            yield Piece(rows, top, top)
 
 
-def cumsum(op: CumsumOp, shape: Shape, source: Array) -> Iterator[Block]:
+def cumsum(op: CumsumOp, shape: Shape, source: Array) -> Iterator[Piece]:
     for rows in tiles(shape[:-1], shape[-1]):
         block = _exact(source[rows])
-        yield Block(rows, block.cumsum(-1, block.dtype), np.abs(block).cumsum(-1))
+        yield Piece(rows, block.cumsum(-1, block.dtype), np.abs(block).cumsum(-1))
 
 
-def argsort(op: ArgsortOp, shape: Shape, source: Array) -> Iterator[Block]:
+def argsort(op: ArgsortOp, shape: Shape, source: Array) -> Iterator[Piece]:
     for rows in tiles(shape[:-1], source.shape[-1]):
         block = _exact(source[rows])
         if op.descending:  # read from the end, and reversed again, equal values keep their order
             order = block.shape[-1] - 1 - np.argsort(block[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(block, kind="stable")
-        yield Block(rows, order[..., : shape[-1]], np.zeros(1))
+        yield Piece(rows, order[..., : shape[-1]], np.zeros(1))
 
 
 def moved(op: SwOp, shape: Shape, *arrays: Array) -> Array:

@@ -15,10 +15,10 @@ from shapewise.dialects.products import (
     WeightedOp,
 )
 from shapewise.dialects.sizes import Shape
-from shapewise.runtime.reference.blocks import Block, Index, Load, loader, multiply, positions, take, tiles
+from shapewise.runtime.reference.blocks import Index, Load, Piece, loader, multiply, positions, take, tiles
 
 
-def matmul(op: MatmulOp, shape: Shape, a: Array, b: Array, bias: Array | None = None) -> Iterator[Block]:
+def matmul(op: MatmulOp, shape: Shape, a: Array, b: Array, bias: Array | None = None) -> Iterator[Piece]:
     # A vector is a matrix of one row or column, and the result lacks that axis.
     missing = [axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
     weights = b[None] if b.ndim == 1 else b if op.transpose_b else b.swapaxes(-1, -2)
@@ -33,17 +33,17 @@ def qmatmul(
     scales: Array | None = None,
     zero_points: Array | None = None,
     bias: Array | None = None,
-) -> Iterator[Block]:
+) -> Iterator[Piece]:
     """x is never quantized here: what int8 activations lose counts as their error."""
     return _biased_product(x, _dequantized(op, w, scales, zero_points), bias, shape, [-2] * (x.ndim == 1))
 
 
 def dequantize(
     op: DequantizeOp, shape: Shape, w: Array, scales: Array | None = None, zero_points: Array | None = None
-) -> Iterator[Block]:
+) -> Iterator[Piece]:
     for index in tiles(shape):
         weights = _dequantized(op, w, scales, zero_points)(index)
-        yield Block(index, weights, weights)
+        yield Piece(index, weights, weights)
 
 
 def gather_rows(
@@ -53,12 +53,12 @@ def gather_rows(
     w: Array,
     scales: Array | None = None,
     zero_points: Array | None = None,
-) -> Iterator[Block]:
+) -> Iterator[Piece]:
     load = _dequantized(op, w, scales, zero_points)
     for where in np.ndindex(ids.shape):
         row = int(ids[where]) % len(w)
         weights = load((slice(row, row + 1), slice(0, shape[-1])))[0]
-        yield Block((*where, slice(0, shape[-1])), weights, weights)
+        yield Piece((*where, slice(0, shape[-1])), weights, weights)
 
 
 def grouped_matmul(
@@ -71,10 +71,10 @@ def grouped_matmul(
     group_ids: Array | None = None,
     row_counts: Array | None = None,
     zero_points: Array | None = None,
-) -> Iterator[Block]:
+) -> Iterator[Piece]:
     block_columns, block_depth = op.block_shape or (1, 1)
 
-    def one_expert(expert: int, outer: tuple[int, ...], rows: Array) -> Iterator[Block]:
+    def one_expert(expert: int, outer: tuple[int, ...], rows: Array) -> Iterator[Piece]:
         stored = _values(op, w[expert])
 
         def inputs(index: Index) -> Array:
@@ -95,7 +95,7 @@ def grouped_matmul(
             return values
 
         for (m, n), values, sums in multiply(inputs, weights, (len(rows), shape[-1]), x.shape[-1]):
-            yield Block((*outer, rows[m], n), values, sums)
+            yield Piece((*outer, rows[m], n), values, sums)
 
     for expert in range(len(w)):
         if row_counts is not None:
@@ -146,10 +146,10 @@ def _dequantized(op: QuantizedOp, w: Array, scales: Array | None, zero_points: A
 
 def _biased_product(
     a: Array, b: Load, bias: Array | None, shape: Shape, missing: list[int]
-) -> Iterator[Block]:
+) -> Iterator[Piece]:
     addend = np.expand_dims(np.broadcast_to(0.0 if bias is None else bias, shape), missing)
     dropped = tuple(axis % addend.ndim for axis in missing)
     for where, values, sums in multiply(loader(np.atleast_2d(a)), b, addend.shape, a.shape[-1]):
         extra = take(addend, where).astype(np.float64)
         kept = tuple(span for axis, span in enumerate(where) if axis not in dropped)
-        yield Block(kept, (values + extra).squeeze(dropped), sums + np.abs(extra))
+        yield Piece(kept, (values + extra).squeeze(dropped), sums + np.abs(extra))

@@ -12,7 +12,7 @@ from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import BF16, F32, Array, element_of
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.dialects.products import GroupedMatmulOp, QMatmulOp
-from shapewise.runtime.reference.blocks import Block
+from shapewise.runtime.reference.blocks import Piece
 
 SUM_TOLERANCE = 2e-5
 """How far a sum in f32 may be off, as a share of the sum of its absolute terms."""
@@ -39,7 +39,7 @@ class Rounding:
     def operands(self, op: SwOp, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
         return arrays
 
-    def result(self, op: SwOp, block: Block) -> Array:
+    def result(self, op: SwOp, block: Piece) -> Array:
         return _round(block.values, self.dtype(op))
 
 
@@ -63,7 +63,7 @@ class Shaken(Rounding):
             return {**arrays, "x": self._snapped(x, _largest_nearby(x) / 127, phase=0)}
         return arrays
 
-    def result(self, op: SwOp, block: Block) -> Array:
+    def result(self, op: SwOp, block: Piece) -> Array:
         rounded = super().result(op, block)
         is_last = all(isinstance(use.operation, ReturnOp) for use in op.output.uses)
         if is_last or not element_of(op.output).is_float:

@@ -31,9 +31,7 @@ COMPUTING = [op for op in SW.operations if issubclass(op, SwOp) and not issubcla
 def test_an_op_has_all_its_parts(op):
     for rule in ("check_types", "infer_shape"):
         assert getattr(op, rule) is not getattr(SwOp, rule), f"{op.name} has no {rule}"
-    assert op in RULES, (
-        f"{op.name} is in no family's `ops`: give it OpRules in lowering/kernels/FAMILY/ops.py"
-    )
+    assert op in RULES, f"{op.name} is in no family's `ops`: give it OpRules in lowering/kernels/"
     only_moves = op in (AssertOp, ConcatOp, GatherOp, IotaOp, QuantizeOp)
     assert only_moves or op in MEANINGS, f"{op.name} has no meaning in runtime/reference/evaluator.py"
 

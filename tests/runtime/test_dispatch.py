@@ -11,7 +11,7 @@ from support import held_arrays, values
 import shapewise as sw
 from shapewise.dialects.base import SwOp
 from shapewise.graph import Graph
-from shapewise.runtime.calls.program import program_of
+from shapewise.runtime.calls.program import Program, dispatcher_of
 
 BACKENDS = ("native", "numpy", "reference")
 
@@ -114,7 +114,7 @@ def test_programs_share_a_constant_that_they_pack():
         for rows, policy in ((1, "default"), (2, "default"), (2, "never")):
             graph = Graph()
             product = graph.argument("x", (rows, 256), "f4") @ graph.constant(w, copy=False)
-            programs.append(program_of(graph.finish([product]), policy=policy, threads=1))
+            programs.append(Program(dispatcher_of(graph.finish([product]), policy=policy, threads=1)))
             np.testing.assert_allclose(programs[-1](w[:rows, :256]), w[:rows, :256] @ w, atol=1e-3)
         assert w.nbytes <= held() < 1.5 * w.nbytes
 

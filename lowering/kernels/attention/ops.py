@@ -34,12 +34,11 @@ from shapewise.lowering.kernels.attention.mods import mod_of
 from shapewise.lowering.kernels.attention.plans import attention_plans
 from shapewise.lowering.kernels.attention.schedule import is_invariant
 from shapewise.lowering.kernels.attention.scoring import Scoring
+from shapewise.lowering.kernels.attention.unfused import Product, multiply_matrices, softmax
 from shapewise.lowering.kernels.attention.work import attention_work
 from shapewise.lowering.kernels.family import Family, OpRules, each_within
 from shapewise.lowering.kernels.problem import Kind
-from shapewise.lowering.kernels.product.frame import Product, multiply_matrices
-from shapewise.lowering.kernels.rows.ops import describe_softmax
-from shapewise.lowering.kernels.rows.softmax import softmax
+from shapewise.lowering.kernels.rows import describe_softmax
 from shapewise.lowering.kernels.values import Values, rows_of
 from shapewise.lowering.loops.indices import Size, static
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.weights import PackedWeights
+from shapewise.lowering.formats.weights import PanelWeights
 from shapewise.lowering.kernels.product.floats import Blocked, prefetch_next_factors, prefetch_next_panel
 from shapewise.lowering.kernels.product.multiplier import Block, RowTile
 from shapewise.lowering.kernels.product.streamed import Streamed
@@ -27,7 +27,7 @@ class Decoded(Streamed):
         Blocked.count(work, operands, target, cover)
         work.add(move=cover.rows * cover.vectors * operands.depth / operands.block)
 
-    def __init__(self, b: Builder, weights: PackedWeights, tiling: Tiling) -> None:
+    def __init__(self, b: Builder, weights: PanelWeights, tiling: Tiling) -> None:
         super().__init__(b, weights, tiling)
         self.codes = scratch(b, "panel", tiling.depth_step, self.width)
         self.scales = scratch(b, "scales", tiling.depth_step // tiling.terms, self.width)

@@ -16,7 +16,7 @@ from shapewise.dialects.signature import argument_for
 from shapewise.dialects.sizes import UNKNOWN, is_one, shape_of
 from shapewise.lowering.formats.format import Format
 from shapewise.lowering.formats.registry import FORMATS, format_of
-from shapewise.lowering.formats.weights import PackedWeights, Weights
+from shapewise.lowering.formats.weights import PanelWeights, Weights
 from shapewise.lowering.kernels.family import ValueShapes, types_of
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.lowering.kernels.product.tiling import Operands, Order
@@ -138,7 +138,7 @@ def _packed_operands(layout: Panels, element: Element, may_quantize: bool) -> Op
 
 def operands_of(b: Builder, weights: Weights, may_quantize: bool = False) -> Operands:
     """As the emitter finds them."""
-    if isinstance(weights, PackedWeights):
+    if isinstance(weights, PanelWeights):
         return _packed_operands(weights.layout, weights.element, may_quantize)
     order = Order.ALONG_K if weights.runs_along_depth else Order.ALONG_N
     return Operands(

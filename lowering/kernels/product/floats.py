@@ -5,7 +5,7 @@ from dataclasses import replace
 from shapewise.dialects.elements import BF16, F32, I32
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.weights import DenseWeights, PackedWeights, Weights
+from shapewise.lowering.formats.weights import DenseWeights, PanelWeights, Weights
 from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile, Staging, accumulate
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
@@ -38,7 +38,7 @@ def prefetch_next_panel(b: Builder, weights: Weights, block: Block, tile: RowTil
 
 def prefetch_next_factors(b: Builder, weights: Weights, block: Block) -> None:
     """Scales lie apart from their weights, and decoding would begin by waiting for them."""
-    if isinstance(weights, PackedWeights) and weights.layout.group:
+    if isinstance(weights, PanelWeights) and weights.layout.group:
         with b.loop(0, block.depth, weights.layout.block) as first:
             weights.stream_factors(block.next_column, (block.next_start + first) // weights.layout.block)
 
@@ -70,7 +70,7 @@ class Blocked(Staging[Weights]):
     def __init__(self, b: Builder, weights: Weights, tiling: Tiling) -> None:
         super().__init__(b, weights, tiling)
         self.staged = scratch(b, "panel", round_up(tiling.depth_step, b.lanes), self.width)
-        self.in_place = weights if isinstance(weights, PackedWeights) and weights.is_plain_f32 else None
+        self.in_place = weights if isinstance(weights, PanelWeights) and weights.is_plain_f32 else None
 
     @property
     def writes_sums_once(self) -> bool:

@@ -8,7 +8,7 @@ from shapewise.dialects.elements import F32, I8, I16, I32
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.formats.format import EACH_BYTE, QUAD, Factors, Format
-from shapewise.lowering.formats.weights import PackedWeights
+from shapewise.lowering.formats.weights import PanelWeights
 from shapewise.lowering.kernels.product.multiplier import Block, Multiplier, RowTile
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
@@ -47,7 +47,7 @@ def _count_sums(work: Work, operands: Operands, target: Target, cover: Cover) ->
     work.add(multiply=2 * sums / operands.block)
 
 
-class Integer(Multiplier[PackedWeights]):
+class Integer(Multiplier[PanelWeights]):
     """For a few rows from `quantize_row`. Weights go from their words straight into byte dot products."""
 
     EMULATED = SIGNED_QUADS
@@ -68,7 +68,7 @@ class Integer(Multiplier[PackedWeights]):
             decode=cover.passes * cover.vectors * operands.depth / QUAD * operands.format.decode_cost / 2
         )
 
-    def __init__(self, b: Builder, weights: PackedWeights, tiling: Tiling) -> None:
+    def __init__(self, b: Builder, weights: PanelWeights, tiling: Tiling) -> None:
         super().__init__(b, weights, tiling)
         self.size, self.dot = weights.layout.block, _native_dot(weights.format, b.target) or self.EMULATED
         # Flipping its top bit makes a code a signed byte, and moves its zero by as much.
@@ -200,7 +200,7 @@ class StagedInteger(Integer):
             broadcast=cover.rows * cover.vectors * target.lanes / cover.tiling.width * operands.depth / QUAD
         )
 
-    def __init__(self, b: Builder, weights: PackedWeights, tiling: Tiling) -> None:
+    def __init__(self, b: Builder, weights: PanelWeights, tiling: Tiling) -> None:
         super().__init__(b, weights, tiling)
         self.per_word, blocks = I32.size // self.dot.a.size, tiling.depth_step // self.size
         self.words = scratch(b, "panel", blocks, self.size // self.per_word, self.width, element=I32)

@@ -12,7 +12,7 @@ from shapewise.dialects.products import (
 )
 from shapewise.lowering.formats.format import Stored
 from shapewise.lowering.formats.pack import dequantize, gather_rows
-from shapewise.lowering.formats.weights import PackedWeights
+from shapewise.lowering.formats.weights import PanelWeights
 from shapewise.lowering.kernels.family import Family, OpRules, each_within
 from shapewise.lowering.kernels.problem import Kind
 from shapewise.lowering.kernels.product.describe import (
@@ -23,14 +23,14 @@ from shapewise.lowering.kernels.product.describe import (
 )
 from shapewise.lowering.kernels.product.plans import is_as_asked, is_invariant, product_plans
 from shapewise.lowering.kernels.product.work import product_work
-from shapewise.lowering.kernels.rows.ops import describe_rows
+from shapewise.lowering.kernels.rows import describe_rows
 from shapewise.lowering.kernels.values import Values, rows_of
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.views import View
 
 
-def packed_weights(values: Values, op: WeightedOp, threads: int) -> PackedWeights:
+def packed_weights(values: Values, op: WeightedOp, threads: int) -> PanelWeights:
     operands, target = op.named_operands, values.b.target
     given = [layout for value in (*op.operands, op.output) if (layout := panels_of(value.type))]
     layouts = op.packed_layouts(given[0].width if given else target.panel_width)
@@ -39,7 +39,7 @@ def packed_weights(values: Values, op: WeightedOp, threads: int) -> PackedWeight
         raise op.failure(f"weights in panels of {layout.width} are too narrow for target {target.name}")
     views = {name: values.packed(operands[name], layout, threads) for name, layout in layouts.items()}
     stored = Stored(layout, views[name], views.get("scales"), views.get("zero_points"))
-    return PackedWeights(weight_format(op, layout), stored)
+    return PanelWeights(weight_format(op, layout), stored)
 
 
 def weight_matrices(values: Values, op: MatmulOp) -> View:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shapewise.dialects.elements import F32, I32
 from shapewise.dialects.panels import round_up
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.weights import PackedWeights
+from shapewise.lowering.formats.weights import PanelWeights
 from shapewise.lowering.kernels.product.multiplier import Block, RowTile, Staging, accumulate
 from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
@@ -36,7 +36,7 @@ class Column(NamedTuple):
     scale: Vec | None = None
 
 
-class Streamed(Staging[PackedWeights]):
+class Streamed(Staging[PanelWeights]):
     """For a few rows. Packed weights are decoded in registers on their one way through.
 
     A code whose zero is in the middle of its range becomes a signed number at the top of its lane, which

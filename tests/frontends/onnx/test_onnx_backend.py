@@ -19,7 +19,7 @@ from own_passes import ADD_TO_MUL  # noqa: E402
 import shapewise as sw  # noqa: E402
 from shapewise.onnx import Backend  # noqa: E402
 from shapewise.onnx import backend as backend_module  # noqa: E402
-from shapewise.runtime.calls.program import program_of  # noqa: E402
+from shapewise.runtime.calls.program import Program, dispatcher_of  # noqa: E402
 
 
 @pytest.fixture(params=["reference", pytest.param("native", marks=pytest.mark.slow)])
@@ -76,7 +76,7 @@ def test_a_model_gives_its_ir_its_weights_and_the_arrays_of_a_call():
     nodes = [node("MatMul", "in/0 w", "p"), node("Add", "p bias"), node("Shape", "w", "sizes")]
     constants, x = {"w": floats(4, 3), "bias": floats(3)}, floats(2, 4)
     traced, arrays = Backend.prepare(model(nodes, {"in/0": ["rows", 4]}, constants, "y sizes")).traced([x])
-    y, sizes = program_of(traced, "reference")(**arrays)
+    y, sizes = Program(dispatcher_of(traced, "reference"))(**arrays)
     np.testing.assert_allclose(y, x @ constants["w"] + constants["bias"], atol=1e-5)
     assert sizes.tolist() == [4, 3]
 

@@ -1,1 +1,0 @@
-"""The family of kernels that work a row at a time."""
