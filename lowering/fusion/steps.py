@@ -257,3 +257,26 @@ class Steps:
                 times *= node.operands[0].shape[-1] if node.kind in REDUCTIONS else 1
                 pending += [(operand, times) for operand in node.operands if node.kind != "gather"]
             yield node, times
+
+    def streamed(self, sweep: Sweep) -> Iterator[tuple[Node, Axes, bool]]:
+        """The inputs that a sweep should fetch ahead, each with its axes and whether other sweeps read it.
+
+        Of the sweeps that read an input, the one with the most arithmetic hides the wait best.
+        """
+        works = {other: self._work_and_inputs(other) for other in self.sweeps}
+        for node, axes in works[sweep][1].items():
+            readers = [other for other, (_, inputs) in works.items() if node in inputs]
+            if sweep is max(readers, key=lambda other: works[other][0]):
+                yield node, axes, len(readers) > 1
+
+    def _work_and_inputs(self, sweep: Sweep) -> tuple[int, dict[Node, Axes]]:
+        """Its operations for each vector, and the inputs that vary along all its loops."""
+        earlier = self.held - {store.node for store in sweep.stores}
+        computed = [node for node, _ in self.evaluated(sweep, earlier) if node in self._inside - earlier]
+        inputs = {
+            operand: axes
+            for node in (*computed, *sweep.reductions)
+            for operand, axes in self._loops.reads[node]
+            if operand not in self._inside and node.kind != "gather" and set(wide(axes)) == set(sweep.axes)
+        }
+        return sum(operations(node.kind) for node in computed), inputs

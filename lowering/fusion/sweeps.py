@@ -14,7 +14,7 @@ from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.kernels.product.activations import quantize_row, quantized_words
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.copying import store_interleaved
-from shapewise.lowering.loops.indices import Size, identical
+from shapewise.lowering.loops.indices import Size, identical, product
 from shapewise.lowering.loops.lanes import across_lanes
 from shapewise.lowering.loops.pointwise import narrow, widen
 from shapewise.lowering.loops.vectors import Variable, Vec
@@ -22,15 +22,16 @@ from shapewise.lowering.loops.views import View
 
 _SUMS = 4  # running side by side, to hide the adder's latency
 _TERMS_ALONG, _TERMS_ACROSS = 4096, 256  # longer sums go in two levels, to bound the rounding error
+_BYTES_AHEAD, _MOST_ROWS_AHEAD = 16384, 64
 
 
 def run_steps(
     task: Task, steps: Sequence[Step], multiply: Callable[[Task, Node], None] | None = None
 ) -> None:
     """A product takes all the task's rows at once. The steps between two products go run by run."""
-    for product, others in groupby(steps, _as_product):
-        if product and multiply:
-            multiply(task, product)
+    for node, others in groupby(steps, _as_product):
+        if node and multiply:
+            multiply(task, node)
             continue
         with task.each_run():
             for step in others:
@@ -75,6 +76,24 @@ class _SweepEmitter:
                 self.held[node] = task.placed(node, task.held[node])
         self.recent: dict[Node, View] = {}
         """Of a long sum across rows, the part since it was last added to the total."""
+        self.ahead = list(self._inputs_ahead())
+
+    def _inputs_ahead(self) -> Iterator[tuple[View, Axes]]:
+        """Large inputs, moved on to what is read soon. Hardware alone fetches too late beside arithmetic."""
+        if not self.lane:
+            return
+        b, task = self.b, self.task
+        for node, axes, is_read_again in task.anatomy.steps.streamed(self.sweep):
+            view = self.body.view(node)
+            is_large = b.range(product(view.shape)).high * view.element.size > b.target.l2_bytes
+            if not is_large or not identical(view.strides[axes.index(self.lane)], 1):
+                continue
+            distance: Size = _BYTES_AHEAD // view.element.size
+            if row := next((axis for axis in self.sweep.axes[-2::-1] if axis in axes), None):
+                rows = task.bound(row) if is_read_again else ceil_div(distance, max(1, task.bound(self.lane)))
+                if is_read_again or self.lane.role == "moving":
+                    distance = min(rows, _MOST_ROWS_AHEAD) * view.strides[axes.index(row)]
+            yield replace(view, offset=view.offset + distance), axes
 
     def emit(self) -> None:
         task, outer = self.task, self.sweep.axes[:-1]
@@ -135,6 +154,8 @@ class _SweepEmitter:
 
     def _vector(self, point: Point, count: Size) -> Known:
         known: Known = {}
+        for view, axes in self.ahead:
+            self._line(view, axes, point).prefetch(0, level=2)
         for axes, view, vector in self._results(point, count, known):
             self._line(view, axes, point).store(0, vector, count)
         for node in self.across:
