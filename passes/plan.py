@@ -93,7 +93,7 @@ def plan_module(
         target = find_target(target, threads) if target else target_of(module, threads)
     policy, real, decisions = load_policy(policy, threads), real_shapes(module), []
     offers: dict[Problem, list[Candidate]] = {}
-    program_bytes = max(map(weight_bytes, tensor_functions(module)), default=0)
+    program_bytes = weight_bytes(module)
     for function in tensor_functions(module):
         record_target(module, target)
         sizes = planning_shapes(function, real)

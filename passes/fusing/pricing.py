@@ -4,8 +4,9 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
@@ -48,7 +49,7 @@ class Pricing:
     def __init__(self, function: FuncOp, sizes: ValueShapes, target: Target, threads: int | None) -> None:
         """With `threads`, a kernel will be planned again for up to that many."""
         self.nodes, self.sizes, self.target, self._threads = Nodes(function), sizes, target, threads
-        self._program_bytes = weight_bytes(function)
+        self._program_bytes = weight_bytes(cast(ModuleOp, function.parent_op()))
         self.plan_of = cache(lambda op: usable_plan(op, sizes, target))
         self.problem_of = cache(lambda op: RULES[type(op)].describe(op, sizes))
         self._numbers: dict[Hashable, int] = {}

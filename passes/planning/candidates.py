@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.plan import Plan
-from shapewise.dialects.signature import arguments_of
+from shapewise.dialects.signature import MODEL_BYTES, arguments_of, tensor_functions
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lowering.kernels.families import family_for
 from shapewise.lowering.kernels.problem import Problem
@@ -52,9 +53,16 @@ def legal_plans(problem: Problem, target: Target, threads: int) -> list[Plan]:
     return [replace(plan, threads=count) for count in thread_counts(threads) for plan in plans]
 
 
-def weight_bytes(function: FuncOp) -> int:
-    weights = (a for a in arguments_of(function) if (a.constant or a.panels) and UNKNOWN not in a.shape)
-    return sum(math.prod(a.stored_shape) * a.stored_element.size for a in weights)
+def weight_bytes(module: ModuleOp) -> int:
+    """All that one call reads, whichever function it is in. Of a model's layer alone, the model's."""
+    if isinstance(whole := module.attributes.get(MODEL_BYTES), IntegerAttr):
+        return whole.value.data
+
+    def of(function: FuncOp) -> int:
+        weights = (a for a in arguments_of(function) if (a.constant or a.panels) and UNKNOWN not in a.shape)
+        return sum(math.prod(a.stored_shape) * a.stored_element.size for a in weights)
+
+    return max(map(of, tensor_functions(module)), default=0)
 
 
 def usable_plan(op: SwOp, shapes: Shapes, target: Target) -> Plan:

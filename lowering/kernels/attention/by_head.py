@@ -85,6 +85,7 @@ def attention_by_head(b: Builder, attention: Attention, plan: Plan) -> None:
             share = ceil_div(b.max(end - first, 0), splits)
             first, end = first + split * share, b.min(end, first + (split + 1) * share)
         for tile in tiles():
+            tile.fetch(first, b.min(end, first + schedule.block))
             tile.begin()
         for block, start, stop in key_blocks(b, first, end, schedule.block):
             with b.loop(0, count) as i:
@@ -142,6 +143,15 @@ class _Tile:
         self.b, self.head, self.schedule, self.height = b, head, schedule, schedule.tile_rows
         self.sizes, self.scoring = head.attention.heads, head.attention.scoring
         self.row, self.states, self.queries = row, states, queries
+
+    def fetch(self, first: Size, end: Size) -> None:
+        """No earlier block prefetches the first, which in a short cache is most of it."""
+        for row_of, size in ((self.head.key, self.sizes.head_size), (self.head.value, self.sizes.value_size)):
+            with (
+                self.b.loop(first, end) as key,
+                self.b.loop(0, size, CACHE_LINE // self.sizes.element.size) as at,
+            ):
+                row_of(key).prefetch(at, level=2)
 
     def begin(self) -> None:
         b = self.b
