@@ -61,8 +61,9 @@ def _wide_plans(fused: bool, problem: Problem, target: Target, threads: int) -> 
 
 def _staged_integer_plans(columns: int, target: Target, threads: int) -> Iterator[Plan]:
     """Their rows do not follow the problem's, since each new plan is a compile."""
+    tile = 6 if target.registers > 16 else 4  # each sum has an integer part and a total
     for block in {_even_block(columns, widest, threads) for widest in (_NARROW_BLOCK, 256)}:
-        yield Plan(True, 1, ProductKernel.DIRECT, target.registers // 4, _STAGED_ROWS, block)
+        yield Plan(True, 1, ProductKernel.DIRECT, tile, round_up(_STAGED_ROWS, tile), block)
 
 
 def _expert_plans(problem: Problem, target: Target, blocks: list[int]) -> Iterator[Plan]:
