@@ -77,7 +77,7 @@ def best_score(x, w):
 
 
 def activated(x, w):
-    return np.tanh(x) @ w
+    return np.sin(x) @ w
 
 
 def mlp(x, up, down):
@@ -88,18 +88,18 @@ def moments(x):
     return x.sum(-1), x.max(-1)
 
 
-def column_softmax(x):
-    e = np.exp(x - x.max(0))
-    return e / e.sum(0)
+def affinities(a, b):
+    near = np.exp(a[:, None] - b)
+    return (near / near.sum(0)).max(1)
 
 
 KINDS = [
     ("chain", turned, [(4096, 1024), (4096, 1024)], [(32, 128, 64), (128, 64)]),
     ("epilogue", best_score, [(16384, 16), (16, 1024)], [(1, 8192), (8192, 1024)]),
-    ("prologue", activated, [(65536, 128), (128, 32)], [(4, 1024), (1024, 8192)]),
+    ("prologue", activated, [(65536, 128), (128, 32)], [(48, 4096), (4096, 64)]),
     ("products", mlp, [(65536, 32), (32, 256), (256, 32)], [(1, 1024), (1024, 4096), (4096, 1024)]),
     ("siblings", moments, [(4096, 4096)], [(64, 64)]),
-    ("recompute", column_softmax, [(4096, 4096)], [(2048, 48)]),
+    ("recompute", affinities, [(4096,), (4096,)], [(300,), (300,)]),
 ]
 
 

@@ -7,7 +7,7 @@ from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, quantized_layout
 from shapewise.lowering.fusion.anatomy import Anatomy
-from shapewise.lowering.fusion.axes import Axis, Branch, wide
+from shapewise.lowering.fusion.axes import Axis, Branch, amount, wide
 from shapewise.lowering.fusion.grid import Grid
 from shapewise.lowering.fusion.nodes import Node, operations
 from shapewise.lowering.fusion.steps import Sweep
@@ -48,7 +48,10 @@ class WorkCounter:
                     self._product(step)
                 else:
                     self._quantize(step, branch)
-        work.footprint += sum(map(self._bytes, (*self._read, *anatomy.stored)))
+        moved = [self._bytes(node) for node in (*self._read, *anatomy.stored)]
+        work.footprint += sum(moved)
+        # No more than one op has alone, or values would seem to leave the cache because their ops are fused.
+        work.working_set = work.weights + 3 * max(moved, default=0)
         if not anatomy.products:
             granules = math.prod(min(cut.length, cut.most) for cut in self.grid.cuts.values())
             work.task_size = granules * self.grid.granule_work
@@ -87,11 +90,24 @@ class WorkCounter:
         divided = {axis.space for axis in axes if axis.role == "moving"}
         if self.anatomy.rows not in divided:
             elements *= self.grid.cuts[self.anatomy.rows].blocks
+        else:
+            elements *= self._repeats_across_rows(axes)
         if not branch:
             elements *= self.column_blocks
         elif branch.columns not in divided:
             elements *= self.grid.cuts[branch.columns].tasks
         return float(elements)
+
+    def _repeats_across_rows(self, axes: Sequence[Axis]) -> float:
+        """A value that is broadcast along an outer axis is computed again for each index of that."""
+        rows = self.anatomy.rows
+        own = [axis for axis in axes if axis.space is rows]
+        moving = next(axis for axis in own if axis.role == "moving")
+        covered = (*moving.extent, *(axis for axis in own if axis.role == "outer"))
+        total, part = (
+            amount(extent, lambda axis: axis.size_in(self.sizes)) for extent in (rows.total, covered)
+        )
+        return float(max(1, total / max(1, part)))
 
     def _sweep(self, sweep: Sweep, branch: Branch | None) -> None:
         anatomy, work, target = self.anatomy, self.work, self.target

@@ -1,5 +1,6 @@
 """What a kernel does, in the units that the cost model has prices for."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -25,6 +26,8 @@ class Work:
     """Whether it computes while memory is on its way."""
     weights: float = 0
     """The part of its footprint that comes from as far away as all the program's weights must."""
+    working_set: float = math.inf
+    """If this is less than its footprint, it decides which cache the footprint comes from."""
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     counts_apart: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """What it does while nothing is on its way from memory."""

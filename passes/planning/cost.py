@@ -25,7 +25,7 @@ def estimate(problem: Problem, target: Target, plan: Plan, program_bytes: int = 
 
 
 def priced_seconds(kernels: Sequence[Work], target: Target, threads: int, least_bytes: int = 0) -> float:
-    footprint = sum(kernel.footprint for kernel in kernels)
+    footprint = sum(min(kernel.footprint, kernel.working_set) for kernel in kernels)
     near, far = (_per_byte(size, target, threads) for size in (footprint, max(least_bytes, footprint)))
     return sum(_nanoseconds(kernel, target, threads, near, far) for kernel in kernels) / 1e9
 

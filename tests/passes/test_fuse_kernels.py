@@ -66,6 +66,22 @@ def test_a_policy_is_told_what_a_fusion_saves_and_repeats():
     assert (repeated.fusion.reuse, repeated.fusion.producer.ops) == (8192, ("cos",))
 
 
+def test_a_value_that_is_broadcast_across_heads_counts_as_repeated():
+    x = values((32, 128, 64))
+    (repeated,) = decisions(lambda x, angles: x * np.cos(angles), x, x[0], policy="default")
+    assert repeated.fusion.extra_flops >= 30 * 31 * x[0].size and repeated.status == "declined"
+
+
+def test_pointwise_ops_of_one_shape_fuse_whether_or_not_they_fit_in_the_cache_together():
+    def step(w, g, m, v):
+        m, v = 0.9 * m + g, 0.9 * v + g * g
+        return w - m / np.sqrt(v), m, v
+
+    for rows in (64, 256, 512, 1024, 4096):
+        found = decisions(step, *[np.empty((rows, 1024), np.float32)] * 4, policy="default")
+        assert {decision.status for decision in found} == {"fused"}
+
+
 @pytest.mark.parametrize(
     ("function", "why"),
     [

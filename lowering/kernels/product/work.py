@@ -16,6 +16,7 @@ from shapewise.lowering.kernels.work import Work
 from shapewise.machine.target import Target
 
 _STREAM_COLUMNS = 256  # weights that lie along N lose half their bandwidth in runs this short
+_PAGE_BYTES = 4096  # hardware prefetchers stop at the end of each
 _LATE_BYTES = 32768  # what could have been read while a task waits for its first, unprefetched, weights
 
 
@@ -73,7 +74,7 @@ def multiply_work(
         computed=cover.rows * cover.vectors * target.lanes * depth,
         fill=columns / (blocks * schedule.block_columns) if blocks > 1 else 1,
     )
-    if operands.order is Order.ALONG_N and blocks > 1:
+    if operands.order is Order.ALONG_N and (blocks > 1 or columns * weight_bytes >= _PAGE_BYTES):
         work.rereads += batch * matrix * _STREAM_COLUMNS / schedule.block_columns
     if multiplier not in (Blocked, Decoded):
         work.rereads += work.tasks * _LATE_BYTES
