@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, reshape_groups, wide
@@ -231,9 +232,16 @@ class Steps:
         first.stores.append(Store(node, axes, node))
         return {sweep: level for sweep, level in sweeps.items() if level == sweeps[first]}
 
+    @cached_property
+    def _axis_order(self) -> list[Axis]:
+        """For axes that memory does not order. Sweeps must agree, or they read held values crosswise."""
+        boxes = [wide(self._loops.axes[node]) for node in self._nodes]
+        boxes += [wide(axes) for node in self._nodes for _, axes in self._loops.reads[node]]
+        return [axis for box in sorted(boxes, key=len, reverse=True) for axis in box]
+
     def _choose_lanes(self, sweep: Sweep) -> None:
         """The lanes follow memory, unless that axis is so short that it pays to turn the rows into them."""
-        sweep.axes.sort(key=lambda axis: (axis.role != "outer", -axis.depth[1]))
+        sweep.axes.sort(key=lambda axis: (axis.role != "outer", -axis.depth[1], self._axis_order.index(axis)))
         long = [axis for axis in sweep.axes if axis.role != "outer" and not is_short(axis, self._lanes)]
         if not long or long[-1] is sweep.axes[-1]:
             return

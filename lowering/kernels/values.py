@@ -11,7 +11,7 @@ from shapewise.dialects.elements import I32, element_of
 from shapewise.dialects.glue import ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.pointwise import ReduceOp
-from shapewise.dialects.products import quantized_layout
+from shapewise.dialects.products import MatmulOp, quantized_layout
 from shapewise.dialects.signature import argument_for
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.formats.pack import pack
@@ -106,14 +106,20 @@ class Values:
 
 
 def _views_laid_out_for(value: SSAValue) -> list[SSAValue]:
-    """A value, and the views of it that its buffer is laid out for. A reduction reads any layout as well."""
+    """A value, and the views of it that its buffer is laid out for."""
     chain = [value]
     while isinstance(user := chain[-1].get_user_of_unique_use(), TransposeOp | ReshapeOp):
-        is_reduced = any(isinstance(use.operation, ReduceOp) for use in user.output.uses)
-        if user.source is not chain[-1] or (is_reduced and isinstance(user, TransposeOp)):
+        if user.source is not chain[-1] or (isinstance(user, TransposeOp) and _is_read_in_place(user)):
             break
         chain.append(user.output)
     return chain
+
+
+def _is_read_in_place(op: TransposeOp) -> bool:
+    """A reduction reads any layout as well. A product reads across rows faster than they can be written."""
+    keeps_rows = op.permutation[-1] == len(op.permutation) - 1
+    readers = ReduceOp if keeps_rows else ReduceOp | MatmulOp
+    return any(isinstance(use.operation, readers) for use in op.output.uses)
 
 
 def memory_order(value: SSAValue) -> list[int]:
