@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 
 from shapewise.dialects.base import SwOp
+from shapewise.dialects.errors import location_of
 from shapewise.dialects.fusion import FusionOp, YieldOp
 from shapewise.dialects.signature import tensor_functions
 from shapewise.lowering.fusion.steps import Illegal
@@ -45,6 +46,10 @@ class FusionDecision(NamedTuple):
     @property
     def ops(self) -> list[str]:
         return list(map(op_name, self.members))
+
+    @property
+    def locations(self) -> list[str]:
+        return list(dict.fromkeys(map(location_of, self.members)))
 
 
 @dataclass(frozen=True)
