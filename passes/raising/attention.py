@@ -88,7 +88,7 @@ def _ops_after(softmax: SoftmaxOp, shapes: KnownShapes) -> tuple[list[SwOp], boo
     while True:
         users = users_of(weights)
         if guard := next((op for op in users if _is_guard(op, weights)), None):
-            users, is_guarded = users - {guard.a.owner}, True
+            users, is_guarded = users - {_nan_test(guard.a, weights)}, True
         require(len(users) <= 1, "the softmax has a second user")
         user = next(iter(users), None)
         is_cast = isinstance(user, ElementwiseOp) and user.kind == "cast" and element_of(user.result).is_float
@@ -116,7 +116,14 @@ def _is_guard(op: Any, weights: SSAValue) -> bool:
     """`where(isnan(weights), 0, weights)`"""
     if not isinstance(op, ElementwiseOp) or op.kind != "where" or op.inputs[2] is not weights:
         return False
-    return number_of(op.b) == 0 and op.a.has_one_use() and operands_of(op.a, "ne") == (weights, weights)
+    return number_of(op.b) == 0 and op.a.has_one_use() and _nan_test(op.a, weights) is not None
+
+
+def _nan_test(truth: SSAValue, x: SSAValue) -> object:
+    """The comparison of `x != x` or of `not x == x`, if the truth is one of those."""
+    denied = operands_of(truth, "not")
+    compared, kind = (denied[0], "eq") if denied else (truth, "ne")
+    return compared.owner if compared.has_one_use() and operands_of(compared, kind) == (x, x) else None
 
 
 class _Group:

@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.canonicalization import is_exact_cast
-from shapewise.dialects.elements import F16, F32, element_of
+from shapewise.dialects.elements import F16, F32, I64, element_of
 from shapewise.dialects.glue import BroadcastOp, ReshapeOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp
@@ -122,6 +122,14 @@ def _before_negations(value: SSAValue) -> tuple[SSAValue, bool]:
     return value, is_denied
 
 
+def _any_of_a_row(truth: SSAValue) -> ReduceOp | None:
+    """The reduction behind `any`: a maximum or, as ONNX exports have it, a count that is above zero."""
+    sides = operands_of(truth, "gt")
+    if sides and number_of(sides[1]) == 0 and element_of(sides[0]) is I64:
+        return producer(sides[0], ReduceOp, "sum")
+    return producer(truth, ReduceOp, "max")
+
+
 def _absorb_guard(guard: ElementwiseOp, shapes: KnownShapes) -> None:
     """PyTorch's `where(all(x == -inf), 0, softmax(x))` is what `sw.softmax` means by default."""
     weights = guard.inputs[2]
@@ -129,7 +137,7 @@ def _absorb_guard(guard: ElementwiseOp, shapes: KnownShapes) -> None:
     if not softmax or weights.type != guard.result.type:
         return
     any_shown, is_none_shown = _before_negations(guard.a)
-    if not is_none_shown or not (reduce := producer(any_shown, ReduceOp, "max")):
+    if not is_none_shown or not (reduce := _any_of_a_row(any_shown)):
         return
     comparison, is_denied = _before_negations(reduce.source)
     sides = operands_of(comparison, "eq" if is_denied else "ne")
