@@ -10,7 +10,7 @@ from spellings import SPELLINGS, arguments, times_the_reciprocal
 import shapewise as sw
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LINALG = Path(__file__).parent / "linalg" / "cases" / "spellings"
+LINALG = Path(__file__).parents[1] / "frontends" / "linalg" / "cases" / "spellings"
 
 
 def traced(spelling, arrays, policy):
