@@ -33,12 +33,14 @@ def broken(x):
 scaled.example = (np.ones((3, 4), np.float32), np.full(4, 2, np.float32))
 """
 NORM = """<ir_version: 10, opset_import: ["" : 21]>
-norm (float[batch, length, 32] x) => (float[batch, length, 32] y) <float one = {1}, int64[1] last = {-1}> {
+norm (float[batch, length, 32] x) => (float[batch, length, length] y) <float one = {1}, int64[1] last = {-1}> {
     squares = Mul(x, x)
     mean = ReduceMean(squares, last)
     root = Sqrt(mean)
     inverse = Div(one, root)
-    y = Mul(x, inverse)
+    normed = Mul(x, inverse)
+    turned = Transpose<perm = [0, 2, 1]>(x)
+    y = MatMul(normed, turned)
 }"""
 QUICK = "--seconds 0 --threads 1"
 DROP = "--load passes.py -p drop-norms"

@@ -102,7 +102,7 @@ def experts(call):
 
 
 def attention(q, **options):
-    keys = torch.arange(20.0).reshape(1, 1, 5, 4).sin().to(q.dtype)
+    keys = torch.arange(20).reshape(1, 1, 5, 4).sin().to(q.dtype)
     return aten._scaled_dot_product_flash_attention_for_cpu(q[None, None], keys, keys, **options)[0]
 
 

@@ -56,6 +56,11 @@ def _scaled(x: Any, alpha: Any) -> Any:
     return x if isinstance(alpha, int | float) and alpha == 1 else x * alpha
 
 
+def _power(x: Tensor, exponent: Any) -> Tensor:
+    """PyTorch takes a root for this exponent, which differs from a power at -0 and -inf."""
+    return 1 / np.sqrt(x) if isinstance(exponent, float) and exponent == -0.5 else x**exponent
+
+
 def _by_a_positive_integer(function: Callable[..., Any], a: Tensor, b: Any) -> Tensor:
     """PyTorch raises on a divisor of 0, and a kernel cannot."""
     if a.element.is_float or not isinstance(b, int) or b <= 0:
@@ -71,7 +76,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "div.Tensor div.Scalar": operator.truediv,
     "floor_divide": partial(_by_a_positive_integer, operator.floordiv),
     "remainder.Scalar": partial(_by_a_positive_integer, operator.mod),
-    "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": operator.pow,
+    "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": _power,
     "maximum clamp_min": np.maximum,
     "minimum clamp_max": np.minimum,
     "clamp clamp.Tensor": lambda x, min=None, max=None: np.clip(x, min, max),
