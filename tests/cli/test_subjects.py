@@ -33,7 +33,7 @@ def broken(x):
 scaled.example = (np.ones((3, 4), np.float32), np.full(4, 2, np.float32))
 """
 NORM = """<ir_version: 10, opset_import: ["" : 21]>
-norm (float[batch, length, 32] x) => (float[batch, length, length] y) <float one = {1}, int64[1] last = {-1}> {
+norm (float[batch, n, 32] x) => (float[batch, n, n] y) <float one = {1}, int64[1] last = {-1}> {
     squares = Mul(x, x)
     mean = ReduceMean(squares, last)
     root = Sqrt(mean)
