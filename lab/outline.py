@@ -137,6 +137,7 @@ class Outline:
         file, line, _ = (place.rpartition(" from ")[2] or "::").rsplit(":", 2)
         if self.subject.text and file == self.subject.text[1]:
             return "".join(_lines(self.subject.text[0])[int(line) - 1 : int(line)]).strip()
+        linecache.checkcache(file)
         return linecache.getline(file, int(line)).strip() if file.endswith(".py") else ""
 
     def alike_steps(self) -> list[list[Step]]:

@@ -132,3 +132,10 @@ def test_the_kernels_and_plans_of_a_model_are_those_that_generate_runs(explain, 
     assert all(plan.items() <= entry.items() for plan, entry in zip(plans, entries, strict=True))
     listed = {(f["id"], f["status"]) for e in entries for f in e["fusions"] if f["status"] != "illegal"}
     assert listed and listed == {(f.id, f.status) for f in heard.of(FusionDecision) if f.fusion}
+
+
+def test_a_source_line_is_read_again_after_an_edit(explain, tmp_path):
+    for body in ("x * 2", "x + x + 1"):
+        (tmp_path / "f.py").write_text(f"def f(x):\n    return {body}\n")
+        decisions = explain(f"{tmp_path}/f.py:f", "--shape", "x=4", "--json")
+        assert decisions[0]["source"] == f"return {body}"

@@ -74,7 +74,8 @@ def test_two_policies_stand_side_by_side_with_kernels_around_their_ops(browser):
     assert {pill.text for pill in find(".status")} == {"fused", "declined", "illegal"}
     assert find(".edge path[stroke-dasharray]", mine)
     card = next(card for card in find("article") if card.text.startswith("fused") and "exp" in card.text)
-    assert all(part in card.text for part in ("f.py:4:", "np.exp(x @ w", "Estimate: fusing", "Worth: "))
+    for part in ("f.py:4:", "np.exp(x @ w", "Estimate: fusing", "Worth: "):
+        assert part in card.text
     assert "not measured" not in card.text
     card.click()
     for side in (never, mine):
