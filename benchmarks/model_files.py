@@ -67,10 +67,9 @@ def converted(name: str, module: str, *arguments: Any) -> Path:
 
 
 def small_folder() -> Path:
-    from huggingface_hub import snapshot_download
+    from shapewise.models.folder import download
 
-    wanted = ["*.json", "*.txt", "model.safetensors"]
-    return made("source", lambda folder: snapshot_download(SMALL, local_dir=folder, allow_patterns=wanted))
+    return download(SMALL)
 
 
 def small_gguf(kind: str) -> Path:

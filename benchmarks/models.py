@@ -180,9 +180,7 @@ def scores(args: argparse.Namespace) -> Iterator[str]:
 
 
 def start(args: argparse.Namespace) -> Iterator[str]:
-    from huggingface_hub import hf_hub_download
-
-    hf_hub_download(SMALL, "model.safetensors")
+    small_folder()
     command = [
         sys.executable,
         "-m",

@@ -28,20 +28,16 @@ def download(name: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        cached = hub.try_to_load_from_cache(name, "config.json")
-        folder = Path(cached).parent if isinstance(cached, str) else None
+        with redirect_stderr(io.StringIO()):  # it draws progress bars even if nothing is missing
+            folder = _config_folder(name)
         try:
-            with redirect_stderr(io.StringIO()):  # it draws progress bars even if nothing is missing
-                revision = folder.name if folder else None
-                folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+            with redirect_stderr(io.StringIO()):
+                hub.snapshot_download(name, revision=folder.name, allow_patterns=_SMALL_FILES)
         except OSError as error:
-            if not folder:
-                raise
             warnings.warn(f"only the cached files of {name} are used: {_hub_failure(error)}", stacklevel=4)
-        if (folder / "config.json").exists():
-            _without_tensors(folder)  # a model that we lack is refused before its weights are fetched
-            if missing := _missing(folder):
-                hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
+        _without_tensors(folder)  # a model that we lack is refused before its weights are fetched
+        if missing := _missing(folder):
+            hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
         if missing := _missing(folder):
             raise ShapewiseError(_lacking(missing[0], hub.list_repo_files(name)))
         return folder
@@ -50,6 +46,18 @@ def download(name: str) -> Path:
     except Exception as error:
         # The hub's client raises its own errors, and those of HTTP and of the file system.
         raise ShapewiseError(f"{name!r} is no file or folder, and {_hub_failure(error)}") from None
+
+
+def _config_folder(name: str) -> Path:
+    """As in transformers, config.json sets the revision: a mirror may name a newer one than it serves."""
+    import huggingface_hub as hub
+
+    if isinstance(cached := hub.try_to_load_from_cache(name, "config.json"), str):
+        return Path(cached).parent
+    try:
+        return Path(hub.hf_hub_download(name, "config.json")).parent
+    except hub.errors.EntryNotFoundError:
+        raise ShapewiseError(_lacking("config.json", hub.list_repo_files(name))) from None
 
 
 def _hub_failure(error: BaseException) -> str:

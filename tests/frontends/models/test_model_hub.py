@@ -11,7 +11,7 @@ import pytest
 from front_door import shapewise_process
 from language_models import letters_tokenizer, random_llama, save_folder
 
-COMMIT = "c" * 40
+COMMIT, UNSERVED = "c" * 40, "d" * 40
 pytestmark = pytest.mark.slow
 
 
@@ -22,8 +22,12 @@ class Hub(BaseHTTPRequestHandler):
         files, headers = self.server.repositories.get(parts[2]), {"X-Repo-Commit": COMMIT}
         if parts[2] == "gated" and "resolve" in parts:
             status, body, headers = 403, b"", {"X-Error-Code": "GatedRepo"}
+        elif UNSERVED in parts:
+            status, body, headers = 404, b"", {}
         elif files is None:
             status, body, headers = 401, b"", {"X-Error-Code": "RepoNotFound"}
+        elif "resolve" in parts and parts[-1] not in files:
+            status, body, headers = 404, b"", headers | {"X-Error-Code": "EntryNotFound"}
         elif "resolve" in parts:
             status, body = 200, files[parts[-1]]
         elif "tree" in parts:
@@ -34,7 +38,8 @@ class Hub(BaseHTTPRequestHandler):
             status, body = 200, json.dumps(listed).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
-            status, body = 200, json.dumps({"id": parts[2], "sha": COMMIT, "siblings": siblings}).encode()
+            latest = UNSERVED if parts[2] == "stale-mirror" and COMMIT not in parts else COMMIT
+            status, body = 200, json.dumps({"id": parts[2], "sha": latest, "siblings": siblings}).encode()
         self.send_response(status)
         for name, value in (headers | {"ETag": digest(body), "Content-Length": len(body)}).items():
             self.send_header(name, value)
@@ -67,6 +72,7 @@ def hub(tmp_path):
             {
                 "small": files,
                 "gated": files,
+                "stale-mirror": files,
                 "only-gguf": {"m.gguf": b"GGUF"},
                 "gguf-and-config": {"m.gguf": b"GGUF", "config.json": files["config.json"]},
             },
@@ -97,6 +103,11 @@ def test_what_a_cache_lacks_is_fetched_and_then_no_network_is_needed(hub, tmp_pa
     hub.asked.clear()
     done = hub.generate("small", HF_HUB_OFFLINE="1")
     assert "6 prompt tokens" in done.err and "warning" not in done.err and not hub.asked
+
+
+def test_a_mirror_that_names_a_newer_revision_than_it_serves(hub):
+    done = hub.generate("stale-mirror")
+    assert "6 prompt tokens" in done.err and "warning" not in done.err
 
 
 @pytest.mark.parametrize(

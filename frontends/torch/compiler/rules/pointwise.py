@@ -56,7 +56,7 @@ def _scaled(x: Any, alpha: Any) -> Any:
     return x if isinstance(alpha, int | float) and alpha == 1 else x * alpha
 
 
-def _power(x: Tensor, exponent: Any) -> Tensor:
+def _power(x: Tensor, exponent: Any) -> Any:
     """PyTorch takes a root for this exponent, which differs from a power at -0 and -inf."""
     return 1 / np.sqrt(x) if isinstance(exponent, float) and exponent == -0.5 else x**exponent
 
