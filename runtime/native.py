@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from shapewise.lowering.llvm.manifest import ALIGNMENT, ARENA_BYTES, ENTRY, THRE
 from shapewise.machine.memory import aligned_bytes, require_memory
 from shapewise.runtime.jit import Library
 from shapewise.runtime.pool import the_pool
+from shapewise.runtime.results import LARGE_BYTES, empty_result
 
 KEPT_ARENA_BYTES = 128 << 20  # a larger arena is given back after its call
 _MEASURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
@@ -84,6 +85,7 @@ class Launch:
         self.arena_bytes = frame[ARENA_BYTES] % 2**64
         result_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
         require_memory(self.arena_bytes + result_bytes, "this call")
+        self._empty: Callable[..., Array] = np.empty if result_bytes < LARGE_BYTES else empty_result
         if threads > code.threads_prepared:
             pool.prepare(min(threads, manifest.threads))
             code.threads_prepared = threads
@@ -95,7 +97,7 @@ class Launch:
                 arena = aligned_bytes(self.arena_bytes)
                 if self.arena_bytes <= KEPT_ARENA_BYTES:
                     _arenas.arena = arena
-            results = [np.empty(shape, dtype) for shape, dtype in self._results]
+            results = [self._empty(shape, dtype) for shape, dtype in self._results]
         except MemoryError as error:
             raise ShapewiseError(f"out of memory: {error}") from None
         if status := self._call(frame or self._address, (*arrays, *results, arena)):

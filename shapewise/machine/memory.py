@@ -53,7 +53,7 @@ def require_memory(size_in_bytes: int, what: str) -> None:
         )
 
 
-def aligned_bytes(size: int) -> Array:
-    """Uninitialised memory that starts on a cache line."""
-    raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size]
+def aligned_bytes(size: int, alignment: int = 64) -> Array:
+    """Uninitialised memory that starts on a cache line, or on a larger boundary."""
+    raw = np.empty(size + alignment, np.uint8)
+    return raw[-raw.ctypes.data % alignment :][:size]

@@ -1,0 +1,34 @@
+"""A large result's memory is used again, but never while anything refers to it."""
+
+import numpy as np
+import pytest
+
+import shapewise as sw
+
+X = np.arange(2**19, dtype=np.float32).reshape(512, -1)
+
+
+@sw.jit
+def doubled(x):
+    return x + x
+
+
+def test_a_dropped_result_gives_its_memory_to_a_later_one():
+    first = doubled(X)
+    address = first.ctypes.data
+    del first
+    others = [np.ones(X.nbytes + 4096, np.uint8) for _ in range(4)]  # malloc would give the place to these
+    assert address in [result.ctypes.data for result in [doubled(X) for _ in range(4)]]
+    assert all(other.all() for other in others)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [lambda y: y, lambda y: y[3:, ::2].T, lambda y: y.view(np.int32), memoryview, np.from_dlpack],
+    ids=["itself", "view", "other type", "memoryview", "dlpack"],
+)
+def test_what_refers_to_a_result_keeps_it(keep):
+    kept = keep(doubled(X))
+    for _ in range(8):
+        doubled(-X)
+    np.testing.assert_array_equal(kept, keep(X + X))
