@@ -94,7 +94,7 @@ def main() -> int:
             if args.chart and section == "suite":
                 import chart
 
-                chart.draw(ratios, targets, args.chart)
+                chart.draw(ratios, args.chart)
     return 0 if all_hold else 1
 
 
