@@ -20,7 +20,7 @@ from shapewise.lowering.loops.pointwise import narrow, widen
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
 
-_SUMS = 4  # running side by side, to hide the adder's latency
+_SIBLINGS = 4  # reductions of one row that fit in half the registers
 _TERMS_ALONG, _TERMS_ACROSS = 4096, 256  # longer sums go in two levels, to bound the rounding error
 _BYTES_AHEAD, _MOST_ROWS_AHEAD = 16384, 64
 
@@ -182,7 +182,8 @@ class _SweepEmitter:
         assert self.lane
         b, (first, size, _) = self.b, self.task.stretch(self.lane)
         longest, monoids = b.range(size).high, {node: monoid(b, node) for node in self.along}
-        ways = _SUMS if ceil_div(longest, b.lanes) > 2 else 1
+        # Several partial sums run side by side, to hide the adder's latency.
+        ways = b.target.registers // (2 * _SIBLINGS) if ceil_div(longest, b.lanes) > 2 else 1
         totals = {node: Variable(neutral) for node, (neutral, _) in monoids.items()}
         with b.loop(0, size, _TERMS_ALONG) as start:
             parts = {node: [Variable(neutral) for _ in range(ways)] for node, (neutral, _) in monoids.items()}
