@@ -113,11 +113,12 @@ class Reach:
         self._seen: dict[int, tuple[int, Any]] = {}
         self._attributes = set(_CALLED_BY_PYTHON)
         self._scopes: list[tuple[Any, Any, set[str]]] = []
+        self._classes: set[int] = set()
         for root in roots:
             self._visit(root, False)
         self._read_attributes()
         self.can_change = bool(self._getters or self._collections or self.arrays)
-        del self._seen, self._scopes  # they would keep the roots alive
+        del self._seen, self._scopes, self._classes  # they would keep the roots alive
 
     def is_current(self) -> bool:
         """Whether everything is still bound to what it was. Every call runs this."""
@@ -271,7 +272,9 @@ class Reach:
             return
         for owner in (value if isinstance(value, type) else kind).__mro__:
             if not _is_library(owner.__module__, self._homes):
-                self._scopes.append((vars(owner), owner, set()))
+                if id(owner) not in self._classes:  # once, however many objects it has
+                    self._classes.add(id(owner))
+                    self._scopes.append((vars(owner), owner, set()))
                 slots = [name for name, x in vars(owner).items() if isinstance(x, MemberDescriptorType)]
                 for name in slots:
                     if not isinstance(value, type) and hasattr(value, name):
