@@ -88,9 +88,13 @@ def moments(x):
     return x.sum(-1), x.max(-1)
 
 
-def affinities(a, b):
-    near = np.exp(a[:, None] - b)
-    return (near / near.sum(0)).max(1)
+def sinkhorn(a, b):
+    near = np.exp(-np.abs(a[:, None] - b))
+    v = 1 / near.sum(0)
+    for _ in range(2):
+        u = 1 / (near * v).sum(1, keepdims=True)
+        v = 1 / (near * u).sum(0)
+    return v
 
 
 KINDS = [
@@ -99,7 +103,7 @@ KINDS = [
     ("prologue", activated, [(65536, 128), (128, 32)], [(48, 4096), (4096, 64)]),
     ("products", mlp, [(65536, 32), (32, 256), (256, 32)], [(1, 1024), (1024, 4096), (4096, 1024)]),
     ("siblings", moments, [(4096, 4096)], [(64, 64)]),
-    ("recompute", affinities, [(4096,), (4096,)], [(300,), (300,)]),
+    ("recompute", sinkhorn, [(4096,), (4096,)], [(2048,), (48,)]),
 ]
 
 
