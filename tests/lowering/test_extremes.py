@@ -6,6 +6,7 @@ from front_door import one_op
 from support import plan, run_checked, values
 
 import shapewise as sw
+from shapewise.machine.target import runnable_targets
 
 LOWEST = np.finfo(np.float32).min
 TILES = {"tile_rows": 4, "block_rows": 16, "block_columns": 32}
@@ -58,10 +59,12 @@ def test_attention_over_many_equal_keys(queries):
 
 @pytest.mark.parametrize("kernel", ["blocked", "direct"])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_products_of_many_equal_terms(kernel, transposed):
+@pytest.mark.parametrize("target", runnable_targets())
+def test_products_of_many_equal_terms(kernel, transposed, target):
     attributes = "transpose_b, " * transposed + plan(kernel, **TILES)
     program = sw.compile(
-        one_op("matmul", "2x9xf32", attributes, a="2x?xf32", b="9x?xf32" if transposed else "?x9xf32")
+        one_op("matmul", "2x9xf32", attributes, a="2x?xf32", b="9x?xf32" if transposed else "?x9xf32"),
+        target=target,
     )
     for depth, term in ((4096, 0.1), (16384, 0.3), (50000, 0.1), (50000, 0.7)):
         b = np.ones((9, depth) if transposed else (depth, 9), np.float32)

@@ -11,7 +11,6 @@ from shapewise.lowering.kernels.product.tiling import (
     MAX_DIRECT_ROWS,
     MOST_STREAMS,
     ROWS_IN_PLACE,
-    RUNS_PER_STREAM,
     Cover,
     Operands,
     Order,
@@ -26,6 +25,8 @@ from shapewise.lowering.loops.staging import Rows
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import CACHE_LINE
 from shapewise.machine.target import SUMS_IN_FLIGHT, Target
+
+_RUNS_PER_LANE = 4  # at most 1,024 terms, whose rounding stays within 2e-5 even if all are equal
 
 
 def prefetch_next_panel(b: Builder, weights: Weights, block: Block, tile: RowTile, k: Size) -> None:
@@ -192,8 +193,8 @@ class Dotted(Multiplier[DenseWeights]):
     def tile(operands: Operands, target: Target, plan: Plan) -> Tiling:
         height = min(plan.tile_rows, MAX_DIRECT_ROWS)
         width = min(MOST_STREAMS, dot_columns(target, height))
-        # Each lane sums only its share, so rounding allows longer streams here.
-        depth_step = operands.runs(RUNS_PER_STREAM * target.lanes // 4, target)
+        # Each lane sums only its share, so rounding allows a longer stream with more lanes.
+        depth_step = operands.runs(_RUNS_PER_LANE * target.lanes, target)
         return Tiling(plan.block_rows, height, width, depth_step, pieces=width)
 
     @staticmethod
