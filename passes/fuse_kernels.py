@@ -3,7 +3,7 @@
 There are no patterns. Any two neighbours can be tried, and `anatomy_of` says whether they can be one kernel.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from shapewise.lowering.kernels.families import RULES
 from shapewise.machine.target import Target, target_of
 from shapewise.passes.decisions import is_heard, report
 from shapewise.passes.fusing.dataflow import Dataflow, is_kernel
-from shapewise.passes.fusing.graph import Fusion, KernelGraph, op_name
+from shapewise.passes.fusing.graph import Fusion, Kernel, KernelGraph, in_order, op_name
 from shapewise.passes.fusing.groups import Group, Grouping
 from shapewise.passes.fusing.moves import join, kind_of_join
 from shapewise.passes.fusing.orders import Questions
@@ -61,20 +61,25 @@ class Partition:
 
     def decisions(self) -> list[FusionDecision]:
         """They are worked out only when asked for, which a call never does."""
-        found: list[FusionDecision] = []
-        taken = self.graph.taken
-        while taken:
-            found.insert(0, _decided(taken.fusion, "fused", taken.reason))
-            taken = taken.earlier
-        grouping, left = self.graph.grouping, self.declined
-        if left is None:
-            left = [(fusion, "the partition leaves it") for fusion in KernelGraph(grouping).fusions()]
-        for fusion, reason in left:
+        found = [_decided(fusion, "fused", reason) for fusion, reason in in_order(self.graph.taken)]
+        grouping = self.graph.grouping
+        for fusion, reason in self._left() if self.declined is None else self.declined:
             # What was refused at first may have ended in one kernel by another way.
             ops, holders = fusion.move.change.joined.has, grouping.holders[fusion.move.consumer.ops[-1]]
             if not any(ops <= group.has for group in holders):
                 found.append(_decided(fusion, "declined", reason))
         return [*found, *self._illegal()]
+
+    def _left(self) -> Iterator[tuple[Fusion, str]]:
+        """A reason still holds after the kernels that it was given for have grown."""
+        given = {fusion.id: (fusion, reason) for fusion, reason in in_order(self.graph.declined)}
+        unused = given.copy()
+        for fusion in KernelGraph(self.graph.grouping).fusions():
+            earlier = (name for name, (other, _) in reversed(given.items()) if _grew_from(fusion, other))
+            if name := fusion.id if fusion.id in given else next(earlier, None):
+                unused.pop(name, None)
+            yield fusion, given[name][1] if name else "the partition leaves it"
+        yield from unused.values()
 
     def _illegal(self) -> Iterator[FusionDecision]:
         grouping = self.graph.grouping
@@ -89,13 +94,34 @@ class Partition:
                     yield FusionDecision(name, kind, ops, "illegal", str(why))
 
 
+def _grew_from(fusion: Fusion, earlier: Fusion) -> bool:
+    now, then = fusion.move, earlier.move
+    is_same_pair = then.producer.has <= now.producer.has and then.consumer.has <= now.consumer.has
+    return is_same_pair and fusion.duplicates == earlier.duplicates
+
+
 def _decided(fusion: Fusion, status: str, reason: str) -> FusionDecision:
     return FusionDecision(fusion.id, fusion.kind, fusion.move.change.joined.ops, status, reason, fusion)
 
 
+def _own_estimate(policy: Policy, target: Target) -> Callable[[Group, Grouping], float]:
+    """The policy is asked once about each kernel, so that gains add up to the graph's estimate."""
+    known: dict[object, float] = {}
+
+    def estimate(group: Group, grouping: Grouping) -> float:
+        if group.key not in known:
+            known[group.key] = policy.estimate(Kernel(group, KernelGraph(grouping)), target)
+        return known[group.key]
+
+    return estimate
+
+
 def _partition(function: FuncOp, pricing: Pricing, policy: Policy, target: Target) -> Partition:
     barred = {name for name, is_fused in policy.answers.items() if not is_fused}
-    graph = KernelGraph(Grouping.of(Dataflow(function), pricing), barred)
+    grouping = Grouping.of(Dataflow(function), pricing)
+    if policy.estimate_function:
+        grouping = replace(grouping, own_estimate=_own_estimate(policy, target))
+    graph = KernelGraph(grouping, barred)
     if policy.partition_function:
         return Partition(function, policy.partition(graph, target), None)
 

@@ -15,19 +15,26 @@ def is_inlined(fusion):
     return producer.kind == "pointwise" and fusion.consumer.kind not in TEMPLATES and is_light
 
 
-def is_allowed(fusion):
+def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
     if fusion.duplicates:
-        return is_inlined(fusion)
+        return None if is_inlined(fusion) else "only a light pointwise value is inlined"
     if consumer.kind in TEMPLATES or len(fusion.ops) > 64 or not fusion.saved_bytes:
-        return False  # no prologues
+        return "a template takes no prologue, and a pair must be small and share memory"
     if producer.kind in TEMPLATES:
-        return fusion.kind == "epilogue" and consumer.kind == "pointwise" and consumer.shape == producer.shape
-    return producer.kind != consumer.kind or producer.reduced == consumer.reduced
+        is_fit = (
+            fusion.kind == "epilogue" and consumer.kind == "pointwise" and consumer.shape == producer.shape
+        )
+        return None if is_fit else "a template takes only pointwise ops of its own shape"
+    return (
+        None
+        if producer.kind != consumer.kind or producer.reduced == consumer.reduced
+        else "their loops differ"
+    )
 
 
 def partition(graph, target):
-    while allowed := [fusion for fusion in graph.fusions() if is_allowed(fusion)]:
+    while allowed := [fusion for fusion in graph.fusions() if not objection(fusion)]:
         place = {kernel: number for number, kernel in enumerate(graph.kernels)}
 
         def score(fusion, place=place):
@@ -36,4 +43,6 @@ def partition(graph, target):
             return producer.kind in TEMPLATES, producer.kind == consumer.kind, fusion.saved_bytes, nearness
 
         graph = graph.apply(max(allowed, key=score), "it has the best score left")
+    for fusion in graph.fusions():
+        graph = graph.decline(fusion, objection(fusion))
     return graph

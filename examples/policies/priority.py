@@ -36,7 +36,13 @@ def partition(graph, target):
                 known[key] = graph.estimate - after.estimate if after else 0
         best = max(by_producer, key=lambda producer: known[producer, *producer.users], default=None)
         if best is None or known[best, *best.users] <= 0:
-            return graph
+            break
         after = into_every_user(graph, best, by_producer[best])
         known[best, *best.users] = 0
         graph = after or graph
+    for fusion in graph.fusions():
+        reason = "the producer saves no time by going into all its users"
+        graph = graph.decline(
+            fusion, "only a producer and its users fuse" if fusion.kind == "siblings" else reason
+        )
+    return graph

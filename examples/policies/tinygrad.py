@@ -8,19 +8,23 @@ its own shape after it, which tinygrad gets from sharing their loops.
 MOST_BUFFERS = 3
 
 
-def is_allowed(fusion):
+def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
     is_shared = len(producer.users) > 1 or producer.is_returned
     if fusion.kind in ("siblings", "products") or fusion.duplicates != is_shared:
-        return False
+        return "a kernel has one result, so a value is inlined into each user or stored"
     if producer.kind == "pointwise":
-        return len(producer.inputs) <= MOST_BUFFERS
-    return not is_shared and consumer.kind == "pointwise" and fusion.reuse == 1
+        return f"it reads over {MOST_BUFFERS} buffers" if len(producer.inputs) > MOST_BUFFERS else None
+    if is_shared or consumer.kind != "pointwise" or fusion.reuse > 1:
+        return "a reduction takes only the pointwise ops of its own shape"
+    return None
 
 
 def partition(graph, target):
-    while allowed := [fusion for fusion in graph.fusions() if is_allowed(fusion)]:
+    while allowed := [fusion for fusion in graph.fusions() if not objection(fusion)]:
         place = {kernel: number for number, kernel in enumerate(graph.kernels)}
         first = min(allowed, key=lambda fusion: (place[fusion.producer], place[fusion.consumer]))
         graph = graph.apply(first, "nothing makes it a buffer")
+    for fusion in graph.fusions():
+        graph = graph.decline(fusion, objection(fusion))
     return graph

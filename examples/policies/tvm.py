@@ -21,21 +21,24 @@ def post_dominator(kernel):
     return front.pop() if front and not kernel.is_returned else None
 
 
-def is_allowed(fusion, phase):
+def objection(fusion, phase):
     producer, consumer = fusion.producer, fusion.consumer
     if fusion.kind not in ("chain", "epilogue") or (is_complex(consumer) and is_complex(producer)):
-        return False  # one complex op a group, no siblings and no copies
+        return "a group has one complex op, no siblings and no copies"
     if is_complex(producer):
-        is_fit = phase == 0 and consumer.kind == "pointwise" and consumer.shape == producer.shape
-    else:  # a reduction ends a group, and never starts one
-        is_fit = producer.kind == "pointwise" and not is_complex(consumer) and consumer.kind != "other"
-    return (
-        is_fit and (end := post_dominator(producer)) and (end.kind == "pointwise" or not is_complex(producer))
-    )
+        if phase > 0 or consumer.kind != "pointwise" or consumer.shape != producer.shape:
+            return "a complex op takes only the pointwise ops of its own shape after it"
+    elif producer.kind != "pointwise" or is_complex(consumer) or consumer.kind == "other":
+        return "a reduction ends a group, and a complex op starts one"
+    end = post_dominator(producer)
+    is_fit = end and (end.kind == "pointwise" or not is_complex(producer))
+    return None if is_fit else "its paths do not meet in a kernel that it could join"
 
 
 def partition(graph, target):
     for phase in (0, 2):
-        while step := next((f for f in graph.fusions() if is_allowed(f, phase)), None):
+        while step := next((f for f in graph.fusions() if not objection(f, phase)), None):
             graph = graph.apply(step, f"their kinds may join in phase {phase}")
+    for fusion in graph.fusions():
+        graph = graph.decline(fusion, objection(fusion, 0) or objection(fusion, 2))
     return graph

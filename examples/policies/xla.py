@@ -10,26 +10,29 @@ EXPENSIVE = {"exp", "log", "tanh", "erf", "pow", "div", "sqrt", "sin", "cos", "g
 MOST_REDUCTIONS = 5
 
 
-def is_allowed(fusion):
+def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
     if fusion.kind in ("siblings", "products"):
-        return False
+        return "a fusion has one result and one product"
     for kernel in (producer, consumer):
         is_by_vector = 1 in (math.prod(kernel.shape[:-1]), *kernel.shape[-1:])
         if kernel.kind == "attention" or (kernel.kind == "product" and not is_by_vector):
-            return False
+            return "a product fuses only if one side is a vector"
     is_shared = len(producer.users) > 1 or producer.is_returned
-    if is_shared != fusion.duplicates:  # a fusion has one result, so a shared producer is copied
-        return False
+    if is_shared != fusion.duplicates:
+        return "a fusion has one result, so a shared producer is copied"
     is_expensive = producer.kind != "pointwise" or not EXPENSIVE.isdisjoint(producer.ops)
     if is_expensive and (fusion.duplicates or fusion.reuse > 1):
-        return False
-    return sum(op.startswith("reduce") for op in producer.ops + consumer.ops) <= MOST_REDUCTIONS
+        return "an expensive producer is computed once"
+    reductions = sum(op.startswith("reduce") for op in producer.ops + consumer.ops)
+    return f"it would hold over {MOST_REDUCTIONS} reductions" if reductions > MOST_REDUCTIONS else None
 
 
 def partition(graph, target):
-    while allowed := [fusion for fusion in graph.fusions() if is_allowed(fusion)]:
+    while allowed := [fusion for fusion in graph.fusions() if not objection(fusion)]:
         place = {kernel: number for number, kernel in enumerate(graph.kernels)}
         last = max(allowed, key=lambda fusion: (place[fusion.consumer], place[fusion.producer]))
         graph = graph.apply(last, "the producer is cheap, or is computed once")
+    for fusion in graph.fusions():
+        graph = graph.decline(fusion, objection(fusion))
     return graph

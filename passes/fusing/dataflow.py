@@ -12,12 +12,17 @@ from xdsl.ir import Operation, SSAValue
 from shapewise.dialects.constants import is_constant
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.glue import ReshapeOp
 from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.reuse import inputs_of
 
 
 def is_kernel(op: object) -> bool:
     return type(op) in RULES or isinstance(op, FusionOp | CallOp)
+
+
+def _before_reshapes(value: SSAValue) -> SSAValue:
+    return _before_reshapes(value.owner.source) if isinstance(value.owner, ReshapeOp) else value
 
 
 class Dataflow:
@@ -37,6 +42,8 @@ class Dataflow:
             for value in self.reads[op]:
                 self.users[value].append(op)
         self.returned = set(self.origins(end.operands))
+        self.results = set(map(_before_reshapes, end.operands))
+        """What is written straight into the caller's arrays. Any other view is copied there at the end."""
         on_caches = [op for op in self.ops if any(isinstance(v.type, MemRefType) for v in inputs_of(op))]
         self.next_on_a_cache = dict(pairwise(on_caches))
         seen: Counter[str] = Counter()

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.attention import HeadsOp
 from shapewise.dialects.elements import element_of
-from shapewise.dialects.errors import location_of
+from shapewise.dialects.errors import location_of, printable
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.lowering.fusion.nodes import PRODUCT_OPS, REDUCTIONS
 from shapewise.lowering.fusion.steps import Illegal
@@ -48,12 +50,18 @@ def _largest_result(group: Group) -> SSAValue | None:
     return max(group.outputs, key=lambda value: math.prod(group.pricing.sizes[value]), default=None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """It equals the same kernel in any other graph."""
 
-    group: Group = field(repr=False)
-    graph: KernelGraph = field(repr=False, compare=False)
+    group: Group
+    graph: KernelGraph
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and self.group.key == other.group.key
+
+    def __hash__(self) -> int:
+        return hash(self.group.has)
 
     def __repr__(self) -> str:
         return f"Kernel({', '.join(self.ops)})"
@@ -101,7 +109,9 @@ class Kernel:
 
     @property
     def users(self) -> list[Kernel]:
-        return [Kernel(group, self.graph) for group in self.graph.grouping.consumers(self.group)]
+        # A kernel that is only being priced is not in the graph yet, but its parts are.
+        users = self.graph.grouping.consumers(self.group)
+        return [Kernel(group, self.graph) for group in users if not group.has <= self.group.has]
 
     @property
     def is_returned(self) -> bool:
@@ -138,7 +148,7 @@ class Fusion(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """Seconds, by the cost model. It is negative for a loss."""
+        """Seconds, by the policy's `estimate` or else the cost model. It is negative for a loss."""
         return self.move.gain
 
     @property
@@ -173,7 +183,7 @@ class Fusion(NamedTuple):
     def _growth(self, count: str) -> int:
         change = self.move.change
         before, after = (
-            sum(getattr(price, count) for price in side) for side in (change.before, change.after)
+            sum(getattr(group.price, count) for group in side) for side in (change.before, change.after)
         )
         return int(after - before)
 
@@ -184,7 +194,7 @@ class Fusion(NamedTuple):
     @property
     def reorders(self) -> bool:
         """Whether a sum would take its terms in another order, which changes its last bits."""
-        return any(price.reorders for price in self.move.change.after)
+        return any(group.price.reorders for group in self.move.change.after)
 
     @property
     def reuse(self) -> float:
@@ -230,20 +240,45 @@ def _reads_of(op: Operation, group: Group) -> float:
     return math.prod((node.operands[0] if node.kind in REDUCTIONS else node).shape_in(pricing.sizes))
 
 
-class Taken(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """A link in a list, so that graphs share the answers that they have in common."""
+
     fusion: Fusion
     reason: str
-    earlier: Taken | None
+    earlier: Answer | None
+
+
+def in_order(last: Answer | None) -> Iterator[tuple[Fusion, str]]:
+    answers = []
+    while last:
+        answers.append((last.fusion, last.reason))
+        last = last.earlier
+    return reversed(answers)
 
 
 class KernelGraph:
-    def __init__(self, grouping: Grouping, barred: Collection[str] = (), taken: Taken | None = None) -> None:
+    """It equals any graph that has the same kernels."""
+
+    def __init__(self, grouping: Grouping, barred: Collection[str] = ()) -> None:
         """`barred` are the ids of fusions that are not offered."""
-        self.grouping, self.barred, self.taken = grouping, barred, taken
+        self.grouping, self.barred = grouping, barred
+        self.taken: Answer | None = None
+        self.declined: Answer | None = None
         self._moves: dict[Group, list[Move]] | None = None
         """By their consumer. None until a policy asks for them."""
         self._stale: Iterable[Group] = ()
         self._estimate: float | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KernelGraph) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @cached_property
+    def _key(self) -> frozenset[object]:
+        return frozenset(group.key for group in self.grouping.groups)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -252,8 +287,13 @@ class KernelGraph:
     @property
     def estimate(self) -> float:
         if self._estimate is None:
-            self._estimate = math.fsum(group.price.seconds for group in self.grouping.groups)
+            self._estimate = self.grouping.seconds(self.grouping.groups)
         return self._estimate
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The most that the values between its kernels hold at once."""
+        return self.grouping.peak_bytes()
 
     def fusions(self) -> list[Fusion]:
         """The legal next steps. Only those near the last one are looked for again."""
@@ -269,9 +309,11 @@ class KernelGraph:
         """A new graph. This one is unchanged."""
         if not isinstance(fusion, Fusion):
             raise TypeError(f"apply takes one of graph.fusions(), not {fusion!r}")
-        move = fusion.move if fusion.graph is self else self._same_here(fusion.move)
-        grouping = self.grouping.changed(move.change, move.kind, str(reason))
-        graph = KernelGraph(grouping, self.barred, Taken(Fusion(move, self), str(reason), self.taken))
+        move = fusion.move if fusion.graph.grouping is self.grouping else self._same_here(fusion.move)
+        reason = printable(str(reason))
+        grouping = self.grouping.changed(move.change, move.kind, reason)
+        graph = KernelGraph(grouping, self.barred)
+        graph.taken, graph.declined = Answer(Fusion(move, self), reason, self.taken), self.declined
         if self._estimate is not None:
             graph._estimate = self._estimate - move.gain
         if self._moves is not None and not self._stale:
@@ -281,12 +323,22 @@ class KernelGraph:
             graph._stale = _out_of_date(graph._moves, self.grouping, grouping, move.change)
         return graph
 
+    def decline(self, fusion: Fusion, reason: str) -> KernelGraph:
+        """The same partition, with a reason that `explain` and `report` give if the fusion stays untaken."""
+        if not isinstance(fusion, Fusion) or fusion.graph.grouping.flow is not self.grouping.flow:
+            raise TypeError(f"decline takes one of graph.fusions(), not {fusion!r}")
+        graph = copy(self)
+        graph.declined = Answer(fusion, printable(str(reason)), self.declined)
+        return graph
+
     def _same_here(self, move: Move) -> Move:
         """A move that another graph offered."""
-        if not all(group in self.grouping.place for group in (move.producer, *move.change.parts)):
+        here = {group.key: group for group in self.grouping.groups}
+        if not all(group.key in here for group in (move.producer, *move.change.parts)):
             raise ValueError("the kernels of this fusion are not in this graph")
+        producer, *parts = (here[group.key] for group in (move.producer, *move.change.parts))
         try:
-            return make_move(self.grouping, move.kind, move.producer, move.change.parts, move.copied)
+            return make_move(self.grouping, move.kind, producer, parts, move.copied)
         except Illegal as why:
             raise ValueError(f"this fusion is not legal in this graph: {why}") from None
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from types import UnionType
 from typing import Any, NamedTuple
 
@@ -37,6 +39,11 @@ class Group:
     @cached_property
     def has(self) -> frozenset[Operation]:
         return frozenset(self.ops)
+
+    @cached_property
+    def key(self) -> object:
+        """Equal for groups that compute and store the same, whatever steps made them."""
+        return self.has, frozenset(self.outputs)
 
     @cached_property
     def members(self) -> tuple[Operation, ...]:
@@ -108,12 +115,12 @@ class Change(NamedTuple):
     """The groups that lose or gain outputs because of a copy, and what becomes of each."""
 
     @property
-    def before(self) -> list[Price]:
-        return [group.price for group in (*self.parts, *self.feeders)]
+    def before(self) -> list[Group]:
+        return [*self.parts, *self.feeders]
 
     @property
-    def after(self) -> list[Price]:
-        return [group.price for group in (self.joined, *self.feeders.values()) if group]
+    def after(self) -> list[Group]:
+        return [self.joined, *filter(None, self.feeders.values())]
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,8 @@ class Grouping:
     place: dict[Group, int] = field(repr=False)
     holders: dict[Operation | Block, tuple[Group, ...]] = field(repr=False)
     """The groups that compute an op. The first stores it for any that does not."""
+    own_estimate: Callable[[Group, Grouping], float] | None = None
+    """A policy's cost model."""
 
     @classmethod
     def of(cls, flow: Dataflow, pricing: Pricing) -> Grouping:
@@ -134,6 +143,11 @@ class Grouping:
     @property
     def groups(self) -> list[Group]:
         return list(filter(None, self.order))
+
+    def seconds(self, groups: Iterable[Group]) -> float:
+        """Raises Illegal."""
+        own = self.own_estimate
+        return math.fsum(own(group.checked(), self) if own else group.price.seconds for group in groups)
 
     def owner(self, op: Operation | Block) -> Group:
         return self.holders[op][0]
@@ -148,6 +162,17 @@ class Grouping:
 
     def consumers(self, group: Group) -> list[Group]:
         return list(dict.fromkeys(reader for value in group.outputs for reader in self.readers(value)))
+
+    def peak_bytes(self) -> int:
+        """A temporary is held from the start of the kernel that writes it to the end of its last reader."""
+        growth = [0] * (len(self.order) + 1)
+        for group in self.groups:
+            for value in set(group.outputs) - self.flow.results:
+                readers = [self.place[reader] for reader in (group, *self.readers(value))]
+                last = len(self.order) - 1 if value in self.flow.returned else max(readers)
+                growth[self.place[group]] += group.pricing.bytes_of(value)
+                growth[last + 1] -= group.pricing.bytes_of(value)
+        return max(accumulate(growth))
 
     def _waiting_for(self, group: Group) -> list[Group]:
         """Whatever touches a cache keeps its place among the others that do."""
@@ -216,4 +241,4 @@ class Grouping:
         for op in {op for group in (joined, *change.feeders) for op in group.ops}:
             groups = (*(renamed.get(group, group) for group in holders[op]), joined)
             holders[op] = tuple(dict.fromkeys(group for group in groups if group and op in group.has))
-        return Grouping(self.flow, order, place, holders)
+        return replace(self, order=order, place=place, holders=holders)

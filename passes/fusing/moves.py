@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from types import UnionType
 from typing import Literal, TypeAlias
@@ -27,13 +27,8 @@ class Move:
     producer: Group
     consumer: Group
     change: Change
-    copied: tuple[Operation, ...] = ()
-    gain: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        before = [price.seconds for price in self.change.before]
-        after = [-price.seconds for price in self.change.after]
-        self.gain = math.fsum(before + after)
+    copied: tuple[Operation, ...]
+    gain: float
 
     @cached_property
     def id(self) -> str:
@@ -52,12 +47,12 @@ def make_move(
     for op in change.joined.ops:
         own = getattr(op, "policy", "")
         require(own not in ("never", "unfused"), f'an op has the attribute policy = "{own}"')
-    move = Move(kind, producer, parts[-1], change, tuple(copied))
+    gain = grouping.seconds(change.before) - grouping.seconds(change.after)
     sums = [op for op in change.joined.ops if isinstance(op, ReduceOp | SoftmaxOp)]
     if any(op in copied or any(group not in parts for group in grouping.holders[op]) for op in sums):
-        is_reordered = any(price.reorders for price in (*change.before, *change.after, producer.price))
+        is_reordered = any(group.price.reorders for group in (*change.before, *change.after, producer))
         require(not is_reordered, "the copies of a sum would differ in their last bits")
-    return move
+    return Move(kind, producer, parts[-1], change, tuple(copied), gain)
 
 
 def join(grouping: Grouping, parts: Sequence[Group]) -> Move:

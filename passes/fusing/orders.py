@@ -24,7 +24,7 @@ _BEAM = 4
 
 def _loses_little(fusion: Fusion) -> tuple[bool, str]:
     """A step that changes nothing may lead to one that gains much."""
-    return fusion.gain > -0.03 * sum(price.seconds for price in fusion.move.change.before), ""
+    return fusion.gain > -0.03 * fusion.graph.grouping.seconds(fusion.move.change.before), ""
 
 
 class Questions:
@@ -189,7 +189,7 @@ def search(graph: KernelGraph, target: object) -> KernelGraph:
             lowest = min(state.estimate for state in beam)
             beam, seen = [], set()
             for estimate, state, fusion in sorted(steps, key=lambda step: step[0]):
-                # Two orders of the same fusions end at one estimate.
+                # Steps that differ only in which of some equal layers they fuse end at one estimate.
                 key = f"{estimate:.9e}"
                 if len(beam) < _BEAM and key not in seen:
                     seen.add(key)

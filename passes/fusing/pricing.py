@@ -166,7 +166,7 @@ class Pricing:
         launches = family_for(problem).work(problem, self.target, plan)
         elements = math.prod(self.sizes[anchor.results[0]])
         read = {x.value for node in nodes for x in node.operands if x not in nodes and x.value}
-        more = sum(map(self._bytes, (*read, *outputs))) - self._bytes(anchor.results[0])
+        more = sum(map(self.bytes_of, (*read, *outputs))) - self.bytes_of(anchor.results[0])
         flops = elements * sum(operations(node.kind) for node in nodes)
         launches[-1].footprint += more
         launches[-1].add_apart(multiply=flops / self.target.lanes, move=more / 4 / self.target.lanes)
@@ -174,7 +174,7 @@ class Pricing:
             problem.bytes + more, problem.flops + flops, priced_seconds(launches, self.target, plan.threads)
         )
 
-    def _bytes(self, value: SSAValue) -> int:
+    def bytes_of(self, value: SSAValue) -> int:
         return int(math.prod(self.sizes[value]) * element_of(value).size)
 
     def _reorders(self, anatomy: Anatomy) -> bool:

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -17,7 +19,8 @@ from shapewise.passes.planning.policy import Policy
 PolicySpec: TypeAlias = Any
 """A name, a path, a `choose` function, an object with `choose` or `fuse`, or None for the ambient one."""
 
-_PARTS = ("choose", "fuse", "partition", "passes")
+_FUNCTIONS = ("choose", "fuse", "partition", "estimate")
+_PARTS = (*_FUNCTIONS, "passes", "tile_passes")
 
 
 class Ambient:
@@ -61,6 +64,24 @@ def _named(name: str, version: object) -> Policy:
     return load_policy(name)
 
 
+@contextmanager
+def importing_beside(file: str) -> Iterator[None]:
+    """The file's neighbours can be imported. They are read afresh, and stand in for no other folder's."""
+    folder, known, writes_none = Path(file).resolve().parent, set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.path_importer_cache.pop(str(folder), None)
+    sys.dont_write_bytecode = True  # bytecode is kept by the second, so it can miss an edit
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = writes_none
+        for name in set(sys.modules) - known:
+            top, path = name.partition(".")[0], Path(getattr(sys.modules[name], "__file__", None) or "")
+            if top not in known and (path.parent == folder or path.is_relative_to(folder / top)):
+                del sys.modules[name]
+
+
 def _from_file(name: str) -> ModuleType:
     """Runs the file afresh, with no bytecode cache, so that an edit always counts."""
     try:
@@ -69,27 +90,41 @@ def _from_file(name: str) -> ModuleType:
         raise ShapewiseError(f"cannot read policy {name}: {error.strerror}") from None
     module = sys.modules["shapewise_policy"] = ModuleType("shapewise_policy")
     module.__file__ = name
-    with blaming(f"policy {name}", name):
+    with blaming(f"policy {name}", name), importing_beside(name):
         exec(compile(source, name, "exec"), vars(module))
     return module
 
 
 def _from_object(name: str, holder: object) -> Policy:
     """A function that is left out is the default's."""
-    choose, fuse, partition, passes = parts = [getattr(holder, part, None) for part in _PARTS]
-    if all(part is None for part in parts) or not all(f is None or callable(f) for f in parts[:3]):
+    choose, fuse, partition, estimate = functions = [getattr(holder, part, None) for part in _FUNCTIONS]
+    is_empty = all(getattr(holder, part, None) is None for part in _PARTS)
+    if is_empty or not all(function is None or callable(function) for function in functions):
         raise ShapewiseError(
             f"policy {name} must define choose(problem, target, candidates), fuse(fusion, target), "
-            "partition(graph, target) or passes"
+            "partition(graph, target), estimate(kernel, target), passes or tile_passes"
         )
     if fuse and partition:
         raise ShapewiseError(f"policy {name} defines both fuse and partition; only one of them can decide")
-    passes = () if passes is None else passes
+    return Policy(
+        name,
+        choose or DEFAULT.function,
+        fuse or DEFAULT.fuse_function,
+        _passes(name, holder, "passes"),
+        partition,
+        estimate,
+        _passes(name, holder, "tile_passes"),
+    )
+
+
+def _passes(name: str, holder: object, part: str) -> tuple[ModulePass, ...]:
+    if (passes := getattr(holder, part, None)) is None:
+        return ()
     if not isinstance(passes, list | tuple) or not all(isinstance(stage, ModulePass) for stage in passes):
         raise ShapewiseError(
-            f"passes of policy {name} must list instances of xDSL's ModulePass, not {passes!r}"
+            f"{part} of policy {name} must list instances of xDSL's ModulePass, not {passes!r}"
         )
-    return Policy(name, choose or DEFAULT.function, fuse or DEFAULT.fuse_function, tuple(passes), partition)
+    return tuple(passes)
 
 
 def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
@@ -103,9 +138,7 @@ def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
             return _from_object(name, spec)
         if not callable(spec):
             raise ShapewiseError(f"policy must be a name, a path or a function, not {spec!r}")
-        return _from_object(
-            name, SimpleNamespace(**{name if name in ("fuse", "partition") else "choose": spec})
-        )
+        return _from_object(name, SimpleNamespace(**{name if name in _FUNCTIONS else "choose": spec}))
     name = os.fspath(spec)
     if name in BUILT_IN_POLICIES:
         return built_in_policy(name, threads)

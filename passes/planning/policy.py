@@ -1,17 +1,19 @@
 """A policy: a few pure functions, with what they return checked and what they raise located."""
 
+import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
 from xdsl.passes import ModulePass
 
-from shapewise.dialects.errors import ShapewiseError, blaming
+from shapewise.dialects.errors import ShapewiseError, blaming, printable
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
-from shapewise.passes.fusing.graph import Fusion, KernelGraph
+from shapewise.passes.fusing.graph import Fusion, Kernel, KernelGraph
 from shapewise.passes.planning.candidates import Candidate
 
 Choose: TypeAlias = Callable[[Problem, Target, Sequence[Candidate]], Candidate]
@@ -27,6 +29,10 @@ class Policy:
     """Applied to every program, before planning."""
     partition_function: Callable[[KernelGraph, Target], KernelGraph] | None = None
     """If there is one, `fuse_function` is not asked."""
+    estimate_function: Callable[[Kernel, Target], float] | None = None
+    """Seconds, in place of the cost model's."""
+    tile_passes: tuple[ModulePass, ...] = ()
+    """Applied to every program, after `sw-lower-to-tiles`."""
     answers: Mapping[str, bool] = field(default_factory=dict)
     """Those that overrule it, by the id of their fusion."""
 
@@ -53,7 +59,17 @@ class Policy:
             raise ShapewiseError(
                 f"policy {self.name} must return one of the candidates for {problem.op}, not {choice!r}"
             )
-        return choice if choice.reason else choice.because(f"chosen by policy {self.name}")
+        return choice.because(self._reason(choice.reason, "chosen"))
+
+    def estimate(self, kernel: Kernel, target: Target) -> float:
+        assert self.estimate_function
+        subject = f"the kernel of {', '.join(kernel.ops)}"
+        with blaming(f"policy {self.name}", self.estimate_function, about=subject):
+            seconds: object = self.estimate_function(kernel, target)
+        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not math.isfinite(seconds):
+            message = f"estimate of policy {self.name} must return a finite number of seconds for {subject}"
+            raise ShapewiseError(f"{message}, not {reprlib.repr(seconds)}", _place_of(self.estimate_function))
+        return float(seconds)
 
     def fuse(self, fusion: Fusion, target: Target) -> tuple[bool, str]:
         subject = f"the {fusion.kind} fusion of {', '.join(fusion.ops)}"
@@ -64,7 +80,13 @@ class Policy:
             wanted = "a bool or (bool, reason)"
             message = f"fuse of policy {self.name} must return {wanted}, not {reprlib.repr(answer)}"
             raise ShapewiseError(message, _place_of(self.fuse_function))
-        return bool(verdict), str(reason or f"{'chosen' if verdict else 'declined'} by policy {self.name}")
+        return bool(verdict), self._reason(reason, "chosen" if verdict else "declined")
+
+    def _reason(self, given: object, verb: str) -> str:
+        """Any object will do, and becomes text that the IR and a terminal can hold."""
+        with blaming(f"policy {self.name}", about="a reason"):
+            text = "" if given is None else str(given)
+        return printable(text or f"{verb} by policy {self.name}")
 
 
 def _place_of(function: object) -> str:

@@ -112,7 +112,104 @@ def test_a_kernel_is_planned_again_after_it_changes():
 def test_a_published_heuristic_fuses_and_keeps_the_answer(policy):
     assert len(kernels(layer, INPUTS, policy)) <= len(kernels(layer, INPUTS, "never")) - 4
     np.testing.assert_allclose(sw.jit(layer, policy=policy)(*INPUTS), layer(*INPUTS), atol=1e-4)
-    assert policy == "search" or len(policy.read_text().splitlines()) <= 45
+    if policy != "search":
+        assert len(policy.read_text().splitlines()) <= 60
+        reasons = {d.reason for d in decided(layer, INPUTS, policy).of(FusionDecision)}
+        assert "the partition leaves it" not in reasons and "None" not in reasons
+
+
+def offered(graph, *ops):
+    return next(fusion for fusion in graph.fusions() if fusion.ops == ops and not fusion.duplicates)
+
+
+def three_steps(x):
+    return np.tanh(np.exp(np.sin(x)).sum(-1))
+
+
+def test_graphs_are_equal_by_their_kernels_and_know_their_peak():
+    def partition(graph, target):
+        left = graph.apply(offered(graph, "sin", "exp"))
+        right = graph.apply(offered(graph, "exp", "sum"))
+        ends = [side.apply(offered(side, "sin", "exp", "sum")) for side in (left, right)]
+        assert left != right and ends[0] == ends[1] and ends[0].kernels == ends[1].kernels
+        assert len({graph, graph.decline(graph.fusions()[0], "no"), left, right, *ends}) == 4
+        assert ends[0].apply(ends[1].fusions()[0]).peak_bytes == 0
+        matrix, column = 200 * 64 * 4, 200 * 4
+        peaks = [step.peak_bytes for step in (graph, left, right, ends[0])]
+        assert peaks == [2 * matrix, matrix + column, matrix + column, column]
+        return graph
+
+    decided(three_steps, INPUTS[:1], partition)
+
+
+def test_a_value_is_a_temporary_unless_all_of_it_is_returned():
+    def peak(function):
+        return decided(function, INPUTS[:1], "never").of(Partition)[0].graph.peak_bytes
+
+    assert peak(lambda x: np.exp(x).reshape(-1)) == 0
+    assert peak(lambda x: np.exp(x)[:3]) == 200 * 64 * 4
+
+
+def test_a_reason_to_decline_outlives_the_growth_of_its_kernels():
+    def partition(graph, target):
+        graph = graph.decline(offered(graph, "exp", "sum"), "too hot")
+        graph = graph.decline(step := offered(graph, "sin", "exp"), "on second thoughts")
+        return graph.apply(step, "taken")
+
+    found = {
+        d.reason: (d.status, d.ops) for d in decided(three_steps, INPUTS[:1], partition).of(FusionDecision)
+    }
+    assert found["too hot"] == ("declined", ["sin", "exp", "sum"])
+    assert found["the partition leaves it"][0] == "declined" and "on second thoughts" not in found
+
+
+def test_a_policy_s_estimate_stands_behind_gains_and_the_default_s_answers():
+    def estimate(kernel, target):
+        assert 0 < kernel.estimate < 1 and kernel not in (*kernel.inputs, *kernel.users)
+        return np.float32(100 if {"exp", "reduce_sum"} <= set(kernel.ops) else 1)
+
+    heard = decided(three_steps, INPUTS[:1], estimate)
+    graph = heard.of(Partition)[0].graph
+    assert [kernel.ops for kernel in graph.kernels] == [("sin", "exp"), ("reduce_sum", "tanh")]
+    assert graph.estimate == 2 and {
+        d.fusion.gain for d in heard.of(FusionDecision) if d.status == "fused"
+    } == {1}
+    for wrong in (None, float("nan"), "1", True):
+        with pytest.raises(sw.ShapewiseError, match=r"test_partition.py.*finite number of seconds"):
+            decided(
+                three_steps, INPUTS[:1], SimpleNamespace(estimate=lambda kernel, target, wrong=wrong: wrong)
+            )
+
+
+@pytest.mark.parametrize(("reason", "text"), [("caf\udce9\x1b", r"caf\udce9\x1b"), (np.ones(2), "[1. 1.]")])
+def test_any_reason_becomes_printable_text(reason, text):
+    def choose(problem, target, candidates):
+        return candidates[0].because(reason)
+
+    for policy in (
+        SimpleNamespace(choose=choose, fuse=lambda fusion, target: (True, reason)),
+        SimpleNamespace(
+            choose=choose, partition=lambda graph, target: graph.apply(graph.fusions()[0], reason)
+        ),
+    ):
+        heard = decided(three_steps, INPUTS[:1], policy)
+        assert heard.of(FusionDecision)[0].reason == heard.of(Decision)[0].chosen.reason == text
+
+
+def test_tile_passes_are_checked_like_passes():
+    assert load_policy(SimpleNamespace(tile_passes=[stage := LowerToLoopsPass()])).tile_passes == (stage,)
+    with pytest.raises(sw.ShapewiseError, match=r"tile_passes of policy .* must list instances"):
+        load_policy(SimpleNamespace(tile_passes=[LowerToLoopsPass]))
+
+
+def test_a_policy_imports_the_file_beside_it_as_that_now_stands(tmp_path):
+    for folder, most in (("a", 1), ("b", 2), ("b", 3)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "most_ops.py").write_text(f"MOST = {most}\n")
+        (rule := tmp_path / folder / "rule.py").write_text(
+            "from most_ops import MOST\nfuse = lambda f, t: MOST\n"
+        )
+        assert load_policy(rule).fuse_function(None, None) == most
 
 
 def test_search_is_no_worse_than_the_default_by_the_estimate():
