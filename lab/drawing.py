@@ -168,7 +168,5 @@ class Drawing:
             if decision.status != "fused":
                 self.mark(decision, tag)
         text = self.graph.draw(format="svg", prog="dot").decode()
-        # In a page it needs no namespaces. Titles are our names for the nodes, and ids would repeat.
-        return re.sub(
-            r'<!--.*?-->|<title>.*?</title>|(?<=<g) id="\w+"|xmlns\S*="[^"]*"', "", text[text.index("<svg") :]
-        )
+        # Titles are our names for the nodes, and ids would repeat. In users' text, "<" is escaped.
+        return re.sub(r'<!--.*?-->|<title>.*?</title>|(?<=<g) id="\w+"', "", text[text.index("<svg") :])

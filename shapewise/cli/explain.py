@@ -12,7 +12,7 @@ from shapewise.lab.terminal import say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("subject", metavar="SUBJECT", help=subjects.HELP)
+    add("subjects", nargs="+", metavar="SUBJECT", help=subjects.HELP)
     add("--policy", action="append", metavar="P", help="repeat it to see only where the policies differ")
     options.add_threads(parser)
     options.add_target(parser)
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     policies, entries = options.policies_by_name(args.policy, args.threads), []
-    for subject in subjects.read(args, [args.subject]):
+    for subject in subjects.read(args, args.subjects):
         outlines = {
             name: Outline(Compiled(subject, p, args.threads, args.target)) for name, p in policies.items()
         }

@@ -49,6 +49,12 @@ def test_the_text_shows_each_way_to_fuse_and_thread_and_all_shows_every_candidat
     assert long.count("fused, ") == 1 + len(explain(*options, "--json")[0]["runners_up"])
 
 
+def test_several_subjects_are_explained_in_turn(explain):
+    files = [str(EXAMPLES / name) for name in ("unaligned_head.mlir", "grouped_scales.mlir")]
+    assert explain(*files, "--json") == explain(files[0], "--json") + explain(files[1], "--json")
+    assert [line.split(",")[0] for line in explain(*files).splitlines() if ", under " in line] == files
+
+
 def test_a_widened_index_comes_with_the_range_that_forced_it(explain):
     (decision,) = explain(EXAMPLES / "huge_gemv.mlir", "--json")
     highest = max(widening["high"] for widening in decision["widened"])
