@@ -8,18 +8,32 @@ Scaled weights are cut along K into equal blocks, each within one group and with
 the scale. A group is padded with zeros to whole blocks, and a block to whole words.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from xdsl.ir import Attribute
 from xdsl.irdl import irdl_attr_definition
 
-from shapewise.dialects.elements import F32, I32, Element, stored_as
+from shapewise.dialects.elements import F32, I32, Array, Element, stored_as
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.records import RecordAttr
 
 MAX_BLOCK = 256
+
+
+class OwnFormat(NamedTuple):
+    """What the reference and the compile cache know of a block format that a user has defined."""
+
+    inputs: int
+    file_bytes: int
+    dequantize: Callable[[Array], Array]
+    """From records [count, file_bytes] to their weights [count, inputs]."""
+    digest: str
+    """Of all that steers its kernels. The IR has only its name."""
+
+
+OWN_FORMATS: dict[str, OwnFormat] = {}
 
 
 def ceil_div(size: Any, divisor: Any) -> Any:

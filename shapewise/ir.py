@@ -7,7 +7,7 @@ from xdsl.passes import ModulePass
 
 from shapewise.dialects.attention import AttentionOp, CachedAttentionOp
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.elements import BF16, BOOL, ELEMENTS, F16, F32, I32, I64, element_of
+from shapewise.dialects.elements import BF16, BOOL, ELEMENTS, F16, F32, I8, I32, I64, U8, element_of
 from shapewise.dialects.glue import (
     BroadcastOp,
     ConcatOp,
@@ -22,3 +22,6 @@ from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
 from shapewise.dialects.sizes import UNKNOWN, shape_of
+from shapewise.lowering.formats.blocks import Blocks, Field, bits
+from shapewise.lowering.formats.format import Factors
+from shapewise.lowering.formats.own import register_format

@@ -1,5 +1,6 @@
 """Weights that are packed once, for `qmatmul` and `grouped_matmul`."""
 
+import math
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple, Self
@@ -27,11 +28,11 @@ from shapewise.dialects.signature import Argument
 from shapewise.graph import products
 from shapewise.graph.tensor import graph_of
 from shapewise.lowering.formats.pack import GROUP
-from shapewise.lowering.formats.registry import block_format
-from shapewise.machine.memory import aligned_bytes
+from shapewise.lowering.formats.registry import BLOCK_FORMATS, PAIRED_MXFP4, block_format
+from shapewise.machine.memory import aligned_bytes, require_memory
 from shapewise.machine.target import find_target
 from shapewise.runtime.arguments import NIBBLES, PanelArray, admit, as_array, conform
-from shapewise.runtime.calls.loading import quantized
+from shapewise.runtime.calls.loading import quantized, repacked
 
 _CODES = {"int8": I8, "int4": U4}
 """For each value of `quantize`."""
@@ -157,16 +158,18 @@ def pack_weights(
 ) -> PackedWeights:
     """Pack weights [N, K] for `qmatmul`, or [G, N, K] for `grouped_matmul`.
 
-    With `format`, `values` holds the bytes of GGUF blocks. With `quantize`, it holds floats to be rounded.
+    With `format`, `values` holds the bytes of blocks; MXFP4 may have its `scales` apart.
+    With `quantize`, it holds floats to be rounded.
     """
     values = as_array(values, "values")
     if format is not None or quantize is not None:
+        apart = scales if isinstance(format, str) and format == "MXFP4" else None
         others = (format, quantize, scales, zero_points, group_size, block_shape, None if bits == 8 else bits)
-        if sum(other is not None for other in others) > 1:
+        if sum(other is not None for other in others) > 1 + (apart is not None):
             raise ShapewiseError(
                 f"{'format' if format is not None else 'quantize'} takes no other argument beside values"
             )
-        return _from_blocks(values, format) if format is not None else _from_floats(values, quantize)
+        return _from_blocks(values, format, apart) if format is not None else _from_floats(values, quantize)
     element = _weight_element(values, bits)
     _check_applicable(
         element,
@@ -201,20 +204,40 @@ def _held(
     shape: tuple[int, ...], arrays: dict[PackedOperand, Array], options: dict[str, Any]
 ) -> PackedWeights:
     operands, packed = tuple(arrays), tuple(array.view(PanelArray) for array in arrays.values())
-    return PackedWeights(shape, packed, operands, tuple(options.items()), repr((operands, options)))
+    signature = repr((operands, options, BLOCK_FORMATS.get(operands[0].layout.format)))
+    return PackedWeights(shape, packed, operands, tuple(options.items()), signature)
 
 
-def _from_blocks(data: Array, name: str) -> PackedWeights:
+def _joined(codes: Array, exponents: Array) -> Array:
+    """The records of MXFP4 weights whose scales are stored apart."""
+    if (
+        {codes.dtype, exponents.dtype} != {U8.dtype}
+        or codes.shape != (*exponents.shape, 16)
+        or codes.ndim < 3
+    ):
+        raise ShapewiseError(
+            f"MXFP4 takes uint8 values [..., N, K / 32, 16] with uint8 scales [..., N, K / 32], not "
+            f"{codes.dtype} {list(codes.shape)} with {exponents.dtype} {list(exponents.shape)}"
+        )
+    require_memory(codes.nbytes + exponents.nbytes, "copying argument 'values'")
+    records = np.concatenate([exponents[..., None], codes], -1)
+    return records.reshape(*codes.shape[:-2], math.prod(records.shape[-2:]))
+
+
+def _from_blocks(data: Array, name: str, scales: Array | None) -> PackedWeights:
     blocks = block_format(name)
+    if scales is not None:
+        data, blocks = _joined(data, as_array(scales, "scales")), PAIRED_MXFP4
     if data.dtype != U8.dtype or data.ndim not in (2, 3) or data.shape[-1] % blocks.file_bytes:
         raise ShapewiseError(
             f"argument 'values' is {data.dtype} {list(data.shape)}, but {name} weights are uint8 "
             f"[N, bytes] or [G, N, bytes], in blocks of {blocks.file_bytes} bytes"
         )
     *experts, columns, size = data.shape
-    layout = blocks.layout(find_target().panel_width, columns, size // blocks.file_bytes * blocks.inputs)
+    depth = size // blocks.file_bytes * blocks.inputs
+    layout = block_format(name).layout(find_target().panel_width, columns, depth)
     operand = PackedOperand("w", U8.name, data.shape, layout)
-    return _held((*experts, columns, layout.depth), {operand: operand.pack(data)}, {})
+    return _held((*experts, columns, depth), {operand: repacked(layout, data, blocks)}, {})
 
 
 def _from_floats(values: Array, name: Any) -> PackedWeights:

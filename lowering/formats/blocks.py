@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from shapewise.dialects.elements import F32, I32, U8, Array, Element
-from shapewise.dialects.panels import Panels, ceil_div
+from shapewise.dialects.panels import OWN_FORMATS, Panels, ceil_div
 from shapewise.lowering.formats.format import QUAD, Factors, Format, Stored, quad_place
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.vectors import Vec
@@ -50,6 +50,10 @@ class Blocks(Format):
     @property
     def name(self) -> str:  # type: ignore[override]
         return type(self).__name__
+
+    def __repr__(self) -> str:
+        """It is part of the keys of compiled code."""
+        return f"{self.name} {OWN_FORMATS[self.name].digest}" if self.name in OWN_FORMATS else self.name
 
     @property
     @abstractmethod
@@ -93,7 +97,7 @@ class Blocks(Format):
         return Fraction(self.packed_bytes, self.inputs)
 
     @property
-    def _span(self) -> int:
+    def span(self) -> int:
         """The inputs whose planes lie together: a block, or as many as fill a word of the narrowest plane."""
         return max(self.block, I32.bits // min(self.planes))
 
@@ -118,10 +122,10 @@ class Blocks(Format):
         """For each cell: its bytes, and the file's bit for each of its own."""
         for field in self.fields().values():
             yield from ((field.element.size, dict(enumerate(place))) for place in field.places)
-        for first in range(0, self.inputs, self._span):
+        for first in range(0, self.inputs, self.span):
             for plane, count in enumerate(self.planes):
                 words: dict[int, dict[int, int]] = defaultdict(dict)
-                for i in range(self._span):
+                for i in range(self.span):
                     word, shift = quad_place(i // QUAD, count)
                     piece = self.code_bits(first + i)[sum(self.planes[:plane]) :][:count]
                     words[word].update(enumerate(piece, 8 * (i % QUAD) + shift))
@@ -138,9 +142,9 @@ class Blocks(Format):
         return words.view(np.uint8)[..., : self.file_bytes].swapaxes(1, 2).reshape(-1, shape[1])[: shape[0]]
 
     def word(self, panel: Stored, lane: Size, block: Size, plane: int, index: Size) -> Vec:
-        count, blocks = self.planes[plane], self._span // self.block
-        span = block // blocks % (self.inputs // self._span)
-        start = self._header_bytes + (span * self.bits + sum(self.planes[:plane])) * (self._span // 8)
+        count, blocks = self.planes[plane], self.span // self.block
+        number = block // blocks % (self.inputs // self.span)
+        start = self._header_bytes + (number * self.bits + sum(self.planes[:plane])) * (self.span // 8)
         first, shift = quad_place(block % blocks * (self.block // QUAD), count)
         word = self._read(panel, lane, block, start + (first + index) * I32.size, I32)
         return word.shift_right(word.like(shift)) if self.block * count < I32.bits else word

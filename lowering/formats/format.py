@@ -17,6 +17,8 @@ from shapewise.lowering.loops.views import View
 QUAD = 4
 """A 32-bit lane holds a byte for each of this many inputs, which is what byte dot products want."""
 EACH_BYTE = 0x01010101
+TABLE_SIZE = 16
+"""The entries that one byte shuffle looks up."""
 SizeT = TypeVar("SizeT", bound=Size)
 
 
@@ -73,6 +75,8 @@ class Format(ABC):
     """The code of a weight of zero, unless each block has its own."""
     table: tuple[int, ...] = ()
     """The code for each number that the planes can hold, if it is not that number."""
+    codebook: tuple[float, ...] = ()
+    """The float that each code stands for, if the levels are not whole numbers."""
 
     def __repr__(self) -> str:
         return self.name
@@ -99,7 +103,7 @@ class Format(ABC):
     @property
     def decode_cost(self) -> float:
         """Beside that of one plane."""
-        return 1 + len(self.planes[1:]) / 2
+        return 1 + len(self.planes[1:]) / 2 + bool(self.codebook) / 2
 
     @abstractmethod
     def layout(self, width: int, columns: int, depth: int, group: int | None) -> Panels: ...

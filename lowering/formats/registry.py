@@ -9,7 +9,7 @@ from shapewise.dialects.elements import F8, FLOATS, QUANTIZED, Array, Element
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.panels import Panels, round_up
 from shapewise.lowering.formats import gguf
-from shapewise.lowering.formats.blocks import Blocks
+from shapewise.lowering.formats.blocks import Bits, Blocks, bits
 from shapewise.lowering.formats.format import Format
 from shapewise.lowering.formats.plain import Plain
 from shapewise.machine.memory import aligned_bytes
@@ -22,6 +22,16 @@ BLOCK_FORMATS: dict[str, Blocks] = {
     if isinstance(kind, type) and kind.__module__ == gguf.__name__
 }
 FORMATS: dict[str, Format] = {**{e.name: Plain(e) for e in (*FLOATS, F8, *QUANTIZED)}, **BLOCK_FORMATS}
+
+
+class PairedMXFP4(gguf.MXFP4):
+    """As gpt-oss's safetensors have it: neighbours share a byte. Its panels are those of GGUF's MXFP4."""
+
+    def code_bits(self, i: int) -> Bits:
+        return bits(1, 4 * i, 4)
+
+
+PAIRED_MXFP4 = PairedMXFP4()
 
 
 def block_format(name: str) -> Blocks:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
 from math import ceil
 
-from shapewise.dialects.elements import F32, I8, I32, U8, Element
+from shapewise.dialects.elements import F32, I8, I16, I32, U8, Element
 from shapewise.dialects.panels import Panels
-from shapewise.lowering.formats.format import QUAD, Factors, Format, Stored, byte_mask, quad_place
+from shapewise.lowering.formats.format import QUAD, TABLE_SIZE, Factors, Format, Stored, byte_mask, quad_place
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical, static
 from shapewise.lowering.loops.staging import columns_of
@@ -141,7 +142,7 @@ class PanelWeights:
 
         def codes(quad: Size) -> Vec:
             stored = reduce(Vec.__or__, (piece(quad, plane) for plane in range(len(planes))))
-            return stored.bits_as(U8).look_up(table).bits_as(I32) if table else stored
+            return _looked_up(stored.bits_as(U8), table).bits_as(I32) if table else stored
 
         return codes
 
@@ -154,6 +155,8 @@ class PanelWeights:
         def code(k: Size) -> Vec:
             if not (position := static(k % QUAD)):
                 current["quad"] = quads(k // QUAD)
+            if self.format.codebook:
+                return _level_of(current["quad"], position, self.format.codebook)
             return _byte_of(current["quad"], position, signed * (QUAD - 1)).to(F32)
 
         return code
@@ -202,6 +205,30 @@ def _byte_of(quad: Vec, position: int, place: int) -> Vec:
     size = QUAD * quad.lanes
     picks = [byte - place + position if byte % QUAD == place else size for byte in range(size)]
     return quad.bits_as(I8).shuffle(picks, quad.like(0).bits_as(I8)).bits_as(I32)
+
+
+def _level_of(quad: Vec, position: int, codebook: Sequence[float]) -> Vec:
+    """The float for one code of each lane. The four positions share most of these shuffles.
+
+    Each 16 bytes are first sorted by position. Four tables then give a byte of each float, and two
+    rounds of interleaving put those side by side.
+    """
+    order = [at // 16 * 16 + at % QUAD * QUAD + at % 16 // QUAD for at in range(QUAD * quad.lanes)]
+    codes, levels = quad.bits_as(U8).shuffle(order), struct.pack(f"<{len(codebook)}f", *codebook)
+    parts = [_looked_up(codes, levels[byte::QUAD]) for byte in range(QUAD)]
+    low, high = (_interleaved(*pair, position // 2).bits_as(I16) for pair in (parts[:2], parts[2:]))
+    return _interleaved(low, high, position % 2).bits_as(F32)
+
+
+def _looked_up(codes: Vec, table: Sequence[int]) -> Vec:
+    return codes.look_up([*table, *[0] * (TABLE_SIZE - len(table))])
+
+
+def _interleaved(even: Vec, odd: Vec, half: int) -> Vec:
+    """The lanes of the first or second half of each 16 bytes, from the two in turn."""
+    count = 16 // even.element.size
+    places = (at - at % count + (half * count + at % count) // 2 for at in range(even.lanes))
+    return even.shuffle([place + at % 2 * even.lanes for at, place in enumerate(places)], odd)
 
 
 def _times(size: Size, factor: Fraction) -> Size:

@@ -16,6 +16,7 @@ from shapewise.dialects.panels import Panels
 from shapewise.dialects.signature import LOOPS, Argument
 from shapewise.dialects.sizes import UNKNOWN, ir_shape
 from shapewise.lowering.formats import pack
+from shapewise.lowering.formats.format import Format
 from shapewise.lowering.formats.registry import empty_panels, format_of
 from shapewise.lowering.loops.buffers import argument_view
 from shapewise.lowering.loops.builder import Builder
@@ -30,9 +31,9 @@ from shapewise.runtime.native import NativeCode
 _HALF_EXPONENT = 0x7C00
 
 
-def repacked(layout: Panels, data: Array) -> Array:
-    """The panels of weights in a block format."""
-    return _panels(pack.repack, format_of(layout, U8, data.shape), data, [(layout, U8)])[0]
+def repacked(layout: Panels, data: Array, stored_as: Format | None = None) -> Array:
+    """The panels of weights in a block format. A file may order the bits of a record in its own way."""
+    return _panels(pack.repack, stored_as or format_of(layout, U8, data.shape), data, [(layout, U8)])[0]
 
 
 def quantized(values: Array, parts: Sequence[tuple[Panels, Element]]) -> list[Array]:

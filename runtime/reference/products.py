@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from shapewise.dialects.elements import Array
+from shapewise.dialects.errors import blaming
+from shapewise.dialects.panels import OWN_FORMATS, OwnFormat
 from shapewise.dialects.products import (
     DequantizeOp,
     GatherRowsOp,
@@ -105,28 +107,33 @@ def grouped_matmul(
 
 
 def _values(op: WeightedOp, matrix: Array) -> Load:
-    """A block format means what the gguf package says that it does."""
     if not (layout := op.blocks):
         return lambda index: matrix[index[-2:]].astype(np.float64)
-    try:
-        import gguf
-    except ImportError:
-        raise op.failure(
-            f"the reference reads {layout.format} weights with the gguf package; install it"
-        ) from None
-    kind = gguf.GGMLQuantizationType.__members__.get(layout.format)
-    inputs, size = gguf.GGML_QUANT_SIZES[kind] if kind is not None else (0, 0)
-    if kind is None or layout.depth % inputs or layout.depth // inputs * size != matrix.shape[1]:
+    inputs, size, dequantize, _ = OWN_FORMATS.get(layout.format) or _from_gguf(op, layout.format)
+    if layout.depth % inputs or layout.depth // inputs * size != matrix.shape[1]:
         raise op.failure(f"w does not hold {layout.depth} weights a row in a format named {layout.format!r}")
 
     def load(index: Index) -> Array:
         n, k = index[-2:]
         first, end = k.start // inputs, -(-k.stop // inputs)
-        blocks = np.ascontiguousarray(matrix[n, first * size : end * size])
-        values = gguf.quants.dequantize(blocks, kind) if blocks.size else np.zeros((len(blocks), k.stop))
-        return values[:, k.start - first * inputs : k.stop - first * inputs].astype(np.float64)
+        rows = np.array(matrix[n, first * size : end * size], order="C")
+        with blaming(f"dequantize of {layout.format}", dequantize):
+            values = dequantize(rows.reshape(-1, size)) if rows.size else ()
+            values = np.asarray(values, np.float64).reshape(len(rows), (end - first) * inputs)
+        return values[:, k.start - first * inputs : k.stop - first * inputs]
 
     return load
+
+
+def _from_gguf(op: WeightedOp, name: str) -> OwnFormat:
+    """A built-in block format means what the gguf package says that it does."""
+    try:
+        import gguf
+    except ImportError:
+        raise op.failure(f"the reference reads {name} weights with the gguf package; install it") from None
+    if (kind := gguf.GGMLQuantizationType.__members__.get(name)) is None:
+        raise op.failure(f"unknown format {name!r}")
+    return OwnFormat(*gguf.GGML_QUANT_SIZES[kind], lambda records: gguf.quants.dequantize(records, kind), "")
 
 
 def _dequantized(op: QuantizedOp, w: Array, scales: Array | None, zero_points: Array | None) -> Load:

@@ -15,7 +15,11 @@ from shapewise.passes.pipeline import PipelinePass
 from shapewise.storage.arrays import load_arrays, save_arrays
 
 POLICIES = ["default", "fused", "unfused"]
-ALL_BUT_HUGE = sorted(path.stem for path in EXAMPLES.glob("*.mlir") if path.stem != "huge_gemv")
+ALL_BUT_HUGE = sorted(
+    path.stem
+    for path in EXAMPLES.glob("*.mlir")
+    if path.stem != "huge_gemv" and not path.stem.startswith("own_")
+)
 
 
 def quick_only(names, quick):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.kernels.product.decoded import Decoded
@@ -60,6 +61,8 @@ class ProductSchedule:
 
 
 def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductSchedule:
+    if operands.may_quantize and operands.format.codebook:
+        raise ShapewiseError(f'activations = "int8" needs integer weights, not {operands.block_format}')
     block_rows = round_up(plan.block_rows, plan.align_rows)
     block_columns = min(round_up(plan.block_columns, WIDEST_PANEL), max(1, operands.columns))
 
