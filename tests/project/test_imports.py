@@ -11,8 +11,8 @@ from front_door import ROOT, example
 TOP_LEVEL = ("frontends", "graph", "dialects", "passes", "lowering", "runtime", "lab")
 FRONT_ENDS = [path.name for path in (ROOT / "frontends").iterdir()]
 LAYERS = [
-    *("dialects", "ir", "machine", "storage", "lowering", "passes", "runtime", "graph", "frontends"),
-    *("lab", "universe", "cli"),
+    *("dialects", "machine", "storage", "lowering", "passes", "runtime", "graph", "frontends"),
+    *("ir", "lab", "universe", "cli"),
 ]
 """Each may import only those before it."""
 EXTRAS = {"torch", "transformers", "onnx", "onnxruntime", "matplotlib"}
