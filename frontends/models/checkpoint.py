@@ -1,6 +1,7 @@
 """A model as its files give it, in one form whatever their format."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -83,10 +84,33 @@ class FileTensor(NamedTuple):
     """Of FP8 weights, for each row and each block of inputs."""
 
 
+class TensorNames(NamedTuple):
+    """Between a file's names and those in weights.py, which are Llama's in transformers, less ".weight".
+
+    With the parts {"blk": "model.layers", "attn_norm": "input_layernorm"}, the file's
+    "blk.3.attn_norm.weight" is our "model.layers.3.input_layernorm".
+    """
+
+    parts: Mapping[str, str]
+
+    def ours(self, name: str) -> str:
+        return _replaced(name, self.parts).removesuffix(".weight")
+
+    def in_file(self, name: str) -> str:
+        """Of two parts that become one, this gives the later."""
+        return _replaced(f"{name}.weight", {ours: theirs for theirs, ours in self.parts.items()})
+
+
+def _replaced(name: str, parts: Mapping[str, str]) -> str:
+    longest_first = "|".join(map(re.escape, sorted(parts, key=len, reverse=True)))
+    return re.sub(rf"\b({longest_first})\b", lambda found: parts[found[0]], name) if parts else name
+
+
 class Checkpoint(NamedTuple):
     config: Config
     tensors: dict[str, FileTensor]
-    """By the names that `ModelFamily.renamed` gives. Without `lm_head`, the embedding is the head."""
+    """By our names. Without `lm_head`, the embedding is the head."""
+    names: TensorNames
     tokenizer: Callable[[], Any]
     fp8_block: tuple[int, int] | None = None
     """The outputs and the inputs that share a scale."""

@@ -25,11 +25,8 @@ class ModelFamily(NamedTuple):
     turns_neighbours: bool = False
     """Whether llama.cpp's RoPE pairs neighbours, so that its files reorder the rows of q and k."""
     names: Mapping[str, str] = {}
-    """The parts of tensors' names that differ from those in weights.py."""
-
-    def renamed(self, name: str, more: Mapping[str, str]) -> str:
-        names = {"weight": "", **more, **self.names}
-        return ".".join(filter(None, (names.get(part, part) for part in name.split("."))))
+    """The parts of its tensors' names in a folder that differ from Llama's; see `TensorNames`."""
+    gguf_names: Mapping[str, str] = {}
 
 
 def _plain(entries: Entries, ropes: Sequence[Rope | None] = ()) -> Config:
@@ -220,7 +217,7 @@ _PHI3 = dict(_LLAMA, max_position_embeddings=4096, original_max_position_embeddi
 _GEMMA3 = dict(_MISTRAL, vocab_size=262208, num_attention_heads=8, num_key_value_heads=4, head_dim=256)
 _GEMMA3.update(rope_theta=1e6, rope_local_base_freq=1e4, query_pre_attn_scalar=256, tie_word_embeddings=True)
 _MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_GRANITE_NAMES = {"block_sparse_moe": "mlp", "router": "gate", "layer": ""}
+_GRANITE_NAMES = {"block_sparse_moe": "mlp", "router": "gate", "router.layer": "gate"}
 _GRANITE_NAMES |= {"input_linear": "experts.gate_up_proj", "output_linear": "experts.down_proj"}
 _GEMMA3_NAMES = {
     "post_attention_layernorm": "attention_output_norm",
@@ -240,7 +237,7 @@ FAMILIES = {
     "granite": ModelFamily(granite, ("Granite",), _GRANITE, "granite", True),
     "granitemoe": ModelFamily(granite_moe, ("GraniteMoe",), _GRANITE, "granitemoe", True, _GRANITE_NAMES),
     "smollm3": ModelFamily(smollm3, ("SmolLM3",), _SMOLLM3, "smollm3", True),
-    "phi3": ModelFamily(phi3, ("Phi3",), _PHI3, "phi3", names={"ffn_up": "mlp.gate_up_proj"}),
+    "phi3": ModelFamily(phi3, ("Phi3",), _PHI3, "phi3", gguf_names={"ffn_up": "mlp.gate_up_proj"}),
     "gemma3_text": ModelFamily(gemma3, ("Gemma3",), _GEMMA3, "gemma3", names=_GEMMA3_NAMES),
 }
 """By `model_type`."""

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, reading, unsupported
-from shapewise.models.families import FAMILIES, ModelFamily
+from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, TensorNames, reading, unsupported
+from shapewise.models.families import FAMILIES
 from shapewise.storage.arrays import load_arrays
 
 _INDEX = "model.safetensors.index.json"
 _TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_SMALL_FILES = ["config.json", "generation_config.json", _INDEX, "chat_template.jinja", *_TEXT_FILES]
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+_SMALL_FILES = ["config.json", "generation_config.json", _INDEX, *_TEMPLATES, *_TEXT_FILES]
 _UNUSED = ("rotary_emb.inv_freq", "vision_tower.", "multi_modal_projector.")
 
 
@@ -87,7 +88,7 @@ def _lacking(name: str, files: Sequence[str]) -> str:
 
 def read_folder(folder: Path) -> Checkpoint:
     if (folder / "config.json").exists():
-        checkpoint, family, is_tied = _without_tensors(folder)
+        checkpoint, is_tied = _without_tensors(folder)
     if missing := _missing(folder):
         raise ShapewiseError(_lacking(missing[0], os.listdir(folder)), str(folder))
     tensors = checkpoint.tensors
@@ -96,7 +97,8 @@ def read_folder(folder: Path) -> Checkpoint:
             arrays = load_arrays(folder / shard)
         for name, array in arrays.items():
             if not any(part in name for part in _UNUSED):
-                tensors[family.renamed(name, {"language_model": ""})] = FileTensor(name, array, array.shape)
+                ours = checkpoint.names.ours(name.replace("language_model.", ""))
+                tensors[ours] = FileTensor(name, array, array.shape)
     if not is_tied and "lm_head" not in tensors:
         raise ShapewiseError("'lm_head.weight' is missing, and tie_word_embeddings is not set", str(folder))
     if is_tied and (head := tensors.get("lm_head")):
@@ -116,13 +118,13 @@ def _read_json(path: Path) -> dict[str, Any]:
     return entries
 
 
-def _without_tensors(folder: Path) -> tuple[Checkpoint, ModelFamily, bool]:
+def _without_tensors(folder: Path) -> tuple[Checkpoint, bool]:
     """Also whether the head is the embedding."""
     given = _read_json(folder / "config.json")
     generation = _read_json(folder / "generation_config.json")
     with reading(folder / "config.json"):
-        if given.get("model_type") == "gemma3":  # with a vision tower, which text does not need
-            given |= given["text_config"] | {"model_type": "gemma3_text", "architectures": None}
+        if f"{given.get('model_type')}_text" in FAMILIES:
+            given = _text_config(given)
         if (kind := given.get("model_type")) not in list(FAMILIES):
             raise unsupported("the architecture", kind, *FAMILIES)
         family = FAMILIES[kind]
@@ -136,7 +138,15 @@ def _without_tensors(folder: Path) -> tuple[Checkpoint, ModelFamily, bool]:
 
         return folder_tokenizer(folder, kind, *map(_read_json, (folder / name for name in _TEXT_FILES[1:])))
 
-    return Checkpoint(config, {}, tokenizer, block), family, bool(entries.get("tie_word_embeddings"))
+    checkpoint = Checkpoint(config, {}, TensorNames(family.names), tokenizer, block)
+    return checkpoint, bool(entries.get("tie_word_embeddings"))
+
+
+def _text_config(given: dict[str, Any]) -> dict[str, Any]:
+    """Of a model with a vision tower, which text does not need. The whole model's end ids and head count."""
+    outer = {key: given[key] for key in ("eos_token_id", "tie_word_embeddings") if given.get(key)}
+    kind = {"model_type": f"{given['model_type']}_text", "architectures": None}
+    return given | given["text_config"] | outer | kind
 
 
 def _fp8_block(entries: Entries) -> tuple[int, int] | None:

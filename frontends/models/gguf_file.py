@@ -12,7 +12,7 @@ import numpy as np
 from shapewise.dialects.elements import BF16
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.lowering.formats.registry import BLOCK_FORMATS
-from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, reading, unsupported
+from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, TensorNames, reading, unsupported
 from shapewise.models.families import FAMILIES
 from shapewise.models.vocabularies import gguf_end_ids, gguf_tokenizer
 
@@ -94,11 +94,12 @@ def read_gguf(path: Path) -> Checkpoint:
         with_experts = {"llama": FAMILIES["mixtral"], "granite": FAMILIES["granitemoe"]}
         family = (known | with_experts if own.get("expert_count") else known)[architecture]
         found = [*reader.tensors, *_later_shards(path, given)]
-        tensors = {family.renamed(tensor.name, _NAMES): _file_tensor(tensor) for tensor in found}
+        names = TensorNames({**_NAMES, **family.gguf_names})
+        tensors = {names.ours(tensor.name): _file_tensor(tensor) for tensor in found}
         config = family.configure(_entries(architecture, own, tensors))
     # The file's gains include any offset, and each bias that it holds counts.
     config = replace(config, end_ids=gguf_end_ids(given), gain_offset=0, biases=("",))
-    return Checkpoint(config, tensors, partial(_tokenizer_of, path), None, family.turns_neighbours)
+    return Checkpoint(config, tensors, names, partial(_tokenizer_of, path), None, family.turns_neighbours)
 
 
 def _contents(reader: _Reader) -> dict[str, Any]:
@@ -163,16 +164,16 @@ def _entries(architecture: str, own: dict[str, Any], tensors: dict[str, FileTens
 
 
 def _rope_scaling(entries: Entries, tensors: dict[str, FileTensor]) -> dict[str, Any]:
-    """Llama 3 and longrope keep a factor for each pair in a tensor."""
+    """Llama 3 and longrope keep a factor for each pair in a tensor.
+
+    A file may hold YaRN's betas and `yarn_attn_factor`, but llama.cpp reads those for none of our families.
+    """
     entries.only("rope.scaling.yarn_log_multiplier", None)
     kind = entries.get("rope.scaling.type", "linear")
     scaling = {
         "rope_type": "default" if kind == "none" else kind,
         "factor": entries.get("rope.scaling.factor", entries.get("rope.scale_linear", 1)),
         "original_max_position_embeddings": entries.get("rope.scaling.original_context_length"),
-        "beta_fast": entries.get("rope.scaling.yarn_beta_fast"),
-        "beta_slow": entries.get("rope.scaling.yarn_beta_slow"),
-        "attention_factor": entries.get("rope.scaling.yarn_attn_factor"),
     }
     if factors := tensors.pop("rope_freqs", None):
         scaling["rope_freqs"] = factors.data.tolist()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain
 from numbers import Integral
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jinja2.ext
 import tokenizers
@@ -19,15 +19,21 @@ from shapewise.dialects.errors import ShapewiseError, blaming
 # Byte-level vocabularies spell a printable byte as itself, and the others as the letters from U+0100 on.
 _LETTERS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 _BYTES = dict(zip(_LETTERS, sorted(range(256), key=lambda byte: chr(byte) not in _LETTERS)))
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class Template(NamedTuple):
+    text: str
+    file: str | None
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     _coder: tokenizers.Tokenizer
-    _template: str | None
+    _templates: Mapping[str, Template]
+    """By name. Most models have only "default"."""
     _special: Mapping[str, str]
     """The tokens that a template may name, such as `bos_token`."""
-    _place: str
     _start: int | None = None
     """The id that starts every text of a GGUF model, even if its template leaves it out."""
 
@@ -42,7 +48,9 @@ class Tokenizer:
         """With `chat`, messages or a user's text go through the chat template, with the `variables`."""
         if not chat and (variables or not isinstance(text, str)):
             raise ShapewiseError("without chat=True, the prompt must be text, and takes no variables")
-        is_framed = chat and bool(self._template or not isinstance(text, str))
+        is_framed = chat and bool(
+            self._templates or variables.get("chat_template") or not isinstance(text, str)
+        )
         prompt = self._rendered(text, variables) if is_framed else str(text)
         if prompt != prompt.encode(errors="ignore").decode():
             raise ShapewiseError("the prompt is not valid Unicode")
@@ -77,8 +85,7 @@ class Tokenizer:
 
     def _rendered(self, given: Any, variables: Mapping[str, Any]) -> str:
         messages = _checked([{"role": "user", "content": given}] if isinstance(given, str) else given)
-        if not self._template:
-            raise ShapewiseError("messages need a chat template, and the model has none")
+        template = self._template(variables.get("chat_template"), variables.get("tools") is not None)
         if variables.get("continue_final_message"):
             raise ShapewiseError("continue_final_message is not supported")
         # The settings and names are those that transformers gives a template.
@@ -99,8 +106,21 @@ class Tokenizer:
             "documents": None,
             **variables,
         }
-        with blaming("the chat template", location=self._place):
-            return sandbox.from_string(self._template).render(names, messages=messages)
+        with blaming("the chat template", location=template.file):
+            return sandbox.from_string(template.text).render(names, messages=messages)
+
+    def _template(self, asked: str | None, has_tools: bool) -> Template:
+        """`asked` is a name, or a template's text."""
+        if asked is not None:
+            return self._templates.get(str(asked), Template(asked, None))
+        if (
+            name := "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        ) in self._templates:
+            return self._templates[name]
+        held = (
+            f"no default; give chat_template= one of {sorted(self._templates)}" if self._templates else "none"
+        )
+        raise ShapewiseError(f"messages need a chat template, and the model has {held}")
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -124,7 +144,15 @@ def _checked(messages: Any) -> list[dict[str, Any]]:
                 raise ShapewiseError(
                     f"message {number} needs text as its {key}, not {message.get(key)!r:.60}"
                 )
-    return list(map(dict, messages))
+    return list(map(_normalized, messages))
+
+
+def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, None is the same as no entry, and a template finds reasoning under either name."""
+    given = {key: value for key, value in message.items() if value is not None}
+    if reasoning := [given[key] for key in _REASONING if key in given]:
+        return {"thinking": reasoning[0], **given, "reasoning_content": reasoning[0]}
+    return given
 
 
 def _refuse(message: str) -> NoReturn:

@@ -10,7 +10,7 @@ from tokenizers.models import BPE
 
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.models.checkpoint import Entries, reading, unsupported
-from shapewise.models.text import Tokenizer
+from shapewise.models.text import Template, Tokenizer
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # GGUF's types of token
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -61,13 +61,21 @@ def folder_tokenizer(
             _mark_spaces(coder, config)
         special = _add_tokens(coder, config, added_ids)
         coder.encode_special_tokens = bool(config.get("split_special_tokens"))
-        template = config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if (own_file := folder / "chat_template.jinja").exists():
-        with reading(place := own_file):
-            template = place.read_text(encoding="utf-8-sig")
-    return Tokenizer(coder, template, special, str(place))
+        texts = config.get("chat_template") or {}
+        if isinstance(texts, list):
+            texts = {entry["name"]: entry["template"] for entry in texts}
+        texts = texts if isinstance(texts, dict) else {"default": texts}
+    templates = _template_files(folder) or {name: Template(text, str(place)) for name, text in texts.items()}
+    return Tokenizer(coder, templates, special)
+
+
+def _template_files(folder: Path) -> dict[str, Template]:
+    templates = {}
+    for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
+        with reading(path):
+            name = "default" if path.parent == folder else path.stem
+            templates[name] = Template(path.read_text(encoding="utf-8-sig"), str(path))
+    return templates
 
 
 def _mark_spaces(coder: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
@@ -136,7 +144,10 @@ def gguf_tokenizer(given: Mapping[str, Any], place: str) -> Tokenizer:
     special = {f"{kind}_token": words[i] for kind in ("bos", "eos") for i in entries.ids(f"{kind}_token_id")}
     starts = entries.get("add_bos_token", not is_bytes or entries.get("pre") in _WHOLE_WORDS_FIRST)
     start = entries.get("bos_token_id") if starts else None
-    return Tokenizer(coder, entries.get("tokenizer.chat_template"), special, place, start)
+    keys = {name: f"tokenizer.chat_template.{name}" for name in given.get("tokenizer.chat_templates", ())}
+    keys["default"] = "tokenizer.chat_template"
+    templates = {name: Template(given[key], place) for name, key in keys.items() if given.get(key)}
+    return Tokenizer(coder, templates, special, start)
 
 
 def _byte_pairs(ids: dict[str, int], entries: Entries) -> tokenizers.Tokenizer:

@@ -101,6 +101,7 @@ class _Packer:
     def __init__(self, checkpoint: Checkpoint, precision: str | None) -> None:
         self.checkpoint, self.config, self.precision = checkpoint, checkpoint.config, precision
         self.left, self.nbytes = dict(checkpoint.tensors), 0
+        self._has_single_experts = any(".experts.0." in name for name in self.left)
         self._maps = set(filter(None, (_map_of(tensor.data) for tensor in self.left.values())))
 
     def layer(self, number: int) -> Layer:
@@ -180,6 +181,9 @@ class _Packer:
     def _split(self, at: str, fused: str, parts: dict[str, int], experts: tuple[int, ...] = ()) -> None:
         """A file may keep the matrices that read one input as one."""
         rows = sum(parts.values())
+        is_usual = any(name.endswith(f"{fused}_proj") for name in self.checkpoint.tensors)
+        if is_usual and not any(f"{at}{part}_proj" in self.left for part in (fused, *parts)):
+            raise self._missing(f"{at}{fused}_proj")
         for ending, shape in (("_proj", (*experts, rows, self.config.width)), ("_proj.bias", (rows,))):
             if at + fused + ending in self.left:
                 whole, first = self._take(at + fused + ending, shape), 0
@@ -188,10 +192,10 @@ class _Packer:
                     first += count
 
     def _take(self, name: str, shape: tuple[int, ...]) -> FileTensor:
-        if name not in self.left and len(shape) == 3:
+        if name not in self.left and len(shape) == 3 and self._has_single_experts:
             return self._stacked(name, shape)
         if (tensor := self.left.pop(name, None)) is None:
-            raise ShapewiseError(f"tensor '{name}.weight' is missing")
+            raise self._missing(name)
         if tensor.shape != shape:
             raise ShapewiseError(
                 f"tensor {tensor.name!r} is {list(tensor.shape)}, but the config implies {list(shape)}"
@@ -204,6 +208,9 @@ class _Packer:
             pairs = np.arange(shape[0]).reshape(-1, self.config.head_size // 2, 2)
             return _rows(tensor, pairs.transpose(0, 2, 1).ravel())
         return tensor
+
+    def _missing(self, name: str) -> ShapewiseError:
+        return ShapewiseError(f"tensor {self.checkpoint.names.in_file(name)!r} is missing")
 
     def _stacked(self, name: str, shape: tuple[int, ...]) -> FileTensor:
         """Experts that each have a tensor of their own."""

@@ -116,11 +116,14 @@ def test_experts_that_are_saved_as_one_tensor(tmp_path):
 def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     text = stock_model("gemma3_text", final_logit_softcapping=None)
-    config = transformers.Gemma3Config(text_config=text.config, vision_config=vision)
+    config = transformers.Gemma3Config(text_config=text.config, vision_config=vision, eos_token_id=[2, 6])
     stock, prompt = transformers.Gemma3ForConditionalGeneration(config).requires_grad_(False), random_ids(14)
     stock.model.language_model.load_state_dict(text.model.state_dict())
     stock.save_pretrained(tmp_path)
-    np.testing.assert_allclose(load(tmp_path, None).logits(prompt), stock_logits(stock, prompt), atol=1e-3)
+    (tmp_path / "generation_config.json").unlink()
+    model = load(tmp_path, None)
+    np.testing.assert_allclose(model.logits(prompt), stock_logits(stock, prompt), atol=1e-3)
+    assert model.config.end_ids == {2, 6}
 
 
 @pytest.mark.slow

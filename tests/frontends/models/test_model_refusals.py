@@ -49,7 +49,7 @@ def refusal(*arguments, **options):
         ({"model_type": "qwen2_moe"}, "the architecture 'qwen2_moe'"),
         (MIXTRAL | {"scoring_func": "sigmoid"}, "the router 'sigmoid'"),
         (MIXTRAL | {"num_experts_per_tok": 6}, "cannot choose 6 of 5 experts"),
-        (MIXTRAL, "'model.layers.0.mlp.gate.weight' is missing"),
+        (MIXTRAL, "'model.layers.0.block_sparse_moe.gate.weight' is missing"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "weight_block_size"),
         ({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}, "scheme 'static'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "the RoPE variant 'dynamic'"),
@@ -127,6 +127,56 @@ def test_a_gguf_file_that_we_cannot_run(options, message, tmp_path):
     options = options | {"endianess": extra("gguf").GGUFEndian(options.get("endianess", 0))}
     save_gguf(tmp_path / "m.gguf", random_llama(sizes), sizes, **options)
     assert message in refusal(tmp_path / "m.gguf", None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "removed", "name"),
+    [
+        (ODD, "model.norm", "output_norm"),
+        (ODD, "1.post_attention_layernorm", "blk.1.ffn_norm"),
+        (ODD, "2.self_attn.o_proj", "blk.2.attn_output"),
+        (ODD, "0.mlp.gate_proj", "blk.0.ffn_gate"),
+        (ODD | EXPERTS, "experts", "blk.0.ffn_gate_exps"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tensor_that_a_gguf_file_lacks_has_the_name_that_it_would_have_there(
+    sizes, removed, name, tmp_path
+):
+    def add_experts(writer):
+        writer.add_expert_count(sizes.get("num_local_experts", 0))
+        writer.add_expert_used_count(1)
+
+    tensors = {name: array for name, array in random_llama(sizes).items() if removed not in name}
+    save_gguf(tmp_path / "m.gguf", tensors, sizes, edit=add_experts)
+    assert f"tensor '{name}.weight' is missing" in refusal(tmp_path / "m.gguf", None)
+
+
+def test_so_has_one_that_a_folder_lacks(tmp_path):
+    tensors = random_llama()
+    gemma = {"model_type": "gemma3_text", "head_dim": 14}
+    norms = {f"model.layers.0.self_attn.{name}_norm.weight": np.ones(14, np.float32) for name in "qk"}
+    message = refusal(save_folder(tmp_path, tensors | norms, **gemma), None)
+    assert "'model.layers.0.pre_feedforward_layernorm.weight' is missing" in message
+    fused = [tensors.pop(f"model.layers.{i}.self_attn.{name}_proj.weight") for i in (0, 1) for name in "qkv"]
+    tensors["model.layers.0.self_attn.qkv_proj.weight"] = np.concatenate(fused[:3])
+    message = refusal(save_folder(tmp_path, tensors, model_type="phi3"), None)
+    assert "'model.layers.1.self_attn.qkv_proj.weight' is missing" in message
+
+
+def test_the_keys_of_yarn_that_llama_cpp_ignores_change_nothing(tmp_path):
+    def add_yarn(writer):
+        writer.add_string("llama.rope.scaling.type", "yarn")
+        writer.add_rope_scaling_factor(4.0)
+        for key, value in keys.items():
+            writer.add_float32(f"llama.rope.scaling.yarn_{key}", value)
+
+    ropes = []
+    for keys in ({}, {"attn_factor": 0.8, "beta_fast": 4.0, "beta_slow": 3.0}):  # noqa: B007
+        save_gguf(tmp_path / "m.gguf", random_llama(), ODD, edit=add_yarn)
+        ropes.append(load(tmp_path / "m.gguf", None).config.ropes[0])
+    assert ropes[0].scale == ropes[1].scale == pytest.approx(1 + np.log(4) / 10)
+    assert np.array_equal(ropes[0].frequencies, ropes[1].frequencies)
 
 
 @pytest.mark.parametrize("keep", [4, 30, 600, -100])

@@ -38,6 +38,42 @@ def test_messages_and_variables_reach_the_template(tmp_path):
     assert tokenizer.encode(messages, chat=True, add_generation_prompt=False, tail="c") == expected
 
 
+def test_a_template_sees_messages_as_transformers_gives_them(tmp_path):
+    tokenizer = tokenizer_with(tmp_path, "{% for key in messages[0] %}{{ key[0] }}{% endfor %}")
+
+    def initials(**message):
+        return "".join(tokenizer.decode(tokenizer.encode([{"role": "user", **message}], chat=True)))
+
+    assert initials(content="a", tool_calls=None, name=None) == "rc"
+    assert initials(content=None, tool_calls=[{}]) == "rt"
+    assert initials(content="a", reasoning="b") == "trcrr"  # as thinking and as reasoning_content too
+
+
+@pytest.mark.parametrize("kept_in", ["a list", "a dict", "files", "GGUF"])
+def test_tools_and_names_pick_among_templates(kept_in, tmp_path):
+    texts = {"default": "a", "tool_use": "b", "rag": "c"}
+    listed = [{"name": name, "template": text} for name, text in texts.items()]
+    if kept_in == "files":
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "chat_template.jinja").write_text("a")
+        for name in ("tool_use", "rag"):
+            (tmp_path / f"additional_chat_templates/{name}.jinja").write_text(texts[name])
+    if kept_in == "GGUF":
+        entries = {"chat_template": listed, "token_scores": [0.0] * 5, "add_space_prefix": False}
+        tokenizer = gguf_with(tmp_path / "m.gguf", "llama", [*"abcd?"], [], **entries).tokenizer
+    else:
+        tokenizer = tokenizer_with(tmp_path, {"a list": listed, "a dict": texts}.get(kept_in, "z"))
+    asked = [{"tools": None}, {"tools": []}, {"chat_template": "rag", "tools": [{}]}, {"chat_template": "d"}]
+    assert [tokenizer.encode("?", chat=True, **variables) for variables in asked] == [
+        tokenizer.encode(text) for text in "abcd"
+    ]
+
+
+def test_templates_without_a_default_are_named(tmp_path):
+    with pytest.raises(ShapewiseError, match=r"no default; give chat_template= one of \['rag'\]"):
+        tokenizer_with(tmp_path, {"rag": "a"}).encode("a", chat=True)
+
+
 @pytest.mark.parametrize(
     ("given", "options", "message"),
     [
