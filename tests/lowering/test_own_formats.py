@@ -66,6 +66,21 @@ def test_a_codebook_takes_no_int8_activations(nf4):
         sw.qmatmul(exact_in_int8(1, 64), packed, activations="int8")
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda kind: {"codebook": tuple(2 * level for level in kind.codebook)},
+        lambda kind: {"meaning": lambda self, scale: Factors(scale * 2)},
+    ],
+)
+def test_an_edited_format_gets_no_stale_code(nf4, edit):
+    (data, weights), x = nf4_blocks(nf4, 3, 64), exact_in_int8(1, 64)
+    assert_product(sw.qmatmul(x, sw.pack_weights(data, format="NF4")), x, weights)
+    register_format(type("NF4", (nf4,), edit(nf4)))
+    assert_product(sw.qmatmul(x, packed := sw.pack_weights(data, format="NF4")), x, 2 * weights)
+    assert_product(sw.jit(lambda x: sw.qmatmul(x, packed), backend="reference")(x), x, weights)
+
+
 def test_two_bits_with_a_minimum_and_several_blocks():
     @register_format
     class Two(Blocks):
