@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partialmethod
 from itertools import chain, count
 from typing import Any
@@ -19,8 +19,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph.constants import element_named
+from shapewise.graph.places import users_place
 from shapewise.graph.tensor import Symbolic, Tensor, Weights, graph_of
 from shapewise.machine.memory import require_memory
+from shapewise.runtime.calls.aliasing import share_memory
 from shapewise.runtime.calls.constants import shared
 
 _FORM = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "flags"}
@@ -39,12 +41,23 @@ class Loan:
     """What it held, if Python or NumPy has read it. The trace is right only while it holds the same."""
     is_measured: bool = False
     """Whether they have used its shape."""
-    holds_a_cache: bool = False
-    """Whether a view of it is updated, so that no other array can take its place."""
+    caches: list[Array] = field(default_factory=list)
+    """The array or its views, where the program updates them. No other array can take a view's place."""
 
     def note_reading(self) -> None:
         if self.contents is None:
             self.contents, self.is_measured = self.array.tobytes("A"), True
+
+    def has_changed(self) -> bool:
+        """`startswith` compares with any buffer, without copying it."""
+        return self.contents is not None and not self.contents.startswith(self.array.ravel("A"))  # type: ignore[arg-type]
+
+    def as_it_was(self) -> Array:
+        """Before the trace wrote to it."""
+        if not self.has_changed():
+            return self.array
+        order: Any = "F" if self.array.flags.fnc else "C"
+        return np.ndarray(self.array.shape, self.array.dtype, self.contents, order=order)
 
 
 class StandIn(NDArrayOperatorsMixin):
@@ -61,6 +74,11 @@ class StandIn(NDArrayOperatorsMixin):
 
     def _read(self) -> Array:
         if self._loan:
+            if any(share_memory(self._array, cache) for cache in self._loan.caches):
+                place = ":".join(map(str, users_place() or ()))
+                raise ShapewiseError(
+                    "a cache that is updated in place cannot also be used as an array", place
+                )
             self._loan.note_reading()
         return self._array
 
@@ -172,7 +190,7 @@ class Captures:
     def array(self, array: Array, name: str | None, copy: bool) -> Tensor:
         """A constant. Equal contents are copied once, for all the graphs that capture them."""
         element, source = element_named(array.dtype), array
-        if (copy and array.flags.writeable) or array.dtype != element.dtype:
+        if copy or array.dtype != element.dtype:
             require_memory(array.size * element.size, "copying a captured array")
             array = shared(source, element, lambda: np.array(source, element.dtype, order="C"))
             array.flags.writeable = False
@@ -187,6 +205,8 @@ class Captures:
         if loan := value._loan:
             with suppress(ShapewiseError, TypeError):  # an unsupported dtype, or a view that cannot be traced
                 element_for(loan.array, "operand")
+                if loan.has_changed():  # and it may change again before the program runs
+                    loan = Loan(loan.array.copy(), loan.array.shape)
                 lent = self._lent(loan, StandIn(loan.array, loan))
                 return value._view(lent) if value._view else lent
         return value._read()
@@ -195,11 +215,12 @@ class Captures:
         """An array that is updated where it lies."""
         array = value
         if isinstance(value, StandIn):
-            if value._loan and not value._view:
-                return self._lent(value._loan, value)
-            if value._loan:
-                value._loan.holds_a_cache = True
-            array = value._array
+            array, loan = value._array, value._loan
+            if loan and not value._view and not loan.has_changed():
+                loan.caches.append(array)
+                return self._lent(loan, value)
+            if loan:
+                loan.caches.append(array[...])
         return self._lent(
             self._known.setdefault(("cache", _memory_of(array)), Loan(array, array.shape)), value
         )

@@ -3,8 +3,10 @@
 import functools
 import inspect
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
 from types import MethodType
@@ -29,10 +31,11 @@ from shapewise.runtime.calls.settings import ambient
 from shapewise.runtime.calls.variants import BACKENDS, COMPILING, Variants, remember
 from shapewise.tracing import tracing
 from shapewise.tracing.aliases import AliasingGraph, TracedArray
+from shapewise.tracing.names import Line, noting_lines
 from shapewise.tracing.packing import PackedWeights
 from shapewise.tracing.reach import Reach
 from shapewise.tracing.tracing import TRACING, Results
-from shapewise.tracing.trees import flatten, is_array, mapped, without_layouts
+from shapewise.tracing.trees import flatten, identities, is_array, mapped, without_layouts
 
 if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
 Slot = tuple[tuple[int | None, ...], np.dtype[Any], bool]
 """How an array is declared: its shape, with None for a dynamic size; its dtype; and whether it is dense."""
 _MAX_STATES = 64
+_OPEN = "uses random numbers, the clock, a file or a library, so each call traces it; pass in their values"
 
 
 class _Trace(NamedTuple):
@@ -50,6 +54,8 @@ class _Trace(NamedTuple):
     picks: list[int]
     """Which of the arrays that it reaches, followed by `caches`, are passed after those of the call."""
     caches: list[Array]
+    is_reusable: bool
+    """It is not if the function changed what it reaches, or used something that cannot be watched."""
 
     def given(self, arrays: Sequence[Array], reached: list[Array]) -> tuple[Array, ...]:
         return (*arrays, *map((reached + self.caches).__getitem__, self.picks))
@@ -104,12 +110,11 @@ class _Traces:
                 number,
                 functools.partial(_holds, LAYOUT(loan.array), loan.contents),
             )
-        if loan.holds_a_cache:
+        if any(cache is not loan.array for cache in loan.caches):
             self.checks[number, "identity"] = number, functools.partial(operator.is_, loan.array)
 
 
 def _holds(layout: Any, contents: bytes, array: Array) -> bool:
-    """`startswith` compares with any buffer, without copying it."""
     return LAYOUT(array) == layout and contents.startswith(array.ravel("A"))  # type: ignore[arg-type]
 
 
@@ -119,11 +124,15 @@ class _Context:
     def __init__(self, reach: Reach, state: _Traces, owners: list[Any]) -> None:
         self.reach, self.state, self._owners = reach, state, owners
         self.arrays, self.can_change = reach.arrays, reach.can_change
-        layouts = tuple(map(LAYOUT, reach.arrays))
+        self._layouts = layouts = tuple(map(LAYOUT, reach.arrays))
         self.launches = state.launches.get(layouts) or remember(state.launches, layouts, {})
 
     def is_current(self) -> bool:
-        return self.reach.is_current() and (not self.state.checks or self.state.holds(self.arrays))
+        return (
+            self.reach.is_current()
+            and (not self.arrays or tuple(map(LAYOUT, self.arrays)) == self._layouts)
+            and (not self.state.checks or self.state.holds(self.arrays))
+        )
 
 
 def _owning(objects: Sequence[Any], known: dict[Any, Any], key: Any) -> list[Any]:
@@ -140,8 +149,6 @@ def _owning(objects: Sequence[Any], known: dict[Any, Any], key: Any) -> list[Any
 
 class Jitted:
     """What `jit` returns. Call it as you would the function."""
-
-    _has_constants = True
 
     def __init__(
         self, function: Callable[..., Any], dynamic: Any, inline: bool, options: Mapping[str, Any]
@@ -180,10 +187,12 @@ class Jitted:
         if context is None or (context.can_change and not context.is_current()):
             context = self._context(objects)
         if is_dry or (launch := context.launches.get(known := tuple(key))) is None:
-            trace = self._trace(args, kwargs, without_layouts(key[1:]), arrays, context)
+            trace = self._trace(args, kwargs, without_layouts(key[1:]), arrays, objects, context)
             if is_dry:
                 return trace, trace.given(arrays, context.arrays)
-            launch = remember(context.launches, known, trace.launch_for(arrays, context.arrays))
+            launch = trace.launch_for(arrays, context.arrays)
+            if trace.is_reusable:
+                remember(context.launches, known, launch)
         return launch(arrays, context.arrays)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
@@ -213,7 +222,7 @@ class Jitted:
 
     def _context(self, objects: Sequence[Any]) -> _Context:
         with COMPILING:  # another thread's trace may have put stand-ins in place
-            reach = Reach([self._function, *objects], has_constants=self._has_constants)
+            reach = Reach([self._function, *objects])
             key = (*reach.key, *[self._slot("", array) for array in reach.arrays])
             if (state := self._states.get(key)) is None or not state.holds(reach.arrays):
                 state = _Traces(_owning(reach.identified, self._states, key))
@@ -235,7 +244,13 @@ class Jitted:
 
         def run(arguments: dict[str, Any]) -> Any:
             given = inspect.BoundArguments(self._parameters, arguments)
-            return self._function(*given.args, **given.kwargs)
+            before, returned = identities(arguments), self._function(*given.args, **given.kwargs)
+            if identities(arguments) != before:
+                message = (
+                    "the function changes a list or dict that is its argument; change a copy, and return it"
+                )
+                raise ShapewiseError(message, ":".join(map(str, tracing.place_of(self._function) or ())))
+            return returned
 
         return dict(bound.arguments), run
 
@@ -257,7 +272,9 @@ class Jitted:
             ) from None
         return tuple(shape), array.dtype, is_dense
 
-    def _trace(self, args: Any, kwargs: Any, form: Any, arrays: list[Array], context: _Context) -> _Trace:
+    def _trace(
+        self, args: Any, kwargs: Any, form: Any, arrays: list[Array], objects: list[Any], context: _Context
+    ) -> _Trace:
         if (names := self._names.get(form)) is None:
             names = remember(self._names, form, _array_names(self._bound(args, kwargs)[0]))
         slots = {name: self._slot(name, array) for name, array in zip(names, arrays) if name}
@@ -272,19 +289,22 @@ class Jitted:
         with COMPILING:
             if trace := known():
                 return trace
-            trace = self._new_trace(*self._bound(args, kwargs), slots, context)
-            traces.append(trace)
-            if not context.is_current():
-                # It changes what it reads, which only running it again can do again.
-                self._states.clear()
-                self._contexts.clear()
+            trace = self._new_trace(*self._bound(args, kwargs), slots, arrays, objects, context)
+            if trace.is_reusable:
+                traces.append(trace)
             return trace
 
     def _new_graph(self) -> Graph:
         return AliasingGraph(follows_python=True)
 
     def _new_trace(
-        self, arguments: dict[str, Any], run: tracing.Run, slots: Mapping[str, Slot], context: _Context
+        self,
+        arguments: dict[str, Any],
+        run: tracing.Run,
+        slots: Mapping[str, Slot],
+        arrays: list[Array],
+        objects: list[Any],
+        context: _Context,
     ) -> _Trace:
         graph, reach, given = self._new_graph(), context.reach, list[Any]()
 
@@ -302,26 +322,42 @@ class Jitted:
         loans = {id(array): Loan(array, self._slot("", array)[0]) for array in reach.arrays}
         for exposed in reach.exposed & loans.keys():
             loans[exposed].note_reading()
-        inner = mapped(declared, arguments)
-        with reach.standing_in(lambda array: StandIn(array, loans.get(id(array)))):
+        inner, roots, ran = mapped(declared, arguments), [self._function, *objects], set[Line]()
+        with (
+            reach.standing_in(lambda array: StandIn(array, loans.get(id(array))), roots) as kept,
+            noting_lines(ran) if reach.is_open else nullcontext(),
+        ):
             results = tracing.traced(graph, self._function, lambda: run(inner), given)
+        if kept:
+            raise graph.error("the function keeps a traced value after the call; return it instead")
+        changed = [loan for loan in loans.values() if loan.has_changed()]
+        for loan in changed:
+            others = {*graph.captures.loans.values()} & {*loans.values()} - {loan}
+            if any(share_memory(loan.array, x) for x in (*arrays, *(other.array for other in others))):
+                raise graph.error("the function writes to a captured array that overlaps another one")
+        if is_open := reach.is_open and Reach(roots, ran).is_open:
+            warnings.warn(f"{getattr(self, '__name__', 'a function')} {_OPEN}", stacklevel=1)
+        is_reusable = not (is_open or changed) and reach.is_current()
         outputs, results.leaves = list(map(graph.constant, results.leaves)), []
         numbers = {loan: number for number, loan in enumerate(loans.values())}
         for loan, number in numbers.items():
             if loan.is_measured and None in loan.shape:
                 list(map(graph.sizes.fixed, graph.constant(StandIn(loan.array, loan)).shape))
-            context.state.rely_on(number, loan)
+            if is_reusable:
+                context.state.rely_on(number, loan)
         lent, places = dict(graph.captures.loans), list(graph.arguments)
         program = graph.finish(outputs)
         program.guards.axes = [
             (at if at < len(given) else len(given) + numbers[lent[places[at]]], *rest)  # type: ignore[misc]
             for at, *rest in program.guards.axes
         ]
-        caches = [lent[name] for name in program.caches if lent[name] not in numbers]
+        caches = [lent[name] for name in program.caches if lent[name] not in numbers or lent[name] in changed]
         numbers |= {loan: len(loans) + number for number, loan in enumerate(caches)}
         dispatcher = dispatcher_of(program, known=self._variants, **self._options)
         picks = [numbers[lent[name]] for name in program.caches]
-        return _Trace(dispatcher, program.guards, results, picks, [loan.array for loan in caches])
+        return _Trace(
+            dispatcher, program.guards, results, picks, [loan.as_it_was() for loan in caches], is_reusable
+        )
 
 
 def _array_names(arguments: dict[str, Any]) -> list[str]:

@@ -1,163 +1,149 @@
 """All that a function can reach besides the arrays of a call: closures, globals, attributes and their items.
 
-A trace depends on these as it does on its arguments. They are found by following the names that the code
-reads, into the user's functions, classes and modules but not into a library's.
+A trace depends on these as it does on its arguments. They are found by following every name in the code,
+whatever it does with it. For `self.layers[0].w`, that is the attributes `layers` and `w` of every object that
+is found, and all the items of every list.
 """
 
+import builtins
 import dataclasses
-import dis
 import operator
 import os
 import sys
+import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from itertools import chain
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 
 from shapewise.dialects.elements import Array
 from shapewise.graph.captures import StandIn
 from shapewise.graph.tensor import Symbolic
+from shapewise.tracing.names import Line, is_pure, names_in
 from shapewise.tracing.packing import PackedWeights
 from shapewise.tracing.trees import VALUES, is_array, static_key
 
 _PYTHONS = os.path.dirname(os.__file__)
-Setter = Callable[[Any], Any]
-_CALLED_BY_PYTHON = {
-    "__call__",
-    "__getattr__",
-    "__getitem__",
-    "__iter__",
-    "__len__",
-    "__bool__",
-    "__contains__",
-}
-_CALLED_BY_PYTHON |= {f"__{side}{op}__" for side in ("", "r") for op in ("add", "sub", "mul", "matmul")}
-_READS_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
-_WRAPPED = ("__wrapped__", "__func__", "fget", "func")
+Getter, Setter = Callable[[], Any], Callable[[Any], Any]
+_ANY_ATTRIBUTE = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"}
+_OPEN_BUILT_INS = {"open", "input", "eval", "exec", "globals", "__import__"}
+_OPEN_IN_NUMPY = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
+_HIDING_ITEMS = ("builtins", "collections", "itertools")
+"""Their iterators, views and other containers."""
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_OF_DATACLASSES = ("__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__")
+_WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func")
 _MISSING = object()
-
-
-class _Names(NamedTuple):
-    attributes: frozenset[str]
-    variables: tuple[str, ...]
-    modules: tuple[str, ...]
-
-
-@lru_cache(4096)
-def _names_read_by(code: CodeType) -> _Names:
-    """Those of the functions inside it too. A name that is only counted up or appended to is not read."""
-    attributes, variables, modules = set[str](), list[str](), list[str]()
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "SWAP")]
-    for at, step in enumerate(steps):
-        after = [(later.opname.partition("_")[0], later.argval) for later in steps[at + 1 : at + 4]]
-        is_log = after[:1] == [("LOAD", "append")]
-        is_counter = [kind for kind, _ in after] == ["LOAD", "BINARY", "STORE"] and after[2][1] == step.argval
-        if isinstance(step.argval, CodeType):
-            inner = _names_read_by(step.argval)
-            attributes.update(inner.attributes)
-            variables += inner.variables
-            modules += inner.modules
-        elif is_log or (is_counter and after[0][1] == 1):
-            continue
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            attributes.add(step.argval)
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
-            variables.append(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            modules.append(step.argval)
-    attributes |= _READS_ANY_ATTRIBUTE.intersection(variables)
-    return _Names(frozenset(attributes), tuple(dict.fromkeys(variables)), tuple(modules))
 
 
 @lru_cache(4096)
 def _is_library(module: str | None, homes: frozenset[str]) -> bool:
-    """Whether it is Python's, NumPy's or ours, or else is installed and in none of the packages `homes`."""
+    """Whether it is Python's own, or else is installed and in none of the packages `homes`."""
     package = str(module).partition(".")[0]
-    if package in ("shapewise", "numpy", "ml_dtypes"):
-        return not str(module).startswith("shapewise.models.")
     file = getattr(sys.modules.get(str(module)), "__file__", None) or _PYTHONS
     if package in sys.stdlib_module_names and file.startswith(_PYTHONS):
         return True
-    return "-packages" in file and package not in homes
+    return "-packages" in file and package not in (*homes, "shapewise")
 
 
 def _package_of(root: Any) -> str:
     return str(getattr(root.func if isinstance(root, partial) else root, "__module__", "")).partition(".")[0]
 
 
-def _can_change(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and (array.flags.writeable or _can_change(array.base))
+def _replaced(value: Any, change: Callable[[Any], Any]) -> Any:
+    if not isinstance(value, tuple):
+        return change(value)
+    items = [_replaced(item, change) for item in value]
+    return value if all(map(operator.is_, items, value)) else tuple.__new__(type(value), items)
 
 
 class Reach:
     """What some values reach now. Two with one `key` differ only in their `arrays`."""
 
-    def __init__(self, roots: Sequence[Any], *, has_constants: bool = True) -> None:
-        """With `has_constants`, an array that cannot change is part of the key, by its identity."""
+    def __init__(self, roots: Sequence[Any], ran: set[Line] | None = None) -> None:
+        """With `ran`, only the names in those lines are followed."""
         self.key: list[Any] = []
         self.arrays: list[Array] = []
         self.exposed: set[int] = set()
         """The ids of arrays that lie where no stand-in can be put."""
         self.identified: list[Any] = []
         """The objects whose ids are in the key."""
-        self._homes, self._has_constants = frozenset(map(_package_of, roots)), has_constants
-        self._getters: list[Callable[[], Any]] = []
+        self.is_open = False
+        """Whether it leads to state that cannot be watched: a generator, the clock, a file, a library."""
+        self._homes, self._ran = frozenset(map(_package_of, roots)), ran
+        self._getters: list[Getter] = []
         self._values: list[Any] = []
-        self._collections: list[tuple[Any, tuple[Any, ...]]] = []
-        self._places: list[tuple[Callable[[], Any], Setter]] = []
+        self._collections: list[Any] = []
+        self._places: list[tuple[Getter, Setter, Any]] = []
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._attributes = set(_CALLED_BY_PYTHON)
-        self._scopes: list[tuple[Any, Any, set[str]]] = []
-        self._classes: set[int] = set()
+        self._attributes: set[str] = set()
+        self._scopes: dict[int, tuple[Any, Any, set[str]]] = {}
         for root in roots:
             self._visit(root, False)
         self._read_attributes()
-        self.can_change = bool(self._getters or self._collections or self.arrays)
-        del self._seen, self._scopes, self._classes  # they would keep the roots alive
+        self.is_open |= id(np) in self._seen and not self._attributes.isdisjoint(_OPEN_IN_NUMPY)
+        self._sized = [*self._collections, *(scope for scope, owner, _ in self._scopes.values() if owner)]
+        self._sizes, self._items = list(map(len, self._sized)), list(chain(*self._collections))
+        self.can_change = bool(self._getters or self._sized or self.arrays)
+        del self._seen, self._scopes  # they would keep the roots alive
 
     def is_current(self) -> bool:
         """Whether everything is still bound to what it was. Every call runs this."""
-        for collection, items in self._collections:
-            if len(collection) != len(items) or not all(map(operator.is_, collection, items)):
-                return False
+        if self._sized and not (
+            list(map(len, self._sized)) == self._sizes
+            and all(map(operator.is_, chain(*self._collections), self._items))
+        ):
+            return False
         try:
             return all(map(operator.is_, map(operator.call, self._getters), self._values))
         except (AttributeError, ValueError):  # a slot or a cell has been emptied
             return False
 
+    def replace(self, change: Callable[[Any], Any]) -> list[tuple[Getter, Setter, Any, Any]]:
+        """Each place gets `change` of what it holds. This lists them, with their old and new values."""
+        changes = [(get, put, old, _replaced(old, change)) for get, put, old in self._places]
+        for _, put, old, new in changes:
+            if new is not old:
+                put(new)
+        return changes
+
     @contextmanager
-    def standing_in(self, stand_in: Callable[[Array], StandIn]) -> Iterator[None]:
-        """Meanwhile, the places that hold arrays hold their stand-ins."""
+    def standing_in(
+        self, stand_in: Callable[[Array], StandIn], roots: Sequence[Any] = ()
+    ) -> Iterator[list[Any]]:
+        """Meanwhile, the places that hold arrays hold their stand-ins.
 
-        def replaced(value: Any) -> Any:
-            if not isinstance(value, tuple):
-                return stand_in(value) if type(value) in (np.ndarray, np.memmap) else value
-            items = list(map(replaced, value))
-            return value if all(map(operator.is_, items, value)) else tuple.__new__(type(value), items)
+        Afterwards `roots` reach no stand-in. The traced values that they reached are moved to the list.
+        """
+        kept: list[Symbolic] = []
 
-        changes = [
-            (get, put, old, new) for get, put in self._places if (new := replaced(old := get())) is not old
-        ]
-        for _, put, _, new in changes:
-            put(new)
+        def settled(value: Any, old: Any = None) -> Any:
+            if isinstance(value, Symbolic):
+                kept.append(value)
+                return old
+            return value._array if isinstance(value, StandIn) else value
+
+        changes = self.replace(lambda x: stand_in(x) if type(x) in (np.ndarray, np.memmap) else x)
         try:
-            yield
+            yield kept
         finally:
             for get, put, old, new in changes:
                 with suppress(LookupError, AttributeError, ValueError):  # the function has removed it
-                    if get() is new:
+                    if (now := get()) is not old and (now is new or (roots and settled(now, old) is old)):
                         put(old)
+            if roots and not self.is_current():
+                Reach(roots).replace(settled)
 
-    def _watch(self, get: Callable[[], Any], put: Setter) -> None:
-        self._getters.append(get)
+    def _watch(self, get: Getter, put: Setter) -> None:
         self._values.append(value := get())
-        if isinstance(value, np.ndarray | tuple):
-            self._places.append((get, put))
+        self._getters.append(get)
+        self._places.append((get, put, value))
         self._visit(value, True)
 
     def _visit(self, value: Any, is_replaceable: bool) -> None:
@@ -186,9 +172,14 @@ class Reach:
             self._visit_array(value)
         elif isinstance(value, list | dict | set | frozenset | deque):
             self._visit_collection(value)
+            self._visit_class(kind)
         elif isinstance(value, MethodType | BuiltinMethodType):
             self._visit(getattr(value, "__func__", value.__name__), False)
             self._visit(value.__self__, False)
+            is_compiled = isinstance(value.__self__, ModuleType | None)
+            self.is_open |= is_compiled and (
+                not is_pure(value.__module__) or value.__name__ in _OPEN_IN_NUMPY
+            )
         elif issubclass(kind, partial):
             self._visit_partial(weakref.proxy(value))
         else:
@@ -199,51 +190,61 @@ class Reach:
         self.identified.append(value)
 
     def _visit_array(self, value: Any) -> None:
-        if isinstance(value, np.ndarray) and (_can_change(value) or not self._has_constants):
+        if isinstance(value, np.ndarray):
             self.arrays.append(value)
             return
         self._identify(value)
-        if not isinstance(value, np.ndarray):
-            with suppress(TypeError, ValueError, RuntimeError):  # another library's, which NumPy cannot view
-                self.arrays.append(np.asarray(value))
-                self.exposed.add(id(self.arrays[-1]))
+        try:
+            self.arrays.append(view := np.asarray(value))
+            self.exposed.add(id(view))
+            self.is_open |= view.flags.owndata and view is not np.asarray(value)
+        except (TypeError, ValueError, RuntimeError):  # another library's, which NumPy cannot view
+            self.is_open = True
 
     def _visit_collection(self, value: Any) -> None:
         is_dict = isinstance(value, dict)
-        items = value.values() if is_dict else value
-        self._collections.append((items, tuple(items)))
+        self._collections += (value, value.values()) if is_dict else (value,)
         self.key.append(len(value))
         if is_dict:
-            self._collections.append((value, tuple(value)))
             self._visit(tuple(value), False)
         is_replaceable = not isinstance(value, set | frozenset)
-        for place, item in value.items() if is_dict else enumerate(value):
-            if is_replaceable and isinstance(item, np.ndarray | tuple):
-                self._places.append((partial(value.__getitem__, place), partial(value.__setitem__, place)))
+        for at, item in value.items() if is_dict else enumerate(value):
+            if is_replaceable and isinstance(item, np.ndarray | tuple | Symbolic):
+                self._places.append((partial(value.__getitem__, at), partial(value.__setitem__, at), item))
             self._visit(item, is_replaceable)
 
     def _visit_function(self, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
         if vars(function):
-            self._scopes.append((vars(function), None, set()))
-        if _is_library(scope.get("__name__"), self._homes):
+            self._scopes[id(function)] = vars(function), None, set()
+        if is_pure(module := scope.get("__name__")) or _is_library(module, self._homes):
             self._identify(function)
             self._visit(getattr(function, "__wrapped__", None), False)
+            may_run = self._ran is None or (code.co_filename, code.co_firstlineno) in self._ran
+            self.is_open |= function.__name__ in _OPEN_IN_NUMPY if is_pure(module) else may_run
             return
-        names, cells = _names_read_by(code), dict(zip(code.co_freevars, function.__closure__ or ()))
         self.key.append(code)
-        self._attributes |= names.attributes
-        for name in names.variables:
-            if name in cells:
-                with suppress(ValueError):  # not assigned yet
-                    self._watch_attribute(cells[name], "cell_contents")
-            elif name in scope:
+        cells = dict(zip(code.co_freevars, function.__closure__ or ()))
+        names = [x for x in names_in(code, code.co_filename) if self._ran is None or x.line in self._ran]
+        for name, kind, is_appended_to in dict.fromkeys((x.text, x.kind, x.is_appended_to) for x in names):
+            if kind == "MODULE":
+                self.is_open |= name not in sys.modules
+                self._visit(sys.modules.get(name), False)
+            elif kind == "DEREF":
+                with suppress(KeyError, ValueError):  # the function's own, or not assigned yet
+                    # Appending to a list reads nothing of it. Any other use of the name is watched.
+                    if not (is_appended_to and type(cells[name].cell_contents) is list):
+                        self._watch_attribute(cells[name], "cell_contents")
+            elif kind not in ("GLOBAL", "NAME") or (name not in scope and name in _ANY_ATTRIBUTE):
+                self._attributes.add(name)
+            elif name not in scope and hasattr(builtins, name):
+                self.is_open |= name in _OPEN_BUILT_INS
+            elif not (is_appended_to and type(scope.get(name)) is list):
+                self._attributes |= _ANY_ATTRIBUTE & {name}
                 self._watch(partial(scope.get, name, _MISSING), partial(scope.__setitem__, name))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._watch_attribute(weakref.proxy(function), name)
-        for name in names.modules:
-            self._visit(sys.modules.get(name), False)
 
     def _watch_attribute(self, holder: Any, name: str) -> None:
         self._watch(partial(getattr, holder, name), partial(setattr, holder, name))
@@ -267,35 +268,44 @@ class Reach:
         elif not isinstance(value, tuple):
             self.key += static_key(value)
         if isinstance(value, ModuleType):
-            if not _is_library(value.__name__, self._homes):
-                self._scopes.append((vars(value), None, set()))
+            if not is_pure(value.__name__):
+                self._scopes[id(value)] = vars(value), value, set()
             return
-        for owner in (value if isinstance(value, type) else kind).__mro__:
-            if not _is_library(owner.__module__, self._homes):
-                if id(owner) not in self._classes:  # once, however many objects it has
-                    self._classes.add(id(owner))
-                    self._scopes.append((vars(owner), owner, set()))
-                slots = [name for name, x in vars(owner).items() if isinstance(x, MemberDescriptorType)]
-                for name in slots:
-                    if not isinstance(value, type) and hasattr(value, name):
-                        self._watch(partial(getattr, value, name), partial(object.__setattr__, value, name))
         if isinstance(value, type):
-            self._visit(value.__init__ if isinstance(value.__init__, FunctionType) else None, False)  # type: ignore[misc]
+            self._visit_class(value)
+            self._visit(tuple(getattr(value, name, None) for name in _CONSTRUCTORS), False)
             return
+        self._visit_class(kind)
+        for owner in kind.__mro__:
+            for name, member in vars(owner).items() if "__slots__" in vars(owner) else ():
+                if isinstance(member, MemberDescriptorType) and hasattr(value, name):
+                    self._watch(partial(getattr, value, name), partial(object.__setattr__, value, name))
+            if owner.__module__ in _HIDING_ITEMS and "__iter__" in vars(owner):
+                self.is_open |= not isinstance(value, tuple | range)
         if type(own := getattr(value, "__dict__", None)) is dict:
-            self._collections.append((own, tuple(own)))
-            self._scopes.append((own, None, set()))
-        if _is_library(kind.__module__, self._homes) and (callable(value) or hasattr(kind, "__get__")):
-            for name in _WRAPPED:
-                self._visit(getattr(value, name, None), False)
+            self._collections.append(own)
+            self._scopes[id(value)] = own, None, set()
+        if is_pure(kind.__module__) and (callable(value) or hasattr(kind, "__get__")):
+            self._visit(tuple(getattr(value, name, None) for name in _WRAPPED), False)
+        if isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):  # of a class in C
+            self.is_open |= not is_pure(value.__objclass__.__module__)
+
+    def _visit_class(self, kind: type) -> None:
+        """Once, however many objects it has. Python calls its special methods without their names."""
+        for owner in kind.__mro__:
+            if id(owner) not in self._scopes and not is_pure(owner.__module__):
+                self._scopes[id(owner)] = vars(owner), owner, set()
+                special = {name for name, x in vars(owner).items() if name.startswith("__") and callable(x)}
+                is_generated = dataclasses.is_dataclass(owner)
+                self._attributes |= special - {*_CONSTRUCTORS, *(_OF_DATACLASSES if is_generated else ())}
 
     def _read_attributes(self) -> None:
         """Each name may be that of any object. A method that is found reads more names, of more objects."""
-        known = (len(self._attributes), 0)
+        known = None
         while known != (len(self._attributes), len(self._scopes)):
             known = (len(self._attributes), len(self._scopes))
-            reads_any = not self._attributes.isdisjoint(_READS_ANY_ATTRIBUTE)
-            for number, (scope, owner, done) in enumerate(self._scopes):
+            reads_any = not self._attributes.isdisjoint(_ANY_ATTRIBUTE)
+            for number, (scope, owner, done) in enumerate(list(self._scopes.values())):
                 for name in [name for name in scope if name not in done]:
                     if name in self._attributes or (reads_any and not name.startswith("__")):
                         done.add(name)

@@ -12,8 +12,10 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Graph, Size, Tensor, Weights
 from shapewise.graph.calls import Callee
 from shapewise.graph.captures import StandIn
+from shapewise.graph.places import Place
 from shapewise.tracing.aliases import Link, TracedArray, new_array
 from shapewise.tracing.packing import PackedWeights
+from shapewise.tracing.reach import Reach
 from shapewise.tracing.trees import is_array, mapped, static_key
 
 TRACING: ContextVar[Graph | None] = ContextVar("tracing", default=None)
@@ -23,6 +25,9 @@ Run = Callable[[dict[str, Any]], Any]
 
 class Results:
     """What a function returned, with a gap for each tensor; and which of its arguments it updated."""
+
+    reach: Reach
+    """Of a function that another calls: what it reached before it was traced."""
 
     def __init__(self, graph: Graph, returned: Any, given: Sequence[Any]) -> None:
         """`given` is what the function got for each of the graph's first arguments."""
@@ -62,9 +67,13 @@ def traced(graph: Graph, function: Any, run: Callable[[], Any], given: Sequence[
         TRACING.reset(token)
     if graph.follows_python:
         # From here on the place is the function's own: that of one of its callers would enter the code.
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        graph.follows_python, graph.location = False, code and (code.co_filename, code.co_firstlineno, 1)
+        graph.follows_python, graph.location = False, place_of(function)
     return Results(graph, returned, given)
+
+
+def place_of(function: Any) -> Place | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code and (code.co_filename, code.co_firstlineno, 1)
 
 
 def inlined(graph: Graph, run: Run, arguments: dict[str, Any]) -> Any:
@@ -81,10 +90,12 @@ def called(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> 
     """A `func.call` of the function, which is traced once for each signature."""
     key: list[Any] = [function]
     operands: list[Any] = []
+    roots = [function]
 
     def visit(_: str, leaf: Any) -> Any:
         if not (is_array(leaf) or isinstance(leaf, PackedWeights | Weights | Size)):
             key.append(static_key(leaf) if isinstance(leaf, Hashable) else object())
+            roots.append(leaf)
             return leaf
         if isinstance(value := graph.constant(leaf), Weights):
             operands.extend(value.operands.values())
@@ -95,8 +106,12 @@ def called(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> 
         return value
 
     arguments = mapped(visit, arguments, key=key)
-    if (callee := graph.callees.get(tuple(key))) is None:
+    while (callee := graph.callees.get(tuple(key))) and not _is_unchanged(callee.results.reach):
+        key.append(None)
+    if callee is None:
+        reach = Reach(roots)
         callee = graph.callees[tuple(key)] = _callee(graph, function, run, arguments)
+        callee.results.reach = reach
     outputs, results = callee.call(graph, operands), callee.results
     for number, new in zip(results.updated, outputs[results.count :]):
         arrays = [x for x in operands if isinstance(x, TracedArray)]
@@ -105,6 +120,11 @@ def called(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> 
             raise graph.error("this call updates an argument that is captured, or that another one overlaps")
         array.update(new)
     return results.filled([_result(callee, operands, *pair) for pair in zip(results.leaves, outputs)])
+
+
+def _is_unchanged(reach: Reach) -> bool:
+    loans = [x._loan for x in reach.identified if isinstance(x, StandIn) and x._loan]
+    return reach.is_current() and not reach.is_open and not any(loan.has_changed() for loan in loans)
 
 
 def _callee(graph: Graph, function: Any, run: Run, arguments: dict[str, Any]) -> Callee:

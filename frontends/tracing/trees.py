@@ -68,6 +68,12 @@ def static_key(value: Any) -> tuple[Any, ...]:
     return kind, value == value and value, repr(value)
 
 
+def identities(value: Any) -> list[Any]:
+    key: list[Any] = []
+    mapped(lambda _, leaf: key.append(id(leaf)), value, key=key)
+    return key
+
+
 def mapped(
     change: Callable[[str, Any], Any], value: Any, name: str = "", key: list[Any] | None = None
 ) -> Any:

@@ -58,6 +58,28 @@ def test_a_read_only_view_of_an_array_that_changes():
     assert_follows(lambda x: x @ view, [partial(b.fill, 3)])
 
 
+@pytest.mark.parametrize("use", ["whole", "computed"])
+def test_a_read_only_array_that_changes(use):
+    b = values((4, 4))
+    earlier_view = b[1]
+
+    def thaw_change_and_freeze():
+        b.flags.writeable = True
+        b[2, 3] += 5
+        read_only(b)
+
+    read_only(b)
+    assert_follows(lambda x: USES[use](x, b), [thaw_change_and_freeze, partial(earlier_view.fill, 2)])
+
+
+def test_an_array_that_is_reshaped_in_place():
+    b = values((1, 4))
+    function = jit(lambda x: x[0] + b)
+    function(X)
+    b.shape = (4, 1)
+    np.testing.assert_allclose(function(X), X[0] + b)
+
+
 def scaled(x):
     return x * GAIN
 
@@ -131,19 +153,17 @@ def test_a_function_that_changes_what_it_reads_runs_at_every_call():
 
 
 def test_an_array_that_is_only_computed_with_needs_no_second_trace():
-    seen, count, holder = [], 0, types.SimpleNamespace(w=values((2, 4, 4)), unread=0)
+    seen, holder = [], types.SimpleNamespace(w=values((2, 4, 4)), unread=0)
 
     @jit
     def function(x, ids):
-        nonlocal count
-        count += 1
         seen.append(x)
         return x @ holder.w[1].T + holder.w[ids, 0]
 
     for seed in range(3):
         holder.w, holder.unread = values((2, 4, 4), seed=seed), seed
         np.testing.assert_allclose(function(X, np.int64(1)), X @ holder.w[1].T + holder.w[1, 0], atol=1e-5)
-    assert len(seen) == count == 1
+    assert len(seen) == 1
 
 
 def test_equal_arguments_of_other_types_inside():
@@ -178,7 +198,7 @@ def test_a_matrix_is_held_once_for_all_row_counts(kind):
         function = sw.jit(lambda x: x @ (-w if kind == "computed" else w), threads=1)
         for rows in (1, 2, 3):
             function(np.ones((rows, 256), np.float32))
-        assert held() < (0.5 if kind == "writable" else 1.5) * w.nbytes
+        assert held() < (1.5 if kind == "computed" else 0.5) * w.nbytes
 
 
 def test_an_object_with_a_jitted_method_is_freed():
