@@ -11,8 +11,6 @@ from pathlib import Path
 
 import llvmlite
 
-from shapewise.dialects.panels import OWN_FORMATS
-
 MAX_BYTES = 256 << 20
 _SUFFIX = ".swobj"
 _DIGEST_BYTES = 32
@@ -20,8 +18,9 @@ _DIGEST_BYTES = 32
 
 def cached(key_parts: Iterable[str], build: Callable[[], bytes]) -> bytes:
     """What `build` returns, from the cache if the same compiler built it for the same key."""
-    parts = [_compiler_version(), *key_parts, *sorted(own.digest for own in OWN_FORMATS.values())]
-    key = hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).digest()
+    key = hashlib.sha256(
+        "\0".join([_compiler_version(), *key_parts]).encode(errors="backslashreplace")
+    ).digest()
     folder = _private_folder()
     if folder is None:
         return build()

@@ -23,6 +23,7 @@ from shapewise.dialects.calls import callee_of
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.dialects.options import to_attribute
+from shapewise.dialects.panels import OWN_FORMATS
 from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN, Dim
 from shapewise.dialects.symbols import Symbol, SymbolicSizes, value_of
@@ -191,7 +192,7 @@ def fingerprint(module: ModuleOp) -> str:
             texts[id(attribute)] = cast(Any, attribute).data.data.hex() if is_dense else str(attribute)
         return texts[id(attribute)]
 
-    lines = []
+    lines = sorted(own.digest for own in OWN_FORMATS.values())
     for op in module.walk():
         blocks = [block for region in op.regions for block in region.blocks]
         defined = [*op.results, *(value for block in blocks for value in block.args)]

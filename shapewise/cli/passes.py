@@ -11,6 +11,7 @@ from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.panels import OWN_FORMATS
 from shapewise.lab.subjects import LOADED, run_file
 from shapewise.universe import PASSES, UNIVERSE
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE.py",
-        help="register each ModulePass that it defines",
+        help="register each ModulePass and weight format that it defines",
     )
 
 
@@ -48,10 +49,15 @@ def chosen_passes(args: argparse.Namespace) -> list[ModulePass]:
 def _load(files: Sequence[str]) -> Passes:
     found: dict[str, type[ModulePass]] = {}
     for file in dict.fromkeys(files):
-        classes = [v for v in run_file(file).values() if isinstance(v, type) and issubclass(v, ModulePass)]
+        defined = [value for value in run_file(file).values() if isinstance(value, type)]
+        classes = [c for c in defined if issubclass(c, ModulePass)]
         own = [c for c in dict.fromkeys(classes) if c.__module__ == LOADED and not inspect.isabstract(c)]
-        if not (own := [c for c in own if isinstance(getattr(c, "name", None), str)]):
-            raise ShapewiseError(f"{file} defines no subclass of xDSL's ModulePass with a name and apply()")
+        own = [c for c in own if isinstance(getattr(c, "name", None), str)]
+        if not own and not any(c.__name__ in OWN_FORMATS for c in defined):
+            raise ShapewiseError(
+                f"{file} defines no subclass of xDSL's ModulePass with a name and apply(), "
+                "and no class under @register_format"
+            )
         for pass_type in own:
             if pass_type.name in PASSES or found.setdefault(pass_type.name, pass_type) is not pass_type:
                 raise ShapewiseError(f"{file}: another pass is already called {pass_type.name!r}")

@@ -4,7 +4,7 @@ import runpy
 
 import numpy as np
 import pytest
-from front_door import EXAMPLES
+from front_door import EXAMPLES, shapewise
 from weight_formats import KERNELS, assert_product, exact_in_int8, product_ir
 
 import shapewise as sw
@@ -58,6 +58,15 @@ def test_experts_and_many_rows(nf4):
     result = sw.grouped_matmul(x, sw.pack_weights(data, format="NF4"), ids)
     for expert in (0, 2):
         assert_product(result[ids == expert], x[ids == expert], weights[expert])
+
+
+@pytest.mark.parametrize("flag", ["--load", "--policy"])
+def test_the_check_holds_the_kernel_to_the_formats_numpy(tmp_path, flag):
+    source, file = (EXAMPLES / "own_format.py").read_text() + "passes = []\n", tmp_path / "nf4.py"
+    for text, status in ((source, 0), (source.replace("0 if i % 2 else 4", "4 if i % 2 else 0"), 1)):
+        file.write_text(text)
+        done = shapewise("run", EXAMPLES / "own_format.mlir", flag, file, "--check")
+        assert done.status == status and "check result0: error" in done.out, done
 
 
 def test_a_codebook_takes_no_int8_activations(nf4):
