@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, reshape_groups, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, nominal_size, operations
+from shapewise.lowering.fusion.positions import Position, operand_positions, position_at
 
 MOST_HELD = 1 << 20
 """The elements of scratch that the least share of a task may need."""
@@ -252,19 +253,19 @@ class Steps:
             sweep.axes.remove(long[-1])
             sweep.axes.append(long[-1])
 
-    def evaluated(self, sweep: Sweep, available: set[Node]) -> Iterator[tuple[Node, int]]:
-        """What a sweep computes or reads for each vector, and how many times."""
-        pending = [(store.node, 1) for store in sweep.stores] + [(n.operands[0], 1) for n in sweep.reductions]
+    def evaluated(self, sweep: Sweep, available: set[Node]) -> Iterator[tuple[Node, Position]]:
+        """What a sweep computes or reads for each vector: each node, once for each position of it."""
+        pending = [(store.node, position_at(store.axes)) for store in sweep.stores]
+        pending += [(n.operands[0], position_at(self._loops.source_axes(n))) for n in sweep.reductions]
         seen = set()
         while pending:
-            node, times = entry = pending.pop()
+            node, position = entry = pending.pop()
             if entry in seen:
                 continue
             seen.add(entry)
-            if node in self._inside and node not in available:
-                times *= node.operands[0].shape[-1] if node.kind in REDUCTIONS else 1
-                pending += [(operand, times) for operand in node.operands if node.kind != "gather"]
-            yield node, times
+            if node in self._inside and node not in available and node.kind not in ("gather", "iota"):
+                pending += operand_positions(node, position)
+            yield node, position
 
     def streamed(self, sweep: Sweep) -> Iterator[tuple[Node, Axes, bool]]:
         """The inputs that a sweep should fetch ahead, each with its axes and whether other sweeps read it.

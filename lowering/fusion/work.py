@@ -1,7 +1,8 @@
 """Counting the work of a kernel, from the steps and the grid that its emitter follows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import Plan
@@ -9,18 +10,22 @@ from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, quantized_lay
 from shapewise.lowering.fusion.anatomy import Anatomy
 from shapewise.lowering.fusion.axes import Axis, Branch, amount, wide
 from shapewise.lowering.fusion.grid import Grid
-from shapewise.lowering.fusion.nodes import Node, operations
-from shapewise.lowering.fusion.steps import Sweep
+from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, operations
+from shapewise.lowering.fusion.positions import Position
+from shapewise.lowering.fusion.steps import Sweep, require
 from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.product.describe import describe_matmul, problem_operands
 from shapewise.lowering.kernels.product.schedule import product_schedule
 from shapewise.lowering.kernels.product.work import multiply_work
+from shapewise.lowering.kernels.values import memory_order
 from shapewise.lowering.kernels.work import Work
 from shapewise.machine.target import Target
 
 _LATE_BYTES = 512
 """What could have been read while a new run of memory is waited for."""
+_MOST_EVALUATIONS = 2048
+"""For one vector. Each is emitted, and a few slices of slices can ask for millions."""
 
 
 class WorkCounter:
@@ -34,6 +39,8 @@ class WorkCounter:
         self.column_blocks = sum(self.grid.cuts[branch.columns].tasks for branch in anatomy.branches)
         self.work = Work(self.grid.cuts[anatomy.rows].tasks * self.column_blocks, 0, 0)
         self.flops = 0.0
+        self.computed: dict[Node, float] = defaultdict(float)
+        """How many elements of each pointwise node are computed, with those that are computed again."""
         self._read: set[Node] = set()
         self._written: set[Node] = set()
 
@@ -48,7 +55,7 @@ class WorkCounter:
                     self._product(step)
                 else:
                     self._quantize(step, branch)
-        moved = [self._bytes(node) for node in (*self._read, *anatomy.stored)]
+        moved = [*self._distinct_bytes(self._read), *map(self._bytes, anatomy.stored)]
         work.footprint += sum(moved)
         # No more than one op has alone, or values would seem to leave the cache because their ops are fused.
         work.working_set = work.weights + 3 * max(moved, default=0)
@@ -67,6 +74,8 @@ class WorkCounter:
             tail = WorkCounter(anatomy.tail, self.sizes, {}, self.target)
             launches += tail.launches()
             self.flops += tail.flops
+            for node, elements in tail.computed.items():
+                self.computed[node] += elements
         return launches
 
     def _row_passes(self) -> int:
@@ -77,6 +86,26 @@ class WorkCounter:
     def _bytes(self, node: Node) -> int:
         size = 1 if node.value and quantized_layout(node.value) else node.element.size
         return int(math.prod(node.shape_in(self.sizes)) * size)
+
+    def _distinct_bytes(self, nodes: Iterable[Node]) -> list[int]:
+        """For each array that they are views of. Views that overlap, or repeat it, read it only once."""
+        seen: dict[Node, int] = defaultdict(int)
+        for node in nodes:
+            array, size = node, self._bytes(node)
+            while array.kind in VIEWS:
+                array = array.operands[0]
+                size = min(size, self._bytes(array))
+            seen[array] += size
+        return [min(size, self._bytes(array)) for array, size in seen.items()]
+
+    def _loads(self, node: Node, position: Position, lane: Axis | None) -> int:
+        """For one vector of an input. Elements that lie apart are picked from as many vectors."""
+        stride, shape = 1, node.shape_in(self.sizes)
+        for axis in memory_order(node.value) if node.value else ():
+            if position[axis].variable is lane:
+                return max(1, min(stride * abs(position[axis].step), self.target.lanes))
+            stride *= shape[axis]
+        return 1
 
     def _share(self, axis: Axis) -> int:
         size: int = axis.size_in(self.sizes)
@@ -116,17 +145,25 @@ class WorkCounter:
         is_cut_short = lane is not None and run < lane.size_in(self.sizes)
         bytes_in_task = 4 * math.prod(map(self._share, sweep.axes))
         arithmetic, loads = len(sweep.reductions), 0
-        for node, times in anatomy.steps.evaluated(sweep, self._written):
-            if node in anatomy.loops.axes and node not in self._written:
-                arithmetic += operations(node.kind) * times
+        inputs, held = set[Node](), set[Node]()
+        for count, (node, position) in enumerate(anatomy.steps.evaluated(sweep, self._written)):
+            require(count < _MOST_EVALUATIONS, "its values would be needed at too many positions")
+            if node in self._written:
+                loads += 1
+                held.add(node)
+            elif node in anatomy.loops.axes:
+                terms = node.operands[0].shape[-1] if node.kind in REDUCTIONS else 1
+                arithmetic += operations(node.kind) * terms
+                self.computed[node] += elements
                 work.footprint += elements * node.element.size if node.kind == "gather" else 0
             elif node.kind != "constant":
-                loads += times * times  # a short row is picked from as many vectors as it has elements
-                if bytes_in_task > target.l2_bytes / 2 and node in self._read | self._written:
-                    work.rereads += self._bytes(node)
-                if node not in self._written:
-                    self._read.add(node)
-                    work.rereads += self._bytes(node) * min(4, _LATE_BYTES / (4 * run)) if is_cut_short else 0
+                loads += self._loads(node, position, lane)
+                inputs.add(node)
+        if bytes_in_task > target.l2_bytes / 2:
+            work.rereads += sum(self._distinct_bytes(inputs & self._read)) + sum(map(self._bytes, held))
+        if is_cut_short:
+            work.rereads += sum(self._distinct_bytes(inputs)) * min(4, _LATE_BYTES / (4 * run))
+        self._read |= inputs
         rows = elements / run
         vectors = rows * ceil_div(run, target.lanes)
         across = sum(anatomy.loops.reduced_axis(node) is not lane for node in sweep.reductions)

@@ -198,16 +198,18 @@ class Fusion(NamedTuple):
 
     @property
     def reuse(self) -> float:
-        """How often the consumer reads each of the producer's values. In a chain, the most at any step."""
+        """How often each of the producer's values is read, or computed. In a chain, the most at any step."""
         change, consumer = self.move.change, self.move.consumer
         joined, sizes = change.joined, consumer.pricing.sizes
         earlier = {op for part in change.parts for op in part.ops} - consumer.has
         readers = joined.ops if len(change.parts) > 2 else consumer.ops
+        computed = dict(zip(joined.pricing.nodes.of(joined.members), joined.price.computed))
         counts = [1.0]
         for op in readers:
             for value in joined.flow.reads[op]:
                 if value.owner in earlier or value.owner in self.move.copied:
-                    counts.append(_reads_of(op, joined) / max(1, math.prod(sizes[value])))
+                    elements = max(_reads_of(op, joined), computed.get(joined.pricing.nodes[value], 0))
+                    counts.append(elements / max(1, math.prod(sizes[value])))
         return max(counts)
 
     @property
@@ -318,7 +320,7 @@ class KernelGraph:
             graph._estimate = self._estimate - move.gain
         if self._moves is not None and not self._stale:
             graph._moves = self._moves.copy()
-            for group in (*move.change.parts, *move.change.feeders):
+            for group in move.change.before:
                 del graph._moves[group]
             graph._stale = _out_of_date(graph._moves, self.grouping, grouping, move.change)
         return graph
@@ -357,12 +359,15 @@ def _out_of_date(moves: dict[Group, list[Move]], old: Grouping, new: Grouping, c
     last = max(new.place[group] for group in changed)
 
     def is_broken(move: Move) -> bool:
-        if move.producer not in new.place:
+        if move.producer not in new.place or move.consumer not in new.place:
             return True
-        return new.place[move.producer] <= last and not new.can_join(move.change.parts)
+        if move.change.has_copies or change.has_copies:  # it may change who stores values further away
+            return not change.values.isdisjoint(move.change.values) or not new.can_make(move.change)
+        places = new.place[move.producer], new.place[move.consumer]
+        return min(places) <= last and first <= max(places) and not new.can_make(move.change)
 
     known = set(stale)
     for group, its_moves in moves.items():
-        if its_moves and new.place[group] > first and group not in known and any(map(is_broken, its_moves)):
+        if group not in known and any(map(is_broken, its_moves)):
             stale.append(group)
     return list(dict.fromkeys(stale))

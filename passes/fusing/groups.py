@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from types import UnionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -107,12 +107,14 @@ class Group:
         return tuple(reversed(found))
 
 
-class Change(NamedTuple):
+@dataclass(frozen=True)
+class Change:
     parts: tuple[Group, ...]
     joined: Group
     """What replaces the parts."""
     feeders: dict[Group, Group | None]
     """The groups that lose or gain outputs because of a copy, and what becomes of each."""
+    has_copies: bool
 
     @property
     def before(self) -> list[Group]:
@@ -121,6 +123,13 @@ class Change(NamedTuple):
     @property
     def after(self) -> list[Group]:
         return [self.joined, *filter(None, self.feeders.values())]
+
+    @cached_property
+    def values(self) -> frozenset[SSAValue]:
+        """The results of ops that its groups read or compute."""
+        ops = [op for group in (*self.before, self.joined) for op in group.ops]
+        reads = [value for op in ops for value in (*self.joined.flow.reads[op], *op.results)]
+        return frozenset(value for value in reads if isinstance(value.owner, Operation))
 
 
 @dataclass(frozen=True)
@@ -179,53 +188,61 @@ class Grouping:
         later = (self.flow.next_on_a_cache.get(op) for op in group.ops)
         return self.consumers(group) + [self.owner(op) for op in later if op and op not in group.has]
 
-    def _after(self, parts: Sequence[Group]) -> set[Group] | None:
-        """The other groups that depend on the parts, up to the last part. None if a part depends on those."""
-        end, found, pending = max(map(self.place.__getitem__, parts)), set[Group](), list(parts)
+    def _last_needed(self, parts: Sequence[Group], joined: Group) -> int:
+        """The place of the last part, or of a later group that stores an input of a copy."""
+        return max(map(self.place.__getitem__, (*parts, *self.producers(joined))))
+
+    def _after(self, parts: Sequence[Group], joined: Group) -> set[Group] | None:
+        """The groups that depend on the parts, up to the last needed. None if one of those is needed."""
+        end, found, pending = self._last_needed(parts, joined), set[Group](), list(parts)
         while pending:
             group = pending.pop()
             for user in self._waiting_for(group):
                 if user in parts and group not in parts:
                     return None
-                if user not in parts and user not in found and self.place[user] < end:
+                if user not in parts and user not in found and self.place[user] <= end:
                     found.add(user)
                     pending.append(user)
-        return found
+        return found if found.isdisjoint(self.producers(joined)) else None
 
-    def can_join(self, parts: Sequence[Group]) -> bool:
-        return self._after(parts) is not None
+    def can_make(self, change: Change) -> bool:
+        return self._after(change.parts, change.joined) is not None
 
     def change(self, parts: Sequence[Group], copied: Iterable[Operation] = ()) -> Change:
         """The parts as one group, which also has its own copies of some ops. Raises Illegal."""
-        require(self.can_join(parts), "another kernel must run between them")
-        flow, has = self.flow, {*copied, *(op for part in parts for op in part.ops)}
+        flow = self.flow
+        ops = flow.in_order({*copied, *(op for part in parts for op in part.ops)})
+        joined = replace(parts[0], ops=ops, history=tuple(entry for part in parts for entry in part.history))
+        require(self._after(parts, joined) is not None, "another kernel must run between them")
+        feeders: dict[Group, Group | None] = {}
 
         def outputs(ops: Iterable[Operation], owners: Sequence[Group]) -> tuple[SSAValue, ...]:
             values = (value for op in ops if self.owner(op) in owners for value in op.results)
             return tuple(filter(is_needed, values))
 
         def is_needed(value: SSAValue) -> bool:
-            if value in flow.returned or not flow.users[value]:
+            if value in flow.returned or not flow.users[value] or value in joined.reads:
                 return True
-            if value.owner not in has and not has.isdisjoint(flow.users[value]):
-                return True
-            return any(reader not in parts for reader in self.readers(value))
+            readers = (feeders.get(reader, reader) for reader in self.readers(value) if reader not in parts)
+            return any(reader and value in reader.reads for reader in readers)
 
-        ops, history = flow.in_order(has), tuple(entry for part in parts for entry in part.history)
-        joined = replace(parts[0], ops=ops, outputs=outputs(ops, parts), history=history)
-        feeders: dict[Group, Group | None] = {}
-        for feeder in dict.fromkeys(owner for owner in map(self.owner, ops) if owner not in parts):
+        # A feeder that shrinks reads less, so its own producers may shrink too.
+        pending = {*map(self.owner, ops), *(self.producers(joined) if copied else ())}
+        while pending := pending.difference(parts):
+            pending.remove(feeder := max(pending, key=self.place.__getitem__))
             if (kept := outputs(feeder.ops, [feeder])) != feeder.outputs:
                 live = feeder.needed_for(value.owner for value in kept)
                 feeders[feeder] = replace(feeder, ops=live, outputs=kept) if live else None
-        return Change(tuple(parts), joined, feeders)
+                pending.update(self.producers(feeder))
+        has_copies = bool(copied) or any(len(self.holders[op]) > 1 for op in ops)
+        return Change(tuple(parts), replace(joined, outputs=outputs(ops, parts)), feeders, has_copies)
 
     def changed(self, change: Change, kind: str, reason: str) -> Grouping:
         """What stood among the parts moves before the new group or, if it depends on them, after it."""
-        parts, after = change.parts, self._after(change.parts) or set()
+        parts, after = change.parts, self._after(change.parts, change.joined) or set()
         joined = replace(change.joined, history=(*change.joined.history, (kind, reason)))
         order, place, holders = self.order.copy(), self.place.copy(), self.holders.copy()
-        first, last = min(map(place.__getitem__, parts)), max(map(place.__getitem__, parts))
+        first, last = min(map(place.__getitem__, parts)), self._last_needed(parts, change.joined)
         others = [group for group in order[first : last + 1] if group and group not in parts]
         moved = [*(g for g in others if g not in after), joined, *(g for g in others if g in after)]
         order[first : last + 1] = [*[None] * (last + 1 - first - len(moved)), *moved]

@@ -48,10 +48,12 @@ def make_move(
         own = getattr(op, "policy", "")
         require(own not in ("never", "unfused"), f'an op has the attribute policy = "{own}"')
     gain = grouping.seconds(change.before) - grouping.seconds(change.after)
-    sums = [op for op in change.joined.ops if isinstance(op, ReduceOp | SoftmaxOp)]
-    if any(op in copied or any(group not in parts for group in grouping.holders[op]) for op in sums):
-        is_reordered = any(group.price.reorders for group in (*change.before, *change.after, producer))
-        require(not is_reordered, "the copies of a sum would differ in their last bits")
+    for group in change.after:
+        for op in (op for op in group.ops if isinstance(op, ReduceOp | SoftmaxOp)):
+            others = [other for other in grouping.holders[op] if other not in change.before]
+            others += [other for other in change.after if op in other.has and other is not group]
+            is_reordered = others and any(holder.price.reorders for holder in (group, *others))
+            require(not is_reordered, "the copies of a sum would differ in their last bits")
     return Move(kind, producer, parts[-1], change, tuple(copied), gain)
 
 

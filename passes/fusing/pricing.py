@@ -43,6 +43,8 @@ class Price(NamedTuple):
     seconds: float
     reorders: bool = False
     """Whether a sum takes its terms in another order than it would alone."""
+    computed: tuple[float, ...] = ()
+    """For each of its nodes, the elements that sweeps compute."""
 
 
 class Pricing:
@@ -152,10 +154,9 @@ class Pricing:
         counter = WorkCounter(anatomy, self.sizes, plans, self.target)
         launches = counter.launches()
         moved, flops = round(launches[0].footprint), round(counter.flops)
-        return [
-            Price(moved, flops, priced_seconds(launches, self.target, threads, self._program_bytes))
-            for threads in thread_counts
-        ]
+        computed = tuple(counter.computed[node] for node in anatomy.everything)
+        seconds = [priced_seconds(launches, self.target, n, self._program_bytes) for n in thread_counts]
+        return [Price(moved, flops, each, computed=computed) for each in seconds]
 
     def _with_own_kernel(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
         """Attention with its epilogue, or an op that does not fuse."""

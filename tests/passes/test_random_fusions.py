@@ -2,6 +2,8 @@
 
 import os
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -9,9 +11,13 @@ from random_graphs import RandomGraph
 from support import EXECUTORS, run_checked
 
 import shapewise as sw
+from shapewise.dialects.printer import print_module
 from shapewise.lowering.fusion import anatomy, grid
+from shapewise.mlir import read_module
 from shapewise.passes.fusing.graph import KernelGraph
 from shapewise.passes.fusing.moves import FusionKind
+from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.pipeline import run_pipeline
 
 FIRST = int(os.environ.get("SHAPEWISE_TEST_SEED", 0))
 
@@ -40,7 +46,8 @@ def run(seed, steps=None):
             assert {f.id for f in fusions} <= {f.id for f in KernelGraph(kernels.grouping).fusions()} | {
                 f.id for f in fusions if f.kind == "siblings"
             }
-            taken.add((fusion := rng.choice(fusions)).kind)
+            weights = [1 + seed % 2 * 4 * fusion.duplicates for fusion in fusions]
+            taken.add((fusion := rng.choices(fusions, weights)[0]).kind)
             kernels = kernels.apply(fusion)
         return kernels
 
@@ -54,6 +61,42 @@ def run(seed, steps=None):
         for inputs in calls:
             run_checked(program, inputs | constants)
     return taken
+
+
+def walk(graph, rng):
+    """Steps at random to the end, mostly copies. Each graph on the way must be one that can run."""
+    while fusions := graph.fusions():
+        step = rng.choices(fusions, [1 + 6 * fusion.duplicates for fusion in fusions])[0]
+        after = graph.apply(step)
+        # A graph keeps the steps of the one before it. Any other graph works a step out again.
+        assert after == KernelGraph(replace(graph.grouping)).apply(step)
+        graph, stored = after, set()
+        for group in graph.grouping.groups:
+            assert stored.issuperset(value for value in group.reads if value.owner in group.flow.reads)
+            assert group.needed_for(value.owner for value in group.outputs) == group.ops
+            for value in group.outputs:
+                assert value not in stored
+                assert (
+                    graph.grouping.readers(value)
+                    or value in group.flow.returned
+                    or not group.flow.users[value]
+                )
+            stored.update(group.outputs)
+    return graph
+
+
+def planned_at_random(seed):
+    module, rng = read_module(RandomGraph(seed).text), random.Random(seed)
+    policy = SimpleNamespace(partition=lambda graph, target: walk(graph, rng))
+    run_pipeline(module, policy, 2, "avx2", stop=LowerToLoopsPass)
+    read_module(print_module(module))  # the parser refuses a value that is used before its definition
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(FIRST + n, marks=pytest.mark.slow) for n in range(4, 50))]
+)
+def test_any_offered_steps_give_a_program(seed):
+    planned_at_random(seed)
 
 
 def test_a_few_graphs_take_every_kind_of_fusion():
