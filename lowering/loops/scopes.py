@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.traits import Pure
 
 from shapewise.dialects.simd.base import SimdOp
 from shapewise.lowering.loops.ranges import Ranges
@@ -83,9 +84,17 @@ class Scopes:
         self.stack[depth].numbered[key] = op.results[0]
         return op.results[0]
 
+    def adopt(self, op: Operation) -> None:
+        """Append an op that an earlier builder made, as if this one had."""
+        self.location = None
+        self.ranges.visit(self.append(op))
+        if op.has_trait(Pure) and not op.regions:
+            named = op.attributes if isinstance(op, SimdOp) else op.properties
+            self.stack[-1].numbered[type(op), *op.operands, *op.result_types, *named.values()] = op.results[0]
+
     @contextmanager
-    def nested(self, kind: str, *argument_types: Attribute) -> Iterator[Scope]:
-        scope = Scope(Block(arg_types=argument_types), kind)
+    def nested(self, kind: str, *argument_types: Attribute, block: Block | None = None) -> Iterator[Scope]:
+        scope = Scope(block or Block(arg_types=argument_types), kind)
         self.stack.append(scope)
         for argument in scope.block.args:
             self.define(argument, len(self.stack) - 1)

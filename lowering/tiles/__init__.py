@@ -1,0 +1,1 @@
+"""The one lowering from tiles to loops."""

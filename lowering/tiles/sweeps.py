@@ -1,0 +1,325 @@
+"""A sweep is one nest of loops, which writes some tiles, reduces others, and prefetches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import MemRefType
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.elements import element_of
+from shapewise.dialects.panels import ceil_div
+from shapewise.dialects.tile.formulas import Call
+from shapewise.dialects.tile.ops import LoadOp, PrefetchOp, ReduceOp
+from shapewise.dialects.tile.types import names_of
+from shapewise.lowering.loops.buffers import scratch
+from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.copying import store_interleaved
+from shapewise.lowering.loops.indices import Size, identical, static
+from shapewise.lowering.loops.lanes import across_lanes, order_across_lanes, transpose
+from shapewise.lowering.loops.pointwise import narrow, widen
+from shapewise.lowering.loops.staging import vectors
+from shapewise.lowering.loops.vectors import Variable, Vec
+from shapewise.lowering.loops.views import CACHE_LINE
+from shapewise.lowering.tiles.lazy import Known, Lazy, monoid
+from shapewise.lowering.tiles.places import Held, NotAffine, Point
+
+_SIBLINGS = 4  # reductions of one row that fit in half the registers
+_FEW_VECTORS = 4  # a row of so few is unrolled, and its reductions stay in registers
+_TERMS_ALONG, _TERMS_ACROSS = 4096, 256  # longer sums go in two levels, to bound the rounding error
+
+
+class Write(NamedTuple):
+    value: SSAValue
+    into: Held | Call
+
+
+class Reduction(NamedTuple):
+    op: ReduceOp
+    into: Held
+
+    @property
+    def axis(self) -> str:
+        return names_of(self.op.operands[-1])[0]
+
+
+@dataclass
+class Sweep:
+    axes: tuple[str, ...]
+    """Its loops, outermost first. The last is in the lanes."""
+    writes: list[Write] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)
+    prefetches: list[PrefetchOp] = field(default_factory=list)
+    transposes: bool = False
+
+
+def interleaved_sums(b: Builder, terms: Callable[[Size], list[Vec]], order: Sequence[int]) -> Iterator[Vec]:
+    """Each of `terms(way)` summed over the ways, by pairs of neighbours in `order`."""
+    if len(order) == 1:
+        yield from terms(0)
+        return
+    with b.loop(0, len(order)) as way:
+        parts = terms(way)
+        kept = scratch(b, "ways", len(parts), len(order) * b.lanes)
+        for i, part in enumerate(parts):
+            kept[i].store(way * b.lanes, part)
+    for i in range(len(parts)):
+        yield _by_pairs([kept[i].load(way * b.lanes) for way in order], Vec.__add__)
+
+
+def _by_pairs(parts: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    while len(parts) > 1:
+        parts = list(map(combine, parts[::2], parts[1::2]))
+    return parts[0]
+
+
+class SweepEmitter:
+    def __init__(self, tiles: Lazy, sweep: Sweep) -> None:
+        self.tiles, self.sweep, self.b = tiles, sweep, tiles.b
+        *self.outer, self.lane = sweep.axes or (None,)
+        self.along = [one for one in sweep.reductions if one.axis == self.lane]
+        self.across = [one for one in sweep.reductions if one.axis != self.lane]
+        self.recent: dict[ReduceOp, Held] = {}
+        """Of a long sum across rows, the part since it was last added to the total."""
+        self.extents: dict[str | None, tuple[Size, Size]] = {None: (0, 1)}
+        """The start and the size of each loop."""
+
+    def emit(self) -> None:
+        with self._each_run() as run:
+            if self.sweep.transposes:
+                self._transposed(run)
+            elif self._fits_in_registers():
+                self._reduce_in_registers(run)
+            else:
+                self._row_by_row(run)
+
+    @contextmanager
+    def _each_run(self) -> Iterator[Point]:
+        """Loops over the stretches of the ranges that are cut."""
+        b, reduced, runs = self.b, {one.axis for one in self.sweep.reductions}, {}
+        sources = [into.arguments[0].atom for _, into in self.sweep.writes if isinstance(into, Call)]  # type: ignore[union-attr]
+        stores = any(isinstance(source.type, MemRefType) for source in sources)
+        with ExitStack() as loops:
+            for name in self.sweep.axes:
+                span = self.tiles.spans[name]
+                self.extents[name] = span.start, span.size if stores or name in reduced else span.computed
+                if span.cut is not None and name not in reduced:
+                    cut = b.max(span.cut, 1)
+                    run = runs[name] = loops.enter_context(b.loop(span.start // cut, ceil_div(span.end, cut)))
+                    start = b.max(span.start, run * cut)
+                    size = b.min(span.end, (run + 1) * cut) - start
+                    self.extents[name] = start, b.clamp(size, 0, b.range(b.min(span.size, cut)).high)
+            yield Point(runs=runs)
+
+    @contextmanager
+    def _each_point(self, names: Sequence[str | None], point: Point) -> Iterator[Point]:
+        with ExitStack() as loops:
+            for name in names:
+                start, size = self.extents[name]
+                point = point.moved(name, start + loops.enter_context(self.b.loop(0, size)))
+            yield point
+
+    def _vectors(self, row: Point, part: tuple[Size, Size] | None = None) -> Iterator[Point]:
+        b, sweep, (start, size) = self.b, self.sweep, part or self.extents[self.lane]
+        if not sweep.writes and not sweep.reductions:
+            with b.loop(0, size, CACHE_LINE // element_of(sweep.prefetches[0].source).size) as at:
+                yield row.along(self.lane, start + at, 1)
+            return
+        is_unrolled = self.lane and self.tiles.spans[self.lane].is_padded
+        is_copy = not sweep.reductions and all(_is_loaded(value) for value, _ in sweep.writes)
+        for at, count in vectors(b, size) if is_unrolled or is_copy else b.tiles(size, b.lanes):
+            yield row.along(self.lane, start + at, count)
+
+    def _row_by_row(self, run: Point) -> None:
+        for one in self.across:
+            self._start_across(one, run)
+        outer, width = self.outer, self.extents[self.outer[-1]][1] if self.outer else None
+        is_short = isinstance(width, int) and 1 < width <= self.b.lanes // 2 and not self.sweep.reductions
+        with self._each_point(outer[:-1] if is_short else outer, run) as row:
+            if self.along:
+                self._reduce_along(row)
+            else:
+                for point in self._vectors(row):
+                    if is_short and self._is_interleaved(point):
+                        self._short_rows(point)
+                    else:
+                        with self._each_point(outer[-1:] if is_short else [], point) as inner:
+                            self._vector(inner)
+
+    def _results(self, point: Point, known: Known) -> list[Vec]:
+        """All are computed before any is stored."""
+        return [narrow(self.tiles.vector(x, point, known), element_of(x)) for x, _ in self.sweep.writes]
+
+    def _store(self, into: Held | Call, point: Point, vector: Vec) -> None:
+        try:
+            line, count = self.tiles.line(into, point)
+        except NotAffine:
+            lanes = scratch(self.b, "lanes", self.b.lanes, element=vector.element)
+            lanes.store(0, vector)
+            with self.b.loop(0, point.count) as lane:
+                one = point.moved(point.lane, point.at[point.lane] + lane).along(None, 0, 1)  # type: ignore[index]
+                self._store(into, one, lanes.raw_splat(lane))
+        else:
+            line.store(0, vector, count)
+
+    def _vector(self, point: Point, adds_across: bool = True) -> Known:
+        known: Known = {}
+        for op in self.sweep.prefetches:
+            first = point.along(None, 0, 1)
+            self.tiles.line(self.tiles.clause(op)[0].atom, first)[0].prefetch(0, op.level)
+        for (_, into), vector in zip(self.sweep.writes, self._results(point, known)):
+            self._store(into, point, vector)
+        for one in self.across if adds_across else ():
+            self._add_across(one, point, self.tiles.vector(one.op.operands[0], point, known))
+        return known
+
+    def _transposed(self, run: Point) -> None:
+        """Where the last index repeats, the first vector's lane is kept."""
+        b, ((_, into),), down = self.b, self.sweep.writes, self.outer[-1]
+        (top, height), (left, width) = self.extents[down], self.extents[self.lane]
+        is_whole = identical(height % b.lanes, 0)
+        with self._each_point(self.outer[:-1], run) as row:
+            for across, count in _squares(b, width, is_unrolled=is_whole):
+                for first, rows in _squares(b, height, is_unrolled=not is_whole):
+                    corner = row.along(self.lane, left + across, count)
+                    points = [corner.moved(down, top + first + i) for i in _up_to(b, rows)]
+                    given = [self._results(point, {})[0] for point in points]
+                    columns = transpose(given + given[-1:] * (b.lanes - len(given)))
+                    for lane, column in reversed(list(zip(_up_to(b, count), columns))):
+                        point = corner.moved(self.lane, left + across + lane).along(down, top + first, rows)
+                        self._store(into, point, column)
+
+    def _is_interleaved(self, rows: Point) -> bool:
+        """Whether what it writes are dense, short rows, each of which lies in one lane."""
+        short, (start, width) = self.outer[-1], self.extents[self.outer[-1]]
+        points = rows.along(short, start, width), rows.moved(short, start)
+        try:
+            strides = [self.tiles.line(into, at)[0].strides[0] for _, into in self.sweep.writes for at in points]
+        except NotAffine:
+            return False
+        return bool(strides) and all(map(identical, strides, [1, width] * len(self.sweep.writes)))
+
+    def _short_rows(self, rows: Point) -> None:
+        """A vector of rows, a column at a time. They are stored whole, once all the columns are known."""
+        b, short = self.b, self.outer[-1]
+        start, width = self.extents[short]
+        with self._each_point([short], rows) as point:
+            results = self._results(point, {})
+            columns = [scratch(b, "columns", static(width), b.lanes, element=x.element) for x in results]
+            for kept, vector in zip(columns, results):
+                kept[point.at[short] - start].store(0, vector)  # type: ignore[index]
+        for (_, into), kept in zip(self.sweep.writes, columns):
+            line, count = self.tiles.line(into, rows.moved(short, start))
+            store_interleaved(line, [kept[index].raw(0) for index in range(static(width))], count)
+
+    def _reduce_along(self, row: Point) -> None:
+        """The order of a row's sums depends on nothing but its length."""
+        b, (first, size) = self.b, self.extents[self.lane]
+        longest, monoids = b.range(size).high, {op: monoid(b, op) for op, _ in self.along}
+        # Several partial sums run side by side, to hide the adder's latency.
+        is_long = ceil_div(longest, b.lanes) > 2 and not any(op.ways for op in monoids)
+        ways = b.target.registers // (2 * _SIBLINGS) if is_long else 1
+        totals = {op: Variable(neutral) for op, (neutral, _) in monoids.items()}
+        with b.loop(0, size, _TERMS_ALONG) as start:
+            parts = {op: [Variable(neutral) for _ in range(ways)] for op, (neutral, _) in monoids.items()}
+            for point in self._vectors(row, (first + start, b.min(_TERMS_ALONG, size - start))):
+                known = self._vector(point)
+                for op, (neutral, combine) in monoids.items():
+                    term = self.tiles.vector(op.operands[0], point, known)
+                    if not identical(point.count, b.lanes):
+                        term = (b.lane_numbers() < point.count).where(term, neutral)
+                    # The sums take turns by rotating, which costs no copy of the body.
+                    oldest, *others = (part.value for part in parts[op])
+                    for part, following in zip(parts[op], [*others, combine(oldest, term)]):
+                        part.value = following
+            for op, (_, combine) in monoids.items():
+                part = _by_pairs([part.value for part in parts[op]], combine)  # type: ignore[assignment]
+                totals[op].value = combine(totals[op].value, part) if longest > _TERMS_ALONG else part  # type: ignore[arg-type,assignment]
+        for op, into in self.along:
+            total = narrow(across_lanes(totals[op].value, monoids[op][1]), element_of(op.result))
+            self._store(into, row, total)
+
+    def _is_long(self, one: Reduction) -> bool:
+        is_rounded = one.op.kind == "sum" and element_of(one.op.result).is_float
+        return is_rounded and self.b.range(self.extents[one.axis][1]).high > 2 * _TERMS_ACROSS
+
+    def _fits_in_registers(self) -> bool:
+        """Whether it reduces a few vectors down the loop just around them."""
+        width, b = self.extents[self.lane][1], self.b
+        if self.along or not self.across or not isinstance(width, int) or width == 0:
+            return False
+        is_down = all(one.axis == self.outer[-1] and not self._is_long(one) for one in self.across)
+        totals = ceil_div(width, b.lanes) * len(self.across)
+        return is_down and width <= _FEW_VECTORS * b.lanes and totals <= b.target.registers // 2
+
+    def _reduce_in_registers(self, run: Point) -> None:
+        b, down = self.b, self.outer[-1]
+        (top, height), (left, width) = self.extents[down], self.extents[self.lane]
+        ways = max(op.ways or 1 for op, _ in self.across) if all(op.kind == "sum" for op, _ in self.across) else 1
+        with self._each_point(self.outer[:-1], run) as row:
+            points = [row.along(self.lane, left + at, count) for at, count in vectors(b, width) if width]
+            monoids = [monoid(b, op) for op, _ in self.across]
+
+            def reduce(way: Size) -> list[Vec]:
+                totals = [[Variable(neutral) for neutral, _ in monoids] for _ in points]
+                for step in b.unrolled(ceil_div(height - way, ways), 1 if self.sweep.writes else 4):
+                    for point, own in zip(points, totals):
+                        known = self._vector(point := point.moved(down, top + step * ways + way), False)
+                        for (op, _), (_, combine), total in zip(self.across, monoids, own):
+                            total.value = combine(total.value, self.tiles.vector(op.operands[0], point, known))
+                return [total.value for own in totals for total in own]
+
+            places = [(point, one) for point in points for one in self.across]
+            for (point, (op, into)), total in zip(places, interleaved_sums(b, reduce, order_across_lanes(ways))):
+                self._store(into, point, narrow(total, element_of(op.result)))
+
+    def _start_across(self, one: Reduction, run: Point) -> None:
+        """Its running results lie in scratch, so that the terms can be read in the order of memory."""
+        element, places = element_of(one.op.result), [one.into]
+        if self._is_long(one):
+            room = scratch(self.b, "recent", *map(static, one.into.view.shape), element=element)
+            places.append(self.recent.setdefault(one.op, self.tiles.placed(room, one.into.names)))
+        neutral = narrow(monoid(self.b, one.op)[0], element)
+        with self._each_point([name for name in self.outer if name != one.axis], run) as row:
+            for point in self._vectors(row):
+                for place in places:
+                    self._store(place, point, neutral)
+
+    def _add_across(self, one: Reduction, point: Point, term: Vec) -> None:
+        b, element = self.b, element_of(one.op.result)
+        neutral, combine = monoid(b, one.op)
+
+        def add(place: Held, term: Vec) -> Vec:
+            line, count = self.tiles.line(place, point)
+            total = combine(widen(line.raw(0, count), element), term)
+            line.store(0, narrow(total, element), count)
+            return total
+
+        total = add(self.recent.get(one.op, one.into), term)
+        if one.op in self.recent:
+            start, size = self.extents[one.axis]
+            done = point.at[one.axis] - start + 1
+            with b.when(b.equal(done % _TERMS_ACROSS, 0) | (done >= size)):
+                add(one.into, total)
+                self._store(self.recent[one.op], point, neutral)
+
+
+def _is_loaded(value: SSAValue) -> bool:
+    """Whether it is a load, perhaps cast."""
+    op = value.owner
+    return isinstance(op, LoadOp) or (getattr(op, "kind", "") == "cast" and isinstance(op.operands[0].owner, LoadOp))  # type: ignore[union-attr]
+
+
+def _squares(b: Builder, size: Size, is_unrolled: bool) -> Iterator[tuple[Size, Size]]:
+    """A square is much code, so only one of its two loops has a copy for the rest."""
+    if is_unrolled and isinstance(size, int):
+        yield from b.tiles(size, b.lanes)
+    else:
+        with b.loop(0, size, b.lanes) as start:
+            yield start, b.min(b.lanes, size - start)
+
+
+def _up_to(b: Builder, count: Size) -> list[Size]:
+    """The numbers below the count, with the last again for as long as the count may be."""
+    return [b.min(number, count - 1) for number in range(b.range(count).high)]
