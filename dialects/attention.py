@@ -59,13 +59,15 @@ def _heads_result(sizes: Sizes, shapes: Shapes) -> Shape:
     return batch, q[1], q[2], v[3]
 
 
-def _check_mods(sizes: Sizes, shapes: Shapes, scores: Shape) -> None:
+def _check_mods_and_sinks(sizes: Sizes, shapes: Shapes, scores: Shape) -> None:
     for name in filter(is_mod_input, shapes):
         sizes.broadcasts_to(name, shapes[name], scores)
+    if "sinks" in shapes:
+        sizes.same("head counts", q=scores[1], sinks=shapes["sinks"][0])
 
 
 def _check_extras(sizes: Sizes, shapes: Shapes, scores: Shape) -> None:
-    _check_mods(sizes, shapes, scores)
+    _check_mods_and_sinks(sizes, shapes, scores)
     if "mask" in shapes:
         sizes.broadcasts_to("mask", shapes["mask"], scores)
     if "kv_lengths" in shapes:
@@ -84,6 +86,7 @@ class AttentionOp(HeadsOp):
     dynamic_scale = opt_operand_def()
     dynamic_softcap = opt_operand_def()
     dynamic_window = opt_operand_def()
+    sinks = opt_operand_def()
     result = result_def()
     causal = option("causal", _causal, "")
     traits = traits_def(Pure())
@@ -113,6 +116,7 @@ class CachedAttentionOp(HeadsOp):
     dynamic_scale = opt_operand_def()
     dynamic_softcap = opt_operand_def()
     dynamic_window = opt_operand_def()
+    sinks = opt_operand_def()
     result = result_def()
 
     def check_types(self) -> None:
@@ -147,7 +151,7 @@ class CachedAttentionOp(HeadsOp):
         if "beams" in shapes:
             sizes.same("positions", keys=positions, beams=shapes["beams"][0])
             sizes.same("batch sizes", q=result[0], beams=shapes["beams"][1])
-        _check_mods(sizes, shapes, (*result[:3], positions))
+        _check_mods_and_sinks(sizes, shapes, (*result[:3], positions))
         if mask := shapes.get("mask"):
             # Its last axis depends on the offset's value, so it is checked beside the offset.
             sizes.broadcasts_to("mask", (*mask[:-1], 1), (*result[:3], 1))
@@ -198,6 +202,7 @@ class MaskedSoftmaxOp(ScoringOp):
     dynamic_scale = opt_operand_def()
     dynamic_softcap = opt_operand_def()
     dynamic_window = opt_operand_def()
+    sinks = opt_operand_def()
     result = result_def()
     causal = option("causal", _causal, "")
     traits = traits_def(Pure())

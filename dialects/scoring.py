@@ -64,11 +64,12 @@ class ScoringOp(SwOp):
 
     def check_scoring(self) -> None:
         self.expect("mask", (BOOL, *FLOATS))
+        self.expect("sinks", (F32,), rank=1)
         if self.softcap is not None and self.softcap < 1e-30:
             raise ShapewiseError(f"softcap must be positive, not {self.softcap}")
-        edges = {"causal", "window", "dynamic_window", "kv_lengths", "offset"}
+        edges = {"causal", "window", "dynamic_window", "kv_lengths", "offset", "sinks"}
         if self.spelled and edges & {*self.attributes, *self.named_operands}:
-            raise ShapewiseError("spelled attention has no cache, causal, window or kv_lengths")
+            raise ShapewiseError("spelled attention has no cache, causal, window, kv_lengths or sinks")
         for name, (elements, shape) in DYNAMIC.items():
             self.expect(clause := f"dynamic_{name}", elements)
             if (value := getattr(self, clause)) and (
@@ -98,10 +99,13 @@ class ScoringOp(SwOp):
 
     @classmethod
     def create(cls, *, properties: Mapping[str, Attribute] = {}, **parts: Any) -> Self:
-        """Generic IR of the first release counts neither `mod_inputs` nor the dynamic clauses."""
+        """Stored generic IR may not count the last clauses, and that of the first release `mod_inputs`."""
         segments, (fixed, _) = properties.get(_SEGMENTS), cls.arity()
-        if isinstance(segments, DenseArrayBase) and len(sizes := segments.get_values()) == fixed + 2:
-            complete = [*sizes[:fixed], 0, *sizes[fixed:], *[0] * len(DYNAMIC)]
+        if isinstance(segments, DenseArrayBase):
+            sizes = list(segments.get_values())
+            if len(sizes) == fixed + 2:
+                sizes.insert(fixed, 0)
+            complete = sizes + [0] * (len(cls.get_irdl_definition().operands) - len(sizes))
             properties = {**properties, _SEGMENTS: DenseArrayBase.from_list(i32, complete)}
         return super().create(properties=properties, **parts)
 

@@ -61,13 +61,15 @@ def attention(
     v: Any,
     mask: Any = None,
     kv_lengths: Any = None,
+    sinks: Any = None,
     *,
     score_mod: Any = None,
     mask_mod: Any = None,
     **options: Any,
 ) -> Tensor:
     graph = graph_of(q)
-    operands, named = [q, k, v], _options(graph, **options) | {"mask": mask, "kv_lengths": kv_lengths}
+    operands = [q, k, v]
+    named = _options(graph, **options) | {"mask": mask, "kv_lengths": kv_lengths, "sinks": sinks}
     if score_mod is not None or mask_mod is not None:
         _check(graph, AttentionOp, operands, named)
         queries, keys = q.shape[2], graph.constant(k).shape[2]
@@ -91,6 +93,7 @@ def cached_attention(
     offset: Any,
     mask: Any = None,
     beams: Any = None,
+    sinks: Any = None,
     *,
     score_mod: Any = None,
     mask_mod: Any = None,
@@ -98,7 +101,7 @@ def cached_attention(
 ) -> Tensor:
     graph = graph_of(q)
     operands = [q, k, v, cache := graph.cache(keys), graph.cache(values), offset]
-    named = _options(graph, **options) | {"mask": mask, "beams": beams}
+    named = _options(graph, **options) | {"mask": mask, "beams": beams, "sinks": sinks}
     if score_mod is not None or mask_mod is not None:
         _check(graph, CachedAttentionOp, operands, named)
         first, queries = astype(graph.constant(offset), I32), q.shape[2]

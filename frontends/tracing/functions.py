@@ -115,10 +115,10 @@ def _batch_ones(shape: tuple[int, ...]) -> Sequence[int]:
 
 
 _SCORING = "scale window softcap score_mod mask_mod"
-_OF_ATTENTION: dict[str, Axes] = {"q": _new_heads, "mask": _leading_ones, "window": _last}
+_OF_ATTENTION: dict[str, Axes] = {"q": _new_heads, "mask": _leading_ones, "window": _last, "sinks": _last}
 _attention = _Function(
     attention_ops.attention,
-    "q k v mask? kv_lengths?",
+    "q k v mask? kv_lengths? sinks?",
     f"causal {_SCORING}",
     k=_heads,
     v=_heads,
@@ -127,7 +127,7 @@ _attention = _Function(
 )
 _cached_attention = _Function(
     attention_ops.cached_attention,
-    "q k v keys values offset mask? beams?",
+    "q k v keys values offset mask? beams? sinks?",
     _SCORING,
     **dict.fromkeys(("k", "v"), _new_heads),
     **dict.fromkeys(("keys", "values"), lambda shape: (2, 3)),
@@ -190,12 +190,13 @@ def attention(
     window: Sequence[int] | None = None,
     softcap: float | None = None,
     kv_lengths: Array | None = None,
+    sinks: Array | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
 ) -> Array:
     """Attention of q [B, H, Lq, D] over k [B, Hkv, Lk, D] and v [B, Hkv, Lk, Dv]."""
     scoring = _scoring(scale, window, softcap)
-    return _attention.of((q, k, v, mask, kv_lengths), causal, *scoring, score_mod, mask_mod)
+    return _attention.of((q, k, v, mask, kv_lengths, sinks), causal, *scoring, score_mod, mask_mod)
 
 
 def cached_attention(
@@ -208,6 +209,7 @@ def cached_attention(
     mask: Array | None = None,
     *,
     beams: Array | None = None,
+    sinks: Array | None = None,
     scale: float | None = None,
     window: Sequence[int] | None = None,
     softcap: float | None = None,
@@ -216,7 +218,7 @@ def cached_attention(
 ) -> Array:
     """Write k and v into the caches [positions, B, Hkv, D] at `offset`, then attend causally over them."""
     position = np.asarray(offset) if type(offset) is int else offset
-    operands = (q, k, v, keys, values, position, mask, beams)
+    operands = (q, k, v, keys, values, position, mask, beams, sinks)
     return _cached_attention.of(operands, *_scoring(scale, window, softcap), score_mod, mask_mod)
 
 

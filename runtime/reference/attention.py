@@ -134,7 +134,11 @@ class _Scoring:
             scores = scores + mask.astype(np.float64)
             if not self.op.spelled:
                 hidden = hidden | (mask == -np.inf)
-        weights = normalized(np.where(hidden, -np.inf, scores), self.op.spelled == "plain")
+        scores = np.where(hidden, -np.inf, scores)
+        if "sinks" in self.given:
+            sinks = np.broadcast_to(self.given["sinks"][where[0], None, None], (*scores.shape[:-1], 1))
+            scores = np.concatenate([scores, sinks], -1)
+        weights = normalized(scores, self.op.spelled == "plain")[..., : self.length]
         return np.where(np.isnan(weights), 0, weights) if self.op.spelled == "guarded" else weights
 
 

@@ -47,6 +47,8 @@ _KERNELS = {"queries": attention_by_queries, "head": attention_by_head}
 
 def _scoring(values: Values, op: ScoringOp, causal: str, head_size: int, shape: Sequence[Size]) -> Scoring:
     b, given = values.b, {name: values[value] for name, value in op.clause_values.items()}
+    if "sinks" in given:
+        raise op.failure("only the reference back end takes sinks")
     numbers = {name: view.with_unit_axis(0) for name, view in given.items()}
     sides: list[Size | None] = [side if 0 <= side < MAX_SIZE else None for side in op.window]
     if window := given.get("dynamic_window"):
