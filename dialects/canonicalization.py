@@ -13,7 +13,7 @@ from xdsl.traits import HasCanonicalizationPatternsTrait
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.elements import BF16, F16, F32, Element, element_of
+from shapewise.dialects.elements import BF16, F16, F32, F64, Element, computed_in, element_of
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import ElementwiseOp
 from shapewise.dialects.products import MatmulOp
@@ -50,8 +50,8 @@ class Folds(HasCanonicalizationPatternsTrait, RewritePattern):
 
 def is_exact_cast(source: Element, result: Element) -> bool:
     if source.is_float:
-        return result is F32 or result is source
-    digits = {F32: 24, F16: 11, BF16: 8}.get(result)
+        return result is source or (result in (F32, F64) and result.bits > source.bits)
+    digits = {F64: 53, F32: 24, F16: 11, BF16: 8}.get(result)
     if not digits and result.is_float:
         return False
     low, high = (-(2**digits), 2**digits) if digits else result.limits
@@ -153,9 +153,8 @@ def _float_constants(op: ElementwiseOp, rewrite: Rewrite) -> SSAValue | None:
     if None in numbers:
         return None
     with np.errstate(all="ignore"):
-        return rewrite.constant(
-            np.full(shape, _EXACT[op.kind](*np.array(numbers).astype(np.float32))), element
-        )
+        operands = np.array(numbers).astype(computed_in(element).dtype)
+        return rewrite.constant(np.full(shape, _EXACT[op.kind](*operands)), element)
 
 
 ReshapeOp.traits.add_trait(Folds((_same_view, _view_of_view, _view_of_constant)))

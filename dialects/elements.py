@@ -58,6 +58,7 @@ def _unsigned(bits: int) -> Element:
     return Element(f"ui{bits}", "unsigned", bits, f"uint{max(bits, 8)}", ir_type)
 
 
+F64 = Element("f64", "float", 64, "float64", builtin.f64)
 F32 = Element("f32", "float", 32, "float32", builtin.f32)
 F16 = Element("f16", "float", 16, "float16", builtin.f16)
 BF16 = Element("bf16", "float", 16, "bfloat16", builtin.bf16)
@@ -68,9 +69,10 @@ I4, I8, I16, I32, I64 = map(_signed, (4, 8, 16, 32, 64))
 U4, U8, U16, U32, U64 = map(_unsigned, (4, 8, 16, 32, 64))
 
 FLOATS = (F32, F16, BF16)
+"""What every op takes. Only pointwise ops, reductions and views take f64 too."""
 INTEGERS = (I8, I16, I32, I64, U8, U16, U32, U64, INDEX)
 QUANTIZED = (I8, U8, I4, U4)
-ELEMENTS = {element.name: element for element in (*FLOATS, F8, BOOL, *INTEGERS, I4, U4)}
+ELEMENTS = {element.name: element for element in (*FLOATS, F64, F8, BOOL, *INTEGERS, I4, U4)}
 
 _BY_TYPE = {element.type: element for element in ELEMENTS.values()}
 # Reversed, so that i8 and i64 win over i4 and index, which share their dtypes.
@@ -82,18 +84,23 @@ def element_of(typed: Attribute | SSAValue) -> Element:
     ir_type = typed.type if isinstance(typed, SSAValue) else typed
     scalar = getattr(ir_type, "element_type", ir_type)
     if (element := _BY_TYPE.get(scalar)) is None:
-        raise ShapewiseError(f"type {scalar} is not supported; floats are f32, f16 and bf16")
+        raise ShapewiseError(f"type {scalar} is not supported; floats are f32, f16, bf16 and f64")
     return element
 
 
 def element_for(array: Array, name: str) -> Element:
     """The element that an array holds, whatever its byte order."""
-    if (element := _BY_DTYPE.get(array.dtype.name)) is None:
+    if (element := _BY_DTYPE.get(array.dtype.name, F64)) is F64:
         raise ShapewiseError(
             f"argument '{name}' has dtype {array.dtype}, which is not supported; "
             "floats are float32, float16 and bfloat16"
         )
     return element
+
+
+def computed_in(element: Element) -> Element:
+    """Narrow floats are computed and summed in f32."""
+    return F32 if element.is_float and element is not F64 else element
 
 
 def stored_as(element: Element) -> Element:

@@ -8,19 +8,19 @@ from xdsl.irdl import irdl_op_definition, operand_def, result_def, traits_def, v
 from xdsl.traits import Pure
 
 from shapewise.dialects.base import Shapes, SwOp
-from shapewise.dialects.elements import BOOL, ELEMENTS, FLOATS, I64, INTEGERS, Element, element_of
+from shapewise.dialects.elements import BOOL, ELEMENTS, F64, FLOATS, I64, INTEGERS, Element, element_of
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.options import flag, integer_from, one_of, option
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
-NUMBERS = (*FLOATS, *INTEGERS)
+NUMBERS = (*FLOATS, F64, *INTEGERS)
 
 
 class Function(NamedTuple):
     operands: int
     takes: tuple[Element, ...]
     gives: tuple[Element, ...] | None = None
-    """None for the operands' own element, or from floats any float."""
+    """None for the operands' own element, or from narrow floats any of those."""
 
 
 def _each(kinds: str, function: Function) -> dict[str, Function]:
@@ -29,10 +29,12 @@ def _each(kinds: str, function: Function) -> dict[str, Function]:
 
 FUNCTIONS = {
     **_each("add sub mul max min", Function(2, NUMBERS)),
-    **_each("div pow", Function(2, FLOATS)),
+    "div": Function(2, (*FLOATS, F64)),
+    "pow": Function(2, FLOATS),
     **_each("floordiv mod", Function(2, INTEGERS)),
     **_each("neg abs", Function(1, NUMBERS)),
-    **_each("exp log tanh erf sqrt sin cos round", Function(1, FLOATS)),
+    **_each("sqrt round", Function(1, (*FLOATS, F64))),
+    **_each("exp log tanh erf sin cos", Function(1, FLOATS)),
     **_each("eq ne", Function(2, (*NUMBERS, BOOL), (BOOL,))),
     **_each("lt le gt ge", Function(2, NUMBERS, (BOOL,))),
     **_each("and or xor", Function(2, (BOOL, *INTEGERS))),
@@ -80,13 +82,13 @@ class ElementwiseOp(SwOp):
         for name, value in operands.items():
             if (own := element_of(value)) not in function.takes:
                 raise ShapewiseError(f"{name} must hold {' or '.join(map(str, function.takes))}, not {own}")
-            is_float_scalar = own.is_float and element.is_float and not isinstance(value.type, ShapedType)
+            is_float_scalar = own in FLOATS and element in FLOATS and not isinstance(value.type, ShapedType)
             if own is not element and not is_float_scalar:
                 kind = "tensor" if isinstance(value.type, ShapedType) else "scalar"
                 raise ShapewiseError(
                     f"types differ: the {kind} operand {name} holds {own}, another {element}"
                 )
-        self.expect("result", function.gives or (FLOATS if element.is_float else (element,)))
+        self.expect("result", function.gives or (FLOATS if element in FLOATS else (element,)))
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:
         result, *others = shapes.values()
@@ -118,7 +120,7 @@ class ReduceOp(RowOp):
         if not self.kind:
             raise ShapewiseError('kind is missing: "sum" or "max"')
         self.expect("source", NUMBERS)
-        self.expect("result", FLOATS if element_of(self.source).is_float else (element_of(self.source),))
+        self.expect("result", FLOATS if element_of(self.source) in FLOATS else (element_of(self.source),))
         self.check_rank()
 
     def infer_shape(self, sizes: Sizes, shapes: Shapes) -> Shape:

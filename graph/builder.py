@@ -17,19 +17,24 @@ from xdsl.traits import Pure
 
 from shapewise.dialects import signature
 from shapewise.dialects.base import SwOp, check_type
-from shapewise.dialects.elements import I64, element_of
+from shapewise.dialects.elements import F32, I64, element_of
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.dialects.glue import IotaOp, ReshapeOp
+from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp, ReshapeOp
+from shapewise.dialects.pointwise import CumsumOp, ElementwiseOp, ReduceOp
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, shape_of
 from shapewise.dialects.symbols import Symbol
 from shapewise.graph.captures import Captures, StandIn
 from shapewise.graph.constants import constant_op, element_named, number_as, tensor_type
 from shapewise.graph.places import CallChain, Place, users_callers, users_place
+from shapewise.graph.precision import narrowed
 from shapewise.graph.sizes import GraphSizes
 from shapewise.graph.tensor import RULES, Size, Tensor, Weights, symbol_of
+from shapewise.machine.memory import require_memory
 from shapewise.passes.decisions import is_heard, report
 from shapewise.runtime.arguments import as_array
 from shapewise.runtime.calls.program import Traced
+
+_TAKE_F64 = (ElementwiseOp, ReduceOp, CumsumOp, LayoutOp, ConcatOp, GatherOp)
 
 
 class Graph:
@@ -46,8 +51,8 @@ class Graph:
         self.tensors: dict[SSAValue, Tensor] = {}
         self.known: dict[Hashable, Any] = {}
         """What was built before, so that equal pure ops and equal constants are built once."""
-        self.remainders: dict[SSAValue, Tensor] = {}
-        """Of a sum that NumPy would hold in float64, what its f32 leaves out."""
+        self.small: set[SSAValue] = set()
+        """Values that are known to count positions or the like: see `may_be_large`."""
         self.is_finished = False
 
     def place(self) -> Place | None:
@@ -110,8 +115,11 @@ class Graph:
             if isinstance(value, Tensor | Weights | Size) and (value.graph is not self or self.is_finished):
                 raise self.error("this value belongs to another trace; pass it as an argument, or return it")
 
-    def constant(self, value: Any, name: str | None = None, *, copy: bool = True) -> Any:
-        """Anything as a value of this graph. Arrays are bound, and copied first if they can be written."""
+    def constant(self, value: Any, name: str | None = None, *, copy: bool = True, wide: bool = False) -> Any:
+        """Anything as a value of this graph. Arrays are bound, and copied first if they can be written.
+
+        NumPy's float64 is only its default, so it becomes f32 unless it is wanted `wide`.
+        """
         self.check_own(value)
         if isinstance(value, StandIn):
             value = self.captures.standing_in(value)
@@ -124,7 +132,10 @@ class Graph:
         if hasattr(value, "_operands"):
             return self.captures.packed(value, name)
         with self.located():
-            if (array := as_array(value, name or "operand")).ndim:
+            if (array := as_array(value, name or "operand")).dtype.name == "float64" and not wide:
+                require_memory(array.size * F32.size, "copying a captured array")
+                array = array.astype(np.float32, order="C")
+            if array.ndim:
                 return self.captures.array(array, name, copy)
             return self.literal(array[()], array.dtype, as_scalar=False)
 
@@ -182,9 +193,10 @@ class Graph:
         self, kind: type[SwOp], /, *operands: Any, dtype: Any = None, shape: Shape | None = None, **named: Any
     ) -> Tensor:
         """One op, as for `SwOp.make`. By default its rule gives the shape, and its first operand the type."""
-        inputs, clauses = list(map(self.constant, operands)), kind.clauses()
+        entered = self.constant if issubclass(kind, _TAKE_F64) else lambda x: narrowed(self.constant(x))
+        inputs, clauses = list(map(entered, operands)), kind.clauses()
         named = {
-            name: self.constant(value).value if name in clauses else value
+            name: entered(value).value if name in clauses else value
             for name, value in named.items()
             if value is not None
         }
@@ -254,7 +266,7 @@ class Graph:
             yield builtin.DictionaryAttr(attributes)
 
     def finish(self, outputs: Sequence[Any]) -> Traced:
-        main = self.function("main", outputs)
+        main = self.function("main", [narrowed(self.constant(x)) for x in outputs])
         functions = [*(callee.function for callee in self.callees.values()), main]
         lent = {name: loan.array for name, loan in self.captures.loans.items()}
         traced = Traced(ModuleOp(functions), self.captures.arrays, lent, self.sizes.guards)

@@ -13,12 +13,12 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Shape, ir_shape
 
 # Reversed, so that i8 and i64 win over i4 and index, which share their dtypes.
-_BY_DTYPE = {element.dtype_name: element for element in reversed(ELEMENTS.values())} | {"float64": F32}
+_BY_DTYPE = {element.dtype_name: element for element in reversed(ELEMENTS.values())}
 _known: dict[Any, Element] = {}
 
 
 def element_named(dtype: Any) -> Element:
-    """The element for anything that `numpy.dtype` takes. There is no f64, so it stands for f32."""
+    """The element for anything that `numpy.dtype` takes."""
     if isinstance(dtype, Element):
         return dtype
     if dtype not in _known:
@@ -26,7 +26,9 @@ def element_named(dtype: Any) -> Element:
             _known[dtype] = _BY_DTYPE[np.dtype(dtype).name]
         except (KeyError, TypeError):
             name = getattr(dtype, "__name__", dtype)
-            raise ShapewiseError(f"dtype {name} is not supported; floats are f32, f16 and bf16") from None
+            raise ShapewiseError(
+                f"dtype {name} is not supported; floats are f32, f16, bf16 and f64"
+            ) from None
     return _known[dtype]
 
 

@@ -8,13 +8,14 @@ import numpy as np
 from shapewise.dialects.elements import F32, FLOATS
 from shapewise.dialects.pointwise import SoftmaxOp
 from shapewise.graph.pointwise import astype, elementwise, tensor_in
+from shapewise.graph.precision import narrowed
 from shapewise.graph.reductions import reduced
 from shapewise.graph.tensor import Tensor, graph_of
 
 
 def _floats(**operands: Any) -> list[Tensor]:
     graph = graph_of(*operands.values())
-    tensors = [tensor_in(graph, operand) for operand in operands.values()]
+    tensors = [narrowed(tensor_in(graph, operand)) for operand in operands.values()]
     for name, tensor in zip(operands, tensors):
         if tensor.element not in FLOATS:
             raise graph.error(f"{name} must hold f32, f16 or bf16, not {tensor.element}")
@@ -33,12 +34,14 @@ def plain_softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def silu(x: Any) -> Tensor:
-    wide = astype(_floats(x=x)[0], F32)
+    (x,) = _floats(x=x)
+    wide = astype(x, F32)
     return astype(wide / (1 + np.exp(-wide)), x.element)
 
 
 def gelu(x: Any, approximate: bool = False) -> Tensor:
-    wide = astype(_floats(x=x)[0], F32)
+    (x,) = _floats(x=x)
+    wide = astype(x, F32)
     if approximate:
         # (1 + tanh(y)) / 2 is 1 / (1 + exp(-2 y)), which is cheaper and does not cancel.
         slope = -2 * math.sqrt(2 / math.pi)

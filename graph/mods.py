@@ -35,6 +35,7 @@ def traced_mods(
     # A value of no graph stands in for the score. The ops built on it are copied, and then dropped as dead.
     score = graph.tensor(Block(arg_types=body.arg_types).args[0], ())
     point = positions(graph, q.shape[0], 0), positions(graph, q.shape[1], 1), i, j
+    graph.small |= {i.value, j.value}
     results = []
     if score_mod is not None:
         results.append(astype(_result(graph, "score_mod", score_mod, (score, *point)), F32))

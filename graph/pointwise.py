@@ -1,14 +1,16 @@
-"""NumPy's functions of single elements, with its rules for types. There is no f64: f32 takes its place."""
+"""NumPy's functions of single elements, with its rules for types."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from shapewise.dialects.elements import BOOL, F32, I64, U8, U64, Array, Element
+from shapewise.dialects.elements import BOOL, F32, F64, FLOATS, I64, U8, U64, Element
 from shapewise.dialects.pointwise import FUNCTIONS, ElementwiseOp
 from shapewise.graph.constants import element_named
+from shapewise.graph.precision import EXACT, narrowed, needs_f64
 from shapewise.graph.tensor import (
     RULES,
     Number,
@@ -33,6 +35,10 @@ _KINDS: dict[Any, str] = {
 }
 _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_TURN = (6.28125, 0.0019359588623046875, -6.51925802230835e-07, 2.430840202602477e-10)
+"""2 pi, in parts whose multiples are exact but for the last."""
+_NEGLIGIBLE = {"add": 1e-6, "sub": 1e-6, **dict.fromkeys(_COMPARISONS, 0.0)}
+"""How far a float64 constant may be moved, to suit an f32 beside it."""
 
 
 @cache
@@ -43,26 +49,57 @@ def _promoted(a: Element, b: Element) -> Element:
         return F32
 
 
-def alike(*operands: Any, to_float: bool = False, as_scalars: bool = False) -> list[Tensor]:
-    """The operands as tensors of their common type."""
+def alike(
+    *operands: Any, to_float: bool = False, as_scalars: bool = False, negligible: float | None = math.inf
+) -> list[Tensor]:
+    """The operands as tensors of their common type. `negligible` is for `needs_f64`; None rules f64 out."""
     graph = graph_of(*operands)
-    values = [x if is_weak(x) else tensor_in(graph, x) for x in operands]
-    element = reduce(_promoted, [x.element for x in values if not is_weak(x)] or [BOOL])
-    if not element.is_float and any(isinstance(x, float | Number) for x in values):
-        element = F32
+    values = [x if is_weak(x) else _tensor_or_array(graph, x) for x in operands]
+    with graph.located():
+        elements = [element_named(x.dtype) for x in values if not is_weak(x)]
+    element = reduce(_promoted, elements or [BOOL])
+    if not element.is_float and (to_float or any(isinstance(x, float | Number) for x in values)):
+        element = F32 if element is BOOL else F64
     elif element is BOOL and any(is_weak(x) and not isinstance(x, bool) for x in values):
         element = I64
-    if to_float and not element.is_float:
+    if element is F64 and (negligible is None or not _stays_f64(values, negligible)):
         element = F32
     for size in values:
         if isinstance(size, Size) and _fits(graph, size, element) is False:
             raise graph.error(f"{graph.sizes.example(size)} does not fit in {element}")
     return [
-        graph.literal(x, element, as_scalars)
-        if isinstance(x, int | float)
-        else astype(graph.constant(x), element)
+        graph.literal(x, element, as_scalars) if isinstance(x, int | float) else converted(graph, x, element)
         for x in values
     ]
+
+
+def _stays_f64(values: list[Any], negligible: float) -> bool:
+    narrow = [x for x in values if isinstance(x, Tensor) and x.element in FLOATS and not is_weak(x)]
+    return not narrow or any(needs_f64(x, negligible) for x in values)
+
+
+def _tensor_or_array(graph: Any, x: Any) -> Any:
+    """A float64 array is not bound until its neighbours have shown how wide it must be."""
+    if isinstance(x, Symbolic | Weights) or hasattr(x, "_operands"):
+        return tensor_in(graph, x)
+    with graph.located():
+        array = x if isinstance(x, np.ndarray) else as_array(x, "operand")
+    if array.dtype.name == "float64":
+        return np.asarray(array)
+    tensor = tensor_in(graph, array)
+    if type(array) is np.ndarray and array.dtype.kind in "iu" and (abs(array) <= EXACT).all():
+        graph.small.add(tensor.value)
+    return tensor
+
+
+def converted(graph: Any, x: Any, dtype: Any) -> Tensor:
+    """A tensor or an array in that type, rounded once."""
+    with graph.located():
+        element = element_named(dtype)
+    tensor = tensor_in(graph, graph.constant(x, wide=element is F64))
+    if isinstance(x, np.ndarray) and x.dtype == np.float64:
+        graph.small.add(tensor.value)
+    return astype(narrowed(tensor) if element is F32 else tensor, element)
 
 
 def _fits(graph: Any, number: Any, element: Element) -> bool | None:
@@ -83,14 +120,16 @@ def tensor_in(graph: Any, value: Any) -> Tensor:
 
 def elementwise(kind: str, *operands: Any) -> Tensor:
     """Any kind of `sw.elementwise` but `where` and `cast`."""
-    if kind in (*_COMPARISONS, "add", "sub") and (exact := _exactly(kind, *operands)) is not None:
+    if kind in _COMPARISONS and (exact := _integers_compared(kind, *operands)) is not None:
         return exact
-    return _rounding(kind, *operands)
+    return _in_common_type(kind, *operands)
 
 
-def _rounding(kind: str, *operands: Any) -> Tensor:
+def _in_common_type(kind: str, *operands: Any) -> Tensor:
     function = FUNCTIONS[kind]
-    inputs = alike(*operands, to_float=all(e.is_float for e in function.takes), as_scalars=True)
+    to_float = all(element.is_float for element in function.takes)
+    negligible = _NEGLIGIBLE.get(kind, math.inf) if F64 in function.takes or not to_float else None
+    inputs = alike(*operands, to_float=to_float, as_scalars=True, negligible=negligible)
     if inputs[0].element is BOOL and BOOL not in function.takes:
         if kind == "abs":
             return inputs[0]
@@ -99,97 +138,30 @@ def _rounding(kind: str, *operands: Any) -> Tensor:
     return inputs[0].graph.add(ElementwiseOp, *inputs, kind=kind, dtype=BOOL if function.gives else None)
 
 
-def _exactly(kind: str, a: Any, b: Any) -> Tensor | None:
-    """A sum or a comparison that the operands' common type here would get wrong; otherwise None."""
+def _integers_compared(kind: str, a: Any, b: Any) -> Tensor | None:
+    """A number may lie outside its neighbour's type, and no type holds both int64 and uint64."""
     graph = graph_of(a, b)
-    types = [_numpy_type(graph, x) for x in (a, b)]
-    if kind in _COMPARISONS and all(np.result_type(x).kind in "biu" for x in types):
-        return _integers_compared(graph, kind, a, b)
-    # Beside a traced float that has none, a remainder would be lost in that one's own rounding.
-    floats = [x for x in (a, b) if isinstance(x, Tensor) and x.element.is_float]
-    if all(map(is_weak, (a, b))) or (
-        len(floats) == 2 and any(x.value not in graph.remainders for x in floats)
+    values = [x if is_weak(x) else _tensor_or_array(graph, x) for x in (a, b)]
+    if not all(
+        isinstance(x, int | Size) or (isinstance(x, Tensor) and not x.element.is_float) for x in values
     ):
         return None
-    try:
-        if np.result_type(*types) != np.float64:
-            return None
-    except TypeError:  # bf16 has no common type with some
-        return None
-    # Large numbers that cancel, such as times, are the usual reason for float64. Two f32 hold 48 bits.
-    is_sum = kind not in _COMPARISONS
-    (x, x_rest), (y, y_rest) = (_in_two_parts(graph, value, 1e-6 if is_sum else 0) for value in (a, b))
-    if not is_sum and x_rest is None and y_rest is None:
-        return None
-    rests = [0.0 if rest is None else rest for rest in (x_rest, y_rest)]
-    if not is_sum:
-        return where(_rounding("eq", x, y), _rounding(kind, *rests), _rounding(kind, x, y))
-    result, lost = _with_error(kind, x, y)
-    if x_rest is not None or y_rest is not None:
-        result, more = _with_error("add", result, _rounding(kind, *rests))
-        lost = _rounding("add", lost, more)
-    graph.remainders[result.value] = where(_rounding("eq", lost, lost), lost, 0)
-    return result
-
-
-def _with_error(kind: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """A sum or a difference, and exactly what its rounding lost. If nothing needs that, it is dropped."""
-    result, sub = _rounding(kind, x, y), partial(_rounding, "sub")
-    from_y = sub(result, x)
-    return result, _rounding("add", sub(x, sub(result, from_y)), sub(y if kind == "add" else -y, from_y))
-
-
-def _numpy_type(graph: Any, x: Any) -> Any:
-    """As `numpy.result_type` takes it."""
-    if is_weak(x):
-        return 0.0 if isinstance(x, float | Number) else 0
-    if isinstance(x, Tensor):
-        return np.float64 if x.value in graph.remainders else x.dtype
-    return x.dtype if isinstance(x, np.ndarray | np.generic) else _checked_array(graph, x).dtype
-
-
-def _checked_array(graph: Any, x: Any) -> Array:
-    if isinstance(x, Weights) or hasattr(x, "_operands"):
-        tensor_in(graph, x)
-    with graph.located():
-        return as_array(x, "operand")
-
-
-def _in_two_parts(graph: Any, x: Any, negligible: float) -> tuple[Tensor, Tensor | None]:
-    """The nearest f32, and what that leaves, if it may leave anything."""
-    if not isinstance(x, Symbolic) and (is_weak(x) or _numpy_type(graph, x) == np.float64):
-        with np.errstate(all="ignore"):
-            exact = np.asarray(x, np.float64)
-            rest = np.nan_to_num(exact - exact.astype(np.float32), posinf=0, neginf=0)
-        return graph.constant(exact), graph.constant(rest) if (abs(rest) > negligible).any() else None
-    near = astype(tensor := tensor_in(graph, x), F32)
-    if tensor.element.is_float or tensor.element.bits <= 16:
-        return near, graph.remainders.get(tensor.value)
-    words = U64 if tensor.element is U64 else I64
-    return near, astype(astype(astype(tensor, words) - astype(near, words), I64), F32)
-
-
-def _integers_compared(graph: Any, kind: str, a: Any, b: Any) -> Tensor | None:
-    """A number may lie outside its neighbour's type, and no type holds both int64 and uint64."""
-    values = [x if is_weak(x) else tensor_in(graph, x) for x in (a, b)]
     elements = [x.element for x in values if not is_weak(x)]
     if len(elements) == 1 and not _fits(graph, a if is_weak(a) else b, elements[0]):
         values = [tensor_in(graph, x) for x in values]
     elif len(elements) < 2 or not _promoted(*elements).is_float:
         return None
     if not _promoted(values[0].element, values[1].element).is_float:
-        return _rounding(kind, *values)
+        return _in_common_type(kind, *values)
     signed = next(x for x in values if x.element is not U64)
-    if_negative = _rounding(kind, *(x if x is signed else 0 for x in values))
-    return where(signed < 0, if_negative, _rounding(kind, *(astype(x, U64) for x in values)))
+    if_negative = _in_common_type(kind, *(x if x is signed else 0 for x in values))
+    return where(signed < 0, if_negative, _in_common_type(kind, *(astype(x, U64) for x in values)))
 
 
 @implements(np.astype)
 def astype(x: Tensor, dtype: Any, copy: bool = True) -> Tensor:
     with x.graph.located():
         element = element_named(dtype)
-    if element is F32 and dtype is not F32 and np.dtype(dtype) == np.float64:
-        raise x.graph.error("a traced value cannot become float64; floats are f32, f16 and bf16")
     return x if element is x.element else x.graph.add(ElementwiseOp, x, kind="cast", dtype=element)
 
 
@@ -197,9 +169,13 @@ def astype(x: Tensor, dtype: Any, copy: bool = True) -> Tensor:
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     graph = graph_of(condition, x, y)
     if graph_of(x, y) is None:  # two numbers, or captured arrays
-        kinds = (v if is_weak(v) else _numpy_type(graph, v) for v in (x, y))
+        kinds = (v if is_weak(v) else _tensor_or_array(graph, v).dtype for v in (x, y))
         element = element_named(np.result_type(*kinds))
-        x = graph.literal(x, element, False) if is_weak(x) else graph.constant(x)
+        if element is F64 and not any(
+            needs_f64(np.asarray(v, float).clip(-(2**62), 2**62), 1e-6) for v in (x, y)
+        ):
+            element = F32  # as for a mask of 0 and -1e30
+        x = graph.literal(x, element, False) if is_weak(x) else converted(graph, x, element)
     x, y = alike(x, y, as_scalars=True)
     condition = astype(tensor_in(graph, condition), BOOL)
     return graph.add(ElementwiseOp, condition, x, y, kind="where", dtype=x.element)
@@ -222,7 +198,7 @@ def power(x: Any, exponent: Any) -> Tensor:
             return 1 / x
         if exponent in (1, 2, 3, 4) or not x.element.is_float:
             return _repeated_product(x, int(exponent))
-    base, exponent = alike(x, exponent, as_scalars=True)
+    base, exponent = alike(x, exponent, as_scalars=True, negligible=None)
     return base.graph.add(ElementwiseOp, base, exponent, kind="pow")
 
 
@@ -254,7 +230,7 @@ def _in_f32(function: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
     """A function of several steps, whose result is rounded once."""
 
     def rule(operand: Any) -> Tensor:
-        (x,) = alike(operand, to_float=True)
+        (x,) = alike(operand, to_float=True, negligible=None)
         return astype(function(astype(x, F32)), x.element)
 
     return rule
@@ -275,13 +251,13 @@ def _expm1(x: Tensor) -> Tensor:
     return np.tanh(x * 0.5) * (np.exp(x) + 1)
 
 
-def _periodic(kind: str, angle: Any) -> Tensor:
-    """A large integer is no f32, and the difference would be another angle."""
-    if isinstance(angle, Size) or angle.element.is_float or angle.element.bits <= 16:
-        return elementwise(kind, angle)
-    near, rest = _in_two_parts(angle.graph, angle, 0)
-    slope = np.cos(near) if kind == "sin" else -np.sin(near)
-    return elementwise(kind, near) * elementwise("cos", rest) + slope * elementwise("sin", rest)
+def _periodic(kind: str, operand: Any) -> Tensor:
+    """Whole turns are taken off an f64, since the nearest f32 would be another angle."""
+    (angle,) = alike(operand, to_float=True)
+    if angle.element is F64:
+        turns = np.rint(angle * (1 / math.tau))
+        angle = reduce(lambda rest, part: rest - turns * part, _TURN, angle)
+    return elementwise(kind, angle)
 
 
 def _positive(operand: Any) -> Tensor:

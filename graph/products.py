@@ -28,7 +28,7 @@ def _matrix(graph: Any, b: Any) -> Tensor:
 @implements(np.matmul)
 def _at(a: Any, b: Any) -> Tensor:
     graph = graph_of(a, b)
-    a, b = alike(tensor_in(graph, a), _matrix(graph, b))
+    a, b = alike(tensor_in(graph, a), _matrix(graph, b), negligible=None)
     return matmul(a, b) if a.element.is_float else _integer_product(a, b)
 
 

@@ -1,4 +1,4 @@
-"""NumPy's reductions, running sums and sorts, over any axes. Floats are summed in f32."""
+"""NumPy's reductions, running sums and sorts, over any axes. Narrow floats are summed in f32."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shapewise.dialects.elements import BOOL, F32, I32, I64, U8, U32, U64, Element
+from shapewise.dialects.elements import BOOL, F32, F64, I32, I64, U8, U32, U64, Element, computed_in
 from shapewise.dialects.glue import GatherOp
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ReduceOp
 from shapewise.graph.pointwise import astype, elementwise, where
@@ -39,11 +39,16 @@ def total(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
     a = _terms(a, dtype)
     if a.element is BOOL:
         return any_of(a, axis, keepdims=keepdims)
-    return astype(reduced("sum", a, axis, keepdims, F32 if a.element.is_float else a.element), a.element)
+    return astype(reduced("sum", a, axis, keepdims, computed_in(a.element)), a.element)
 
 
 def _float_result(a: Tensor, dtype: Any) -> Any:
-    return dtype or (a.element if a.element.is_float else F32)
+    return dtype or (a.element if a.element.is_float else F64)
+
+
+def _wide(a: Tensor, dtype: Any) -> Element:
+    """What a mean is taken in."""
+    return computed_in(a.element) if a.element.is_float and dtype not in (F64, np.float64, float) else F64
 
 
 def _count(a: Tensor, axis: Any) -> Any:
@@ -52,7 +57,8 @@ def _count(a: Tensor, axis: Any) -> Any:
 
 @implements(np.mean)
 def mean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    sums = reduced("sum", a if a.element.is_float else astype(a, F32), axis, keepdims, F32)
+    wide = _wide(a, dtype)
+    sums = reduced("sum", astype(a, F64) if wide is F64 else a, axis, keepdims, wide)
     return astype(sums / _count(a, axis), _float_result(a, dtype))
 
 
@@ -60,9 +66,8 @@ def mean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
 def variance(
     a: Tensor, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
 ) -> Tensor:
-    if not a.element.is_float:  # the differences fit in f32, where large integers would not
-        a = astype(a - mean(a, axis, keepdims=True), F32)
-    centred = astype(a, F32) - mean(a, axis, F32, keepdims=True)
+    wide = astype(a, _wide(a, dtype))
+    centred = wide - mean(wide, axis, keepdims=True)
     squares = total(centred * centred, axis, keepdims=keepdims)
     freedom = _count(a, axis) - ddof
     divisor = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)
@@ -73,7 +78,7 @@ def variance(
 def deviation(
     a: Tensor, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
 ) -> Tensor:
-    root = elementwise("sqrt", variance(a, axis, F32, ddof=ddof, keepdims=keepdims))
+    root = elementwise("sqrt", variance(a, axis, _wide(a, dtype), ddof=ddof, keepdims=keepdims))
     return astype(root, _float_result(a, dtype))
 
 
@@ -139,7 +144,13 @@ def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
 
 
 def _order(x: Tensor, descending: bool = False, first: int | None = None) -> Tensor:
-    """`sw.argsort` takes 32 bits, so wider values are sorted by their low halves, then by their high ones."""
+    """`sw.argsort` takes 32 bits, so wider values are sorted by their low parts, then by their high ones."""
+    if x.element is F64:
+        high = astype(x, F32)
+        middle = astype(rest := x - astype(high, F64), F32)
+        order = _order(astype(rest - astype(middle, F64), F32), descending)
+        order = _picked(order, _order(_picked(middle, order), descending))
+        return _picked(order, _order(_picked(high, order), descending, first))
     if x.element.bits == 64:
         order = _order(astype(x, U32), descending)
         high = astype(_picked(x, order) // 2**32, U32 if x.element is U64 else I32)

@@ -12,8 +12,7 @@ from shapewise.dialects.base import SwOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, TransposeOp
 from shapewise.dialects.sizes import Shape
 from shapewise.dialects.symbols import Symbol, exact_quotient
-from shapewise.graph.constants import element_named
-from shapewise.graph.pointwise import alike, astype, tensor_in, where
+from shapewise.graph.pointwise import alike, converted, tensor_in, where
 from shapewise.graph.tensor import RULES, Size, Symbolic, Tensor, graph_of, implements, symbol_of
 
 
@@ -198,18 +197,11 @@ def _pad_widths(x: Tensor, widths: Any) -> list[Shape]:
 @implements(np.asarray, np.array)
 def asarray(a: Any, dtype: Any = None, *, like: Symbolic) -> Tensor:
     """Packed weights pass too, so that captured ones can be indexed."""
-    return like.graph.constant(a) if dtype is None else astype(tensor_in(like.graph, a), dtype)
-
-
-def _of_new_array(like: Symbolic, dtype: Any) -> Any:
-    """float64 is NumPy's default for them, so it is taken for float32."""
-    with like.graph.located():
-        return None if dtype is None else element_named(dtype)
+    return like.graph.constant(a) if dtype is None else converted(like.graph, a, dtype)
 
 
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, like: Symbolic) -> Tensor:
-    dtype = _of_new_array(like, dtype)
     if dtype is not None and isinstance(fill_value, int | float):
         fill_value = like.graph.literal(fill_value, dtype, as_scalar=False)
     if dtype is not None and isinstance(fill_value, Size):  # which must fit
@@ -224,7 +216,7 @@ def full_like(a: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
 
 @implements(np.arange)
 def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = None, *, like: Symbolic) -> Tensor:
-    graph, dtype = like.graph, _of_new_array(like, dtype)
+    graph = like.graph
     if stop is None:
         start, stop = 0, start
     if graph_of(start, stop, step) is None and not all(isinstance(n, Integral) for n in (start, stop, step)):

@@ -1,7 +1,7 @@
 ; What the pool needs of an AArch64 CPU.
 
-; Round to nearest, trap on nothing, and flush subnormal f32 results and operands to zero.
-@kernel_mode = internal constant i64 u0x01000000
+; Round to nearest, trap on nothing, and keep subnormal numbers.
+@kernel_mode = internal constant i64 0
 
 define internal void @pause() alwaysinline {
   call void @llvm.aarch64.hint(i32 1)

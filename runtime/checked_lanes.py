@@ -25,7 +25,7 @@ def look_up(table: tuple[int, ...], places: Array) -> Array:
 
 
 def quotient(a: Array, b: Array) -> Array:
-    result: Array = a / b if a.dtype == np.float32 else (a - np.fmod(a, b)) // b
+    result: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
     return result
 
 
@@ -35,7 +35,7 @@ def shift_in_zeros(a: Array, bits: Array) -> Array:
 
 
 def convert(a: Array, dtype: np.dtype[Any]) -> Array:
-    if a.dtype != np.float32 or dtype.kind not in "iu":
+    if a.dtype.kind != "f" or dtype.kind not in "iu":
         return a.astype(dtype)
     limits = np.iinfo(dtype)
     return np.array([int(max(limits.min, min(x, limits.max))) for x in np.nan_to_num(a).tolist()], dtype)

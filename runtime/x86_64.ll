@@ -1,7 +1,7 @@
 ; What the pool needs of an x86-64 CPU.
 
-; Round to nearest, trap on nothing, and flush subnormal results to zero.
-@kernel_mode = internal constant i64 u0x9F80
+; Round to nearest, trap on nothing, and keep subnormal numbers.
+@kernel_mode = internal constant i64 u0x1F80
 
 define internal void @pause() alwaysinline {
   call void @llvm.x86.sse2.pause()

@@ -15,6 +15,7 @@ from shapewise.dialects.elements import (
     F8,
     F16,
     F32,
+    F64,
     I8,
     I16,
     I32,
@@ -54,18 +55,20 @@ def _lanewise(name: str, takes: str, elements: tuple[Element, ...], meaning: str
 
 
 WORDS = (I32, I64, U64)
-NUMBERS = (F32, *WORDS)
+NUMBERS = (F32, F64, *WORDS)
 """What arithmetic takes. Integers wrap around."""
 
-AddOp = _lanewise("add", "vv", NUMBERS, "a + b, on f32, i32, i64 or ui64.")
-SubOp = _lanewise("sub", "vv", NUMBERS, "a - b, on f32, i32, i64 or ui64.")
-MulOp = _lanewise("mul", "vv", NUMBERS, "a * b, on f32, i32, i64 or ui64.")
-DivOp = _lanewise("div", "vv", NUMBERS, "a / b, on f32, i32, i64 or ui64. Integers truncate; a / 0 is 0.")
-RemOp = _lanewise("rem", "vv", NUMBERS, "What a / b leaves if it truncates. For integers, a / 0 leaves 0.")
-SqrtOp = _lanewise("sqrt", "v", (F32,), "The square root, on f32.")
+AddOp = _lanewise("add", "vv", NUMBERS, "a + b, on f32, f64, i32, i64 or ui64.")
+SubOp = _lanewise("sub", "vv", NUMBERS, "a - b, on f32, f64, i32, i64 or ui64.")
+MulOp = _lanewise("mul", "vv", NUMBERS, "a * b, on f32, f64, i32, i64 or ui64.")
+DivOp = _lanewise(
+    "div", "vv", NUMBERS, "a / b, on f32, f64, i32, i64 or ui64. Integers truncate; a / 0 is 0."
+)
+RemOp = _lanewise("rem", "vv", (F32, *WORDS), "What a / b leaves if it truncates. An integer / 0 leaves 0.")
+SqrtOp = _lanewise("sqrt", "v", (F32, F64), "The square root, on f32 or f64.")
 FmaOp = _lanewise("fma", "vvv", (F32,), "a * b + c on f32, rounded once where the CPU can.")
-MaxOp = _lanewise("max", "vv", NUMBERS, "a if a > b, else b, on f32, i32, i64 or ui64: NaN gives b.")
-MinOp = _lanewise("min", "vv", NUMBERS, "a if a < b, else b, on f32, i32, i64 or ui64: NaN gives b.")
+MaxOp = _lanewise("max", "vv", NUMBERS, "a if a > b, else b, on f32, f64, i32, i64 or ui64: NaN gives b.")
+MinOp = _lanewise("min", "vv", NUMBERS, "a if a < b, else b, on f32, f64, i32, i64 or ui64: NaN gives b.")
 AndOp = _lanewise("and", "vv", (*WORDS, BOOL), "Bitwise and, on i32, i64, ui64 or i1.")
 OrOp = _lanewise("or", "vv", (*WORDS, BOOL), "Bitwise or, on i32, i64, ui64 or i1.")
 XorOp = _lanewise("xor", "vv", (*WORDS, BOOL), "Bitwise exclusive or, on i32, i64, ui64 or i1.")
@@ -76,7 +79,7 @@ ShrUnsignedOp = _lanewise("shr_unsigned", "vv", WORDS, "Shift right on i32, i64 
 
 @irdl_op_definition
 class CompareOp(PureOp):
-    """Compares two f32, i32, i64 or ui64 vectors by `predicate`; NaN gives false."""
+    """Compares two f32, f64, i32, i64 or ui64 vectors by `predicate`; NaN gives false."""
 
     name = "simd.compare"
     TAKES: ClassVar = "vv"
@@ -118,7 +121,7 @@ class SelectOp(PureOp):
 
 @irdl_op_definition
 class SplatOp(PureOp):
-    """An f32 in every lane of an f32 vector, or an index in those of an f32, i16, i32 or 64-bit one."""
+    """An f32 in every lane of an f32 vector, or an index in those of an f32, i16, i32 or i64 one."""
 
     name = "simd.splat"
     TAKES: ClassVar = "*"
@@ -126,7 +129,9 @@ class SplatOp(PureOp):
     def is_valid(self) -> bool:
         scalar, element = self.operands[0].type, element_of(self.results[0])
         return (
-            element in (*NUMBERS, I16) if scalar in INDEX_TYPES else scalar == builtin.f32 and element is F32
+            element in (F32, *WORDS, I16)
+            if scalar in INDEX_TYPES
+            else scalar == builtin.f32 and element is F32
         )
 
 
@@ -140,7 +145,7 @@ class IotaOp(PureOp):
         return element_of(self.results[0]) in (F32, I32)
 
 
-_INTERCHANGEABLE = {F32, BOOL, *INTEGERS} - {INDEX}
+_INTERCHANGEABLE = {F32, F64, BOOL, *INTEGERS} - {INDEX}
 CONVERSIONS = {
     *permutations(_INTERCHANGEABLE, 2),
     (F16, F32),
@@ -153,10 +158,10 @@ CONVERSIONS = {
 
 @irdl_op_definition
 class ConvertOp(PureOp):
-    """Converts among f32, i1 and the integers, from any float to f32, or from f32 to f16 or bf16.
+    """Converts among f32, f64, i1 and the integers, from any float to f32, or from f32 to f16 or bf16.
 
-    Floats round to the nearest, integers wrap, and i1 is whether a lane is not zero. From f32 to an integer
-    it truncates and saturates, and NaN gives 0.
+    Floats round to the nearest, integers wrap, and i1 is whether a lane is not zero. From a float to an
+    integer it truncates and saturates, and NaN gives 0.
     """
 
     name = "simd.convert"

@@ -9,9 +9,8 @@ import operator
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, replace
 
-from shapewise.dialects.elements import F32
 from shapewise.dialects.glue import IotaOp, SliceOp, TransposeOp
-from shapewise.dialects.pointwise import FUNCTIONS
+from shapewise.dialects.pointwise import FUNCTIONS, SoftmaxOp
 from shapewise.dialects.sizes import is_one
 from shapewise.lowering.fusion.axes import reshape_groups
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node
@@ -19,6 +18,7 @@ from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.copying import load_spaced
+from shapewise.lowering.loops.elementary import softmax_exp
 from shapewise.lowering.loops.indices import Size, identical, size_key
 from shapewise.lowering.loops.pointwise import compute, in_registers, literal, widen
 from shapewise.lowering.loops.vectors import Variable, Vec
@@ -46,6 +46,8 @@ Known = dict[tuple[Node, Hashable], Vec]
 
 
 def apply(node: Node, operands: list[Vec]) -> Vec:
+    if node.kind == "exp" and isinstance(node.op, SoftmaxOp):
+        return softmax_exp(*operands)
     return compute(node.kind, operands, node.computes_on, node.element)
 
 
@@ -54,7 +56,7 @@ def monoid(b: Builder, reduction: Node) -> tuple[Vec, Callable[[Vec, Vec], Vec]]
     element = reduction.element
     if reduction.kind == "reduce_sum":
         return b.splat(0, in_registers(element)), operator.add
-    least = literal(b, -math.inf if element is F32 else element.limits[0], element)
+    least = literal(b, -math.inf if element.is_float else element.limits[0], element)
     return least, lambda total, term: compute("max", [total, term], element, element)
 
 

@@ -119,7 +119,7 @@ def _merge(body: Body, node: Node, split: Split, partials: Views, results: Views
 def _corrected(body: Body, split: Split, part: Vec, own_top: Vec, true_top: Vec) -> Vec:
     if not split.fill:
         # A task that has only -inf has summed NaNs, and counts for nothing.
-        factor = elementary.exp(own_top - true_top)
+        factor = elementary.softmax_exp(own_top - true_top)
         return factor.equals(0).where(0, part * factor)
     fill = body.get(split.fill, Lanes((0,) * len(split.fill.shape), None, 1), {})
     if split.is_mirrored:

@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.elements import BOOL, F32, Element, element_of
+from shapewise.dialects.elements import BOOL, F32, Element, computed_in, element_of
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, GatherOp, IotaOp, ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
@@ -101,7 +101,7 @@ class Nodes:
                 node.computes_on = op.element
                 return node
             case ReduceOp():
-                element = F32 if operands[0].element.is_float else None
+                element = computed_in(operands[0].element)
                 return self._rounded(op, self._add(op, f"reduce_{op.kind}", *operands, element=element))
             case SoftmaxOp():
                 return self._rounded(op, self._softmax(op, operands[0]))

@@ -3,8 +3,8 @@
 Where a CPU has no instruction for one, LLVM would call a library that is not there, so bit operations do it.
 """
 
-from shapewise.dialects.elements import BF16, BOOL, F8, F16, F32, Element
-from shapewise.lowering.llvm.writer import Value, Writer, constant, vector
+from shapewise.dialects.elements import BF16, BOOL, F8, F16, F32, F64, Element
+from shapewise.lowering.llvm.writer import Value, Writer, constant, scalar_type, vector
 
 
 def convert(w: Writer, value: Value, source: Element, result: Element) -> Value:
@@ -13,9 +13,11 @@ def convert(w: Writer, value: Value, source: Element, result: Element) -> Value:
     if result is BF16:
         return _to_brain(w, value)
     if result is BOOL:
-        return w.compare("fcmp une" if source is F32 else "icmp ne", value, 0)
-    if source is F32:
-        name = f"fpto{result.kind[0]}i.sat.v{value.lanes}i{result.bits}.v{value.lanes}f32"
+        return w.compare("fcmp une" if source.is_float else "icmp ne", value, 0)
+    if {source, result} == {F32, F64}:
+        return w.cast_lanes("fpext" if result is F64 else "fptrunc", value, scalar_type(result))
+    if source in (F32, F64):
+        name = f"fpto{result.kind[0]}i.sat.v{value.lanes}i{result.bits}.v{value.lanes}{source}"
         return w.intrinsic(name, vector(value.lanes, f"i{result.bits}"), value)
     if source is F16:
         return _from_half(w, value)
@@ -24,11 +26,11 @@ def convert(w: Writer, value: Value, source: Element, result: Element) -> Value:
     if source is F8:
         return _from_fp8(w, value)
     extend = "sext" if source.kind == "signed" else "zext"
-    if result is not F32:
+    if not result.is_float:
         return w.cast_lanes(extend if result.bits > source.bits else "trunc", value, f"i{result.bits}")
     if source.bits < 32:
-        return w.cast_lanes("sitofp", w.cast_lanes(extend, value, "i32"), "float")
-    return w.cast_lanes(f"{source.kind[0]}itofp", value, "float")
+        return w.cast_lanes("sitofp", w.cast_lanes(extend, value, "i32"), scalar_type(result))
+    return w.cast_lanes(f"{source.kind[0]}itofp", value, scalar_type(result))
 
 
 def _as_float(w: Writer, bits: Value) -> Value:

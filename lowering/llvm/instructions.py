@@ -152,7 +152,7 @@ def _divide(e: Emitter, op: Operation, a: Value, b: Value) -> Value:
 
 @emits(simd.SqrtOp)
 def _sqrt(e: Emitter, op: Operation, a: Value) -> Value:
-    return e.intrinsic(f"sqrt.v{a.lanes}f32", a.type, a)
+    return e.intrinsic(f"sqrt.v{a.lanes}{element_of(op.results[0])}", a.type, a)
 
 
 @emits(arith.MinSIOp, arith.MaxSIOp)

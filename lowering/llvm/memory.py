@@ -71,7 +71,7 @@ def _spill(w: Writer) -> Value:
 
 
 def _mangled(lanes: int, scalar: str) -> str:
-    return f"v{lanes}{scalar.replace('float', 'f32')}.p0"
+    return f"v{lanes}{scalar.replace('float', 'f32').replace('double', 'f64')}.p0"
 
 
 def gather(w: Writer, scalar: str, lanes: int, pointer: Value, count: Value, stride: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import SSAValue
 
-from shapewise.dialects.elements import BOOL, F32, Element, element_of
+from shapewise.dialects.elements import BOOL, F32, F64, Element, element_of
 from shapewise.dialects.simd import lanes_of
 from shapewise.machine.target import Target
 
@@ -32,7 +32,7 @@ class Value(NamedTuple):
 
 def scalar_type(element: Element) -> str:
     """Narrow floats travel as integers, which every target can move."""
-    return "float" if element is F32 else f"i{8 * element.size}"
+    return {F32: "float", F64: "double"}.get(element, f"i{8 * element.size}")
 
 
 def vector(lanes: int, scalar: str) -> str:

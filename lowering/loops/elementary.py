@@ -14,7 +14,8 @@ from shapewise.lowering.loops.vectors import Variable, Vec
 LOG2_E = math.log2(math.e)
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small number to an integer, and leaves that integer in the low bits."""
-_SIGN = 1 << 31
+_NEGLIGIBLE = 110
+"""A softmax drops weights below 2^-this, so that they are not subnormal even when scaled, which is slow."""
 
 # 2^x on [-1/2, 1/2], and e^x on the same times ln 2. Both are exact at 0.
 _EXP2 = (1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
@@ -72,35 +73,57 @@ def _clamp(x: Vec, low: float, high: float) -> Vec:
     return x.like(high).min(x.like(low).max(x))
 
 
+def _bits(x: Vec) -> tuple[Vec, int]:
+    """Those of an f32 or an f64, and which of them is its sign."""
+    return x.bits_as(I32 if x.element is F32 else I64), 1 << (x.element.bits - 1)
+
+
 def magnitude(x: Vec) -> Vec:
-    return (x.bits_as(I32) & ~_SIGN).bits_as(F32)
+    bits, sign = _bits(x)
+    return (bits & ~sign).bits_as(x.element)
 
 
 def times_sign(x: Vec, signed: Vec) -> Vec:
     """-x where the sign bit of `signed` is set."""
-    return (x.bits_as(I32) ^ (signed.bits_as(I32) & _SIGN)).bits_as(F32)
+    bits, sign = _bits(x)
+    return (bits ^ (signed.bits_as(bits.element) & sign)).bits_as(x.element)
 
 
 def nearest(x: Vec) -> Vec:
     """The nearest whole number, and of two the even one."""
-    size = magnitude(x)
-    return (size < 2.0**23).where(times_sign(size + 2.0**23 - 2.0**23, x), x)
+    size, whole = magnitude(x), 2.0 ** (23 if x.element is F32 else 52)
+    return (size < whole).where(times_sign(size + whole - whole, x), x)
 
 
-def exp2(x: Vec, times: float = 1) -> Vec:
-    """2^x for x <= 127, within 3e-7; 0 from -126.5 down, and NaN for NaN. `times` multiplies it for free."""
-    x = x.like(-127).max(x)
-    biased = x + (ROUNDER + 127)
-    fraction = x - (biased - (ROUNDER + 127))
-    return _polynomial(fraction, [times * c for c in _EXP2]) * (biased.bits_as(I32) << 23).bits_as(F32)
+def _power_of_two(biased: Vec) -> Vec:
+    """From its exponent's field, in the low bits. A field of 0 gives 0."""
+    return (biased.bits_as(I32) << 23).bits_as(F32)
+
+
+def softmax_exp2(x: Vec, times: float = 1) -> Vec:
+    """2^x for x <= 127, within 3e-7; 0 below 2^-109.5, and NaN for NaN. `times` multiplies it for free."""
+    x = x.like(-_NEGLIGIBLE).max(x)
+    biased = x + (ROUNDER + _NEGLIGIBLE)
+    fraction = x - (biased - (ROUNDER + _NEGLIGIBLE))
+    coefficients = [times * 2 ** (127 - _NEGLIGIBLE) * c for c in _EXP2]
+    return _polynomial(fraction, coefficients) * _power_of_two(biased)
+
+
+def softmax_exp(x: Vec) -> Vec:
+    """e^x for x <= 88, within 3e-7; 0 below 2^-109.5, and NaN for NaN."""
+    x = x.like(-_NEGLIGIBLE / LOG2_E).max(x)
+    biased = x.fma(LOG2_E, ROUNDER + _NEGLIGIBLE)
+    rest = _plus_multiple(x, biased - (ROUNDER + _NEGLIGIBLE), _in_parts(-math.log(2), 2))
+    return _polynomial(rest, [2 ** (127 - _NEGLIGIBLE) * c for c in _EXP]) * _power_of_two(biased)
 
 
 def exp(x: Vec) -> Vec:
-    """Within 3e-7, and 0 below 2e-38. The power of two is halved, since 2^128 is no f32."""
-    x = _clamp(x, -87.5, 89)
-    biased = x.fma(LOG2_E, ROUNDER + 126)
-    rest = _plus_multiple(x, biased - (ROUNDER + 126), _in_parts(-math.log(2), 2))
-    return _polynomial(rest, [2 * c for c in _EXP]) * (biased.bits_as(I32) << 23).bits_as(F32)
+    """Within 5e-7. It is the square of e^(x/2), so that it overflows and underflows as a product does."""
+    x = _clamp(x, -120, 90)
+    biased = x.fma(LOG2_E / 2, ROUNDER + 127)
+    rest = _plus_multiple(x, biased - (ROUNDER + 127), _in_parts(-2 * math.log(2), 2))
+    root = _polynomial(rest, [c / 2**n for n, c in enumerate(_EXP)]) * _power_of_two(biased)
+    return root * root
 
 
 def log(x: Vec) -> Vec:
@@ -172,7 +195,7 @@ def _folded(x: Vec, quarters: int) -> Vec:
 
 
 def power(base: Vec, exponent: Vec) -> Vec:
-    """C's pow, within 3e-7 * (1 + |exponent * log(base)|)."""
+    """C's pow, within 5e-7 * (1 + |exponent * log(base)|)."""
     if (number := exponent.number) in (1, 2, 3, 4, -1, -2):
         product = math.prod([base] * (int(abs(number)) - 1), start=base)
         return product if number > 0 else 1 / product

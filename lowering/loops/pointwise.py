@@ -1,6 +1,6 @@
 """What each kind of pointwise op does to vectors, with NumPy's meaning.
 
-In registers every float is an f32, a boolean an i1, and an integer the narrower of i32 and i64 that holds it.
+In registers a narrow float is an f32, a boolean an i1, and an integer an i32 if that holds it, or an i64.
 """
 
 import operator
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shapewise.dialects.elements import BOOL, F32, I32, I64, U64, Element, stored_as
+from shapewise.dialects.elements import BOOL, F32, I32, I64, U64, Element, computed_in, stored_as
 from shapewise.lowering.loops import elementary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.elementary import magnitude, nearest, times_sign
@@ -17,7 +17,7 @@ from shapewise.lowering.loops.vectors import Vec
 
 def in_registers(element: Element) -> Element:
     if element.is_float or element is BOOL:
-        return F32 if element.is_float else BOOL
+        return computed_in(element)
     return I32 if element.limits[1] < 2**31 else I64
 
 
@@ -34,7 +34,7 @@ def narrow(vec: Vec, element: Element) -> Vec:
 def literal(b: Builder, number: float, element: Element) -> Vec:
     if element.is_float:
         with np.errstate(over="ignore"):
-            return b.splat(float(element.dtype.type(number)))
+            return b.splat(float(element.dtype.type(number)), in_registers(element))
     return b.splat(bool(number) if element is BOOL else int(number), in_registers(element))
 
 
@@ -63,7 +63,7 @@ def _floordiv(a: Vec, b: Vec) -> Vec:
 
 def _keeping_nan(choose: Callable[[Vec, Vec], Vec]) -> Callable[[Vec, Vec], Vec]:
     def chosen(a: Vec, b: Vec) -> Vec:
-        if a.element is not F32:
+        if not a.element.is_float:
             return choose(a, b)
         a, b = (b, a) if b.number is not None else (a, b)  # `choose` keeps a NaN in b by itself
         return (
@@ -93,7 +93,7 @@ KINDS: dict[str, Callable[..., Vec]] = {
     "max": _keeping_nan(Vec.max),
     "min": _keeping_nan(Vec.min),
     "neg": lambda x: x * -1,
-    "abs": lambda x: magnitude(x) if x.element is F32 else (x < 0).where(x * -1, x),
+    "abs": lambda x: magnitude(x) if x.element.is_float else (x < 0).where(x * -1, x),
     "exp": elementary.exp,
     "log": elementary.log,
     "tanh": elementary.tanh,
@@ -101,7 +101,7 @@ KINDS: dict[str, Callable[..., Vec]] = {
     "sqrt": Vec.sqrt,
     "sin": elementary.sin,
     "cos": elementary.cos,
-    "round": lambda x: nearest(x) if x.element is F32 else x,
+    "round": lambda x: nearest(x) if x.element.is_float else x,
     "eq": Vec.equals,
     "ne": lambda a, b: ~a.equals(b),
     "lt": operator.lt,
@@ -126,10 +126,10 @@ def _as_if_stored(vec: Vec, element: Element) -> Vec:
     if element is BOOL:
         return vec.to(BOOL)
     if element.is_float:
-        return vec.to(F32).to(element).to(F32)
+        return widen(widen(vec, element).to(element), element)
     if element.bits >= 8:
         return widen(narrow(vec, element), element)
-    if vec.element is F32:
+    if vec.element.is_float:
         return vec.to(I32).max(element.limits[0]).min(element.limits[1])
     spare = 32 - element.bits
     return (vec.to(I32) << spare).shift_right(spare, signed=element.kind == "signed")

@@ -8,12 +8,13 @@ from functools import cache
 from math import copysign
 from typing import TypeAlias
 
+import numpy as np
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, StringAttr, VectorType, f32, i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from shapewise.dialects import simd
-from shapewise.dialects.elements import BOOL, F32, I32, Element
+from shapewise.dialects.elements import BOOL, F32, F64, I32, I64, Element
 from shapewise.dialects.loops import constant_value
 from shapewise.lowering.loops.indices import Condition, Index, IndexMath
 
@@ -31,6 +32,8 @@ def _lane_list(lanes: tuple[int, ...]) -> Attribute:
 def splat(math: IndexMath, number: float | Index, element: Element, lanes: int) -> Vec:
     if element is BOOL:
         return splat(math, number, I32, lanes).to(BOOL)
+    if element is F64:
+        return splat(math, np.float64(number).view(np.int64).item(), I64, lanes).bits_as(F64)
     if isinstance(number, Index):
         scalar = math.value(number)
     elif element is F32 and number == 0 and copysign(1, number) < 0:

@@ -1,6 +1,6 @@
 """The header of an export. What comes from the user's IR enters it only as escaped names and strings."""
 
-from shapewise.dialects.elements import F32, Element, stored_as
+from shapewise.dialects.elements import F32, F64, Element, stored_as
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.runtime.export.interface import CODES, Interface, Parameter, dynamic_axes, escaped
 
@@ -49,7 +49,7 @@ int {name}_shapes(
 def _c_type(element: Element) -> str:
     """Narrow floats are passed as their bits."""
     stored = stored_as(element)
-    return "float" if stored is F32 else f"{'u' * (stored.kind != 'signed')}int{stored.bits}_t"
+    return {F32: "float", F64: "double"}.get(stored, f"{'u' * (stored.kind != 'signed')}int{stored.bits}_t")
 
 
 def _c_string(text: str) -> str:

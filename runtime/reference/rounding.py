@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.dialects.func import ReturnOp
 
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.elements import BF16, F32, Array, element_of
+from shapewise.dialects.elements import BF16, Array, computed_in, element_of
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.dialects.products import GroupedMatmulOp, QMatmulOp
 from shapewise.runtime.reference.blocks import Piece
@@ -23,7 +23,7 @@ _ROUNDED_ONCE = {"add", "sub", "mul", "div", "sqrt", "max", "min", "neg", "abs",
 
 
 def precision(dtype: np.dtype) -> tuple[float, float]:
-    """The largest relative gap between two values of a float type, and the least value that kernels keep."""
+    """The largest relative gap between two values of a float type, and the least value that is held to it."""
     from ml_dtypes import finfo
 
     info = finfo(dtype)
@@ -44,10 +44,10 @@ class Rounding:
 
 
 class Unrounded(Rounding):
-    """Every float is f32, as inside a kernel."""
+    """Every narrow float is f32, as inside a kernel."""
 
     def dtype(self, op: SwOp) -> np.dtype:
-        return F32.dtype if element_of(op.output).is_float else super().dtype(op)
+        return computed_in(element_of(op.output)).dtype
 
 
 class Shaken(Rounding):

@@ -139,10 +139,7 @@ def fault_of(result, right, arrays):
         step = max(float(ml_dtypes.finfo(coarse).eps) * 2, 1e-5)
         with np.errstate(all="ignore"):
             ours, theirs = (x.astype(coarse).astype(float) for x in (result, right))
-            # Kernels flush what is below the least normal f32 to zero.
-            is_right = np.isclose(
-                ours, theirs, step, max(2e-38, float(ml_dtypes.finfo(coarse).smallest_subnormal)), True
-            )
+            is_right = np.isclose(ours, theirs, step, float(ml_dtypes.finfo(coarse).smallest_subnormal), True)
     if not is_right.all():
         at = tuple(np.argwhere(~is_right)[0])
         return f"{result[at]}, not {right[at]}, at {list(map(int, at))}"
@@ -173,8 +170,8 @@ def test_the_tables_leave_no_function_out():
 @pytest.mark.parametrize(("backend", "dtype"), cases(TYPES, TYPES))
 def test_of_one_value(backend, dtype):
     functions = usable(1, dtype) | {f"** {n}": lambda x, n=n: x**n for n in (0, 2, 3) if dtype.kind != "b"}
-    if dtype.itemsize == 8:  # a float holds 48 bits of an integer here, and 53 in NumPy
-        functions |= {f.__name__: lambda x, f=f: f(x % 2**48) for f in (np.sin, np.cos)}
+    if dtype.itemsize == 8:  # past that, an f64 takes off no exact number of turns
+        functions |= {f.__name__: lambda x, f=f: f(x % 2**44) for f in (np.sin, np.cos)}
     if dtype in FLOATS[:2]:
         functions |= {f"** {n}": lambda x, n=n: x**n for n in (-1, 0.5, -0.5, 4, -2)}
     assert_as_numpy(backend, functions, edges(dtype))

@@ -25,7 +25,7 @@ ON_FLOATS = {"div": np.divide, "sqrt": np.sqrt}
 ON_BITS = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert}
 # The function, and its relative and absolute error.
 ROUNDED = {
-    "exp": (np.exp, 3e-7, 2e-38),
+    "exp": (np.exp, 5e-7, 1.5e-45),
     "log": (np.log, 2e-7, 0),
     "tanh": (np.tanh, 5e-7, 0),
     "erf": (np.vectorize(math.erf), 5e-7, 0),
@@ -172,9 +172,9 @@ def test_the_stated_errors(kind):
 @every_way
 def test_the_error_of_exp2(way):
     count = 2**12 if way == "numpy" else 2**18
-    x = np.float32([np.linspace(-125, 127, count), np.linspace(-1, 1, count)]).ravel()
-    x = np.append(np.float32([0, -1, 5, -127, -1e4, -3e38, -np.inf, np.nan]), x)
-    (actual,) = mapped(way, lambda x: [elementary.exp2(x)], [F32], x)
+    x = np.float32([np.linspace(-109, 127, count), np.linspace(-1, 1, count)]).ravel()
+    x = np.append(np.float32([0, -1, 5, -110, -1e4, -3e38, -np.inf, np.nan]), x)
+    (actual,) = mapped(way, lambda x: [elementary.softmax_exp2(x)], [F32], x)
     np.testing.assert_array_equal(actual[:8], [1, 0.5, 32, 0, 0, 0, 0, np.nan])
     np.testing.assert_allclose(actual[8:], np.exp2(x[8:].astype(np.float64)), rtol=3e-7)
 

@@ -85,10 +85,9 @@ MODES = {"x86_64": (0, 0x8040, 0x6000), "aarch64": (0, 1 << 24, 3 << 22)}[archit
 
 @on_linux
 @pytest.mark.parametrize("bits", MODES)
-def test_every_thread_flushes_subnormal_results_and_rounds_to_nearest(bits):
-    """Subnormals cost some CPUs a hundred cycles each. microsoft/onnxruntime #5117"""
+def test_every_thread_keeps_subnormal_results_and_rounds_to_nearest(bits):
     x = np.tile(np.float32([1e-20, 0.1, 1e-40, 3.3]), 1 << 16)
-    wanted = (x * x * (x > 1e-10)).tobytes()
+    wanted = (x * x).tobytes()
 
     def square(b, source):
         out = temporary(b, source.shape)

@@ -8,7 +8,7 @@ from typing import cast
 from shapewise.lowering.kernels.attention.mods import KEY_AXIS, Mod
 from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.elementary import LOG2_E, exp2, tanh
+from shapewise.lowering.loops.elementary import LOG2_E, softmax_exp2, tanh
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import View
@@ -91,7 +91,7 @@ class Scoring:
         return only_where(self.mask_mod.along_keys(point, count), score) if self.mask_mod else score
 
     def weight(self, score: Vec, maximum: Vec, times: float = 1) -> Vec:
-        return exp2((score - maximum) * (LOG2_E / self._unit), times)
+        return softmax_exp2((score - maximum) * (LOG2_E / self._unit), times)
 
     def first_position(self, queries: Size, length: Size) -> Size:
         return length - queries if self.lower_right else 0
