@@ -45,7 +45,7 @@ FAULTS = [
     ("attention", {"q": "4x3x8xf32"}, "q must have rank 4"),
     ("attention", {"k": "2x2x5x8xf16"}, "k holds f16, v holds f32"),
     ("attention", {"q": "2x4x3x8xf16"}, "q holds f16, k holds f32"),
-    ("attention", {"result": "2x4x3x6xf64"}, "f64 is not supported"),
+    ("attention", {"result": "2x4x3x6xf64"}, "or bf16, not f64"),
     ("attention", {"v": "2x2x6x6xf32"}, "k has 5, v has 6"),
     ("attention", {"k": "2x2x5x7xf32"}, "head sizes differ"),
     ("attention", {"k": "2x2x5x?xf32"}, "must be static"),

@@ -230,8 +230,8 @@ func.func @main(%x: memref<?xf32> {sw.type = tensor<?xf32>, sw.strides = array<i
 def conversion_cases():
     """From every narrow value; and to each of them, from itself, its ties and the floats beside those."""
     for source, result in sorted(simd.CONVERSIONS, key=str):
-        if not (source.is_float and result.is_float):
-            continue  # test_pointwise_vectors.py has them
+        if not (source.is_float and result.is_float) or 64 in (source.bits, result.bits):
+            continue  # test_pointwise_vectors.py and test_precision.py have them
         if source.size < 4:
             x = np.arange(2**source.bits).astype(f"u{source.size}").view(source.dtype)
         else:

@@ -141,7 +141,7 @@ SOFTMAX = "sw.softmax {} : (tensor<2xf32>) -> tensor<2xf32>"
         ),
         (in_function("%c = arith.constant dense<300> : tensor<2xi8>"), "2:1", "300"),
         (in_function("%c = arith.constant 1 : i99999999999"), "2:25", "limit of 1024 bits"),
-        (in_function("%c = arith.constant 1.0 : f64"), "2:1", "f64 is not supported"),
+        (in_function("%c = arith.constant 1.0 : f8E5M2"), "2:1", "f8E5M2 is not supported"),
         (in_function("%c = arith.constant {valeu = 1} 1.0 : f32"), "2:1", "unknown attribute 'valeu'"),
         (in_function(arguments="%x: tensor<99999999999x99999999999xf32>"), "1:1", r"limit of 2\^48"),
         (in_function(arguments="%x: tensor<*xf32>"), "1:1", "ranked tensor"),

@@ -195,7 +195,7 @@ MISTAKES = [
     (lambda x: x[[0], [8]], "id 8 is out of range"),
     (lambda x: x // 2, "must hold i8"),
     (lambda x: x.astype(np.int8) + 300, "300 does not fit in i8"),
-    (lambda x: x.astype(np.float64), "cannot become float64"),
+    (lambda x: x.astype(np.complex64), "complex64 is not supported"),
     (lambda x: np.minimum(x.astype(np.int8), x.shape[0] * 50), "150 does not fit in i8"),
     (lambda x: np.full(2, x.shape[0] * 100, np.uint8, like=x), "300 does not fit in ui8"),
     (lambda x: x.astype(complex), "dtype complex"),
