@@ -129,14 +129,19 @@ def _simplest(terms: Mapping[Term, int]) -> Dim:
 
 
 def exact_quotient(dividend: Dim, divisor: Symbol) -> Dim | None:
-    """The quotient, if the divisor is seen to divide at every size."""
-    if dividend == divisor:
-        return 1
-    (parts, number), *others = divisor.terms
-    terms = _terms(dividend).items()
-    if others or any(factor % number or not Counter(parts) <= Counter(term) for term, factor in terms):
-        return None
-    return _simplest({tuple((Counter(term) - Counter(parts)).elements()): n // number for term, n in terms})
+    """The quotient, if the divisor is seen to divide at every size: 4 m n - 4 m over n - 1 is 4 m."""
+
+    def leading(size: Dim) -> tuple[Term, int]:
+        return max(_terms(size).items(), key=lambda pair: (len(pair[0]), sorted(map(repr, pair[0]))))
+
+    (parts, number), quotient = leading(divisor), 0
+    while dividend != 0:  # long division
+        term, factor = leading(dividend)
+        if factor % number or not Counter(parts) <= Counter(term):
+            return None
+        step = _simplest({tuple((Counter(term) - Counter(parts)).elements()): factor // number})
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
 
 
 def value_of(size: Dim, values: Mapping[str, Dim]) -> Dim:

@@ -8,7 +8,7 @@ import pytest
 
 import shapewise as sw
 from shapewise.dialects.options import to_attribute
-from shapewise.dialects.symbols import Symbol, formulas, value_of
+from shapewise.dialects.symbols import Symbol, exact_quotient, formulas, value_of
 
 
 def formula(rng, depth):
@@ -64,6 +64,13 @@ def test_every_call_gets_pythons_answer(case, backend):
     for n, m in [(9, 2), (9, 0), (1, 1), (0, 3), (4, 7), (2, 2), (8, 5)]:
         x, y = np.arange(1, n + 1, dtype=np.float32), np.arange(m, dtype=np.float32)
         np.testing.assert_equal(traced(x, y), function(x, y), f"at {n} and {m}")
+
+
+def test_a_sum_of_sizes_divides_its_multiples():
+    m, n = Symbol.named("m"), Symbol.named("n")
+    for divisor, quotient in itertools.product((n - 1, 7 * n - 7, m * n + m - 3), (4, -m, m * n - n + 2)):
+        assert exact_quotient(divisor * quotient, divisor) == quotient
+        assert exact_quotient(divisor * quotient + 1, divisor) is None
 
 
 def test_native_code_rounds_a_quotient_down():
