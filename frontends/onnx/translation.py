@@ -12,6 +12,7 @@ import numpy as np
 
 from shapewise.dialects.elements import I64, Array, element_for
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.signature import entry_function
 from shapewise.dialects.sizes import Dim, Shape
 from shapewise.dialects.symbols import Symbol
 from shapewise.graph import Graph, Tensor
@@ -45,7 +46,7 @@ def widened(x: Value) -> Value:
 class ModelTranslation:
     def __init__(self, graph: OnnxGraph, given: Mapping[str, Array]) -> None:
         """`given` has the inputs' contents at the call at hand."""
-        self.builder, self._given = Graph(), given
+        self.builder, self._graph, self._given = Graph(), graph, given
         self.values: dict[str, Value] = {"": None, **graph.constants}
         self.arguments: dict[str, str] = {}
         """The model's name for each argument that is not bound."""
@@ -53,6 +54,9 @@ class ModelTranslation:
         """The inputs whose contents, and not only their types, went into the function."""
         self._unrounded: dict[str, np.dtype[Any]] = {}
         self._named_sizes: dict[str, int] = {}
+        self._recipes: dict[str, tuple[Rule, OnnxNode]] = {}
+        """Of the tensors that follow from constants and shapes alone, in case their contents are needed."""
+        self._contents: dict[str, Array] = {}
 
     def declare(self, name: str, dtype: np.dtype[Any], declared: Sequence[int | str], now: Shape) -> None:
         """Make a value an argument. Its shape is as `declared`, and `now` at the call at hand."""
@@ -72,18 +76,26 @@ class ModelTranslation:
 
     def apply(self, rule: Rule, node: OnnxNode) -> None:
         self.builder.location = (str(node), node.number, 1)
-        with node.blamed():
-            results = rule(self, node, *(self.values[name] for name in node.inputs))
-        results = results if isinstance(results, tuple) else (results,)
+        results = self._results(rule, node, [self.values[name] for name in node.inputs])
+        is_foreseen = all(
+            name in self._recipes or not isinstance(self.values[name], Tensor) for name in node.inputs
+        )
         if any(node.outputs[len(results) :]):
             raise ShapewiseError(f"{node} has {len(node.outputs)} outputs, but gives {len(results)}")
         types = [self.dtype(name) for name in node.inputs if name and node.op not in _NAME_THEIR_TYPES]
         like = next((dtype for dtype in types if is_narrow(dtype) or dtype == np.float32), None)
-        for name, result in zip(node.outputs, map(_settled, results)):
+        for name, result in zip(node.outputs, results):
             if name:
                 self.values[name] = result
+                if is_foreseen and isinstance(result, Tensor):
+                    self._recipes[name] = rule, node
                 if result.dtype == np.float32 and like is not None:
                     self._unrounded[name] = like
+
+    def _results(self, rule: Rule, node: OnnxNode, operands: Sequence[Value]) -> list[Value]:
+        with node.blamed():
+            results = rule(self, node, *operands)
+        return list(map(_settled, results if isinstance(results, tuple) else (results,)))
 
     def dtype(self, name: str) -> np.dtype[Any]:
         """The type that the model gives a value."""
@@ -98,11 +110,39 @@ class ModelTranslation:
         """The contents of a value that the function's shapes or weights depend on."""
         if name in self._given:
             return self.compiled_in.setdefault(name, self._given[name].copy())
-        if not isinstance(value := self.values.get(name), np.ndarray):
+        if not isinstance(value := self._foreseen(name), np.ndarray):
             raise ShapewiseError(
                 f"{name!r} must follow from constants and shapes, or be an input of the model"
             )
         return value
+
+    def _foreseen(self, name: str) -> Value:
+        """A tensor with a recipe as an array, worked out from the arrays of its node's inputs.
+
+        Sizes stay symbols through a cast to int32, and through each rule that folds them.
+        """
+        if name not in self._recipes:
+            return self.values.get(name)
+        if name not in self._contents:
+            rule, node = self._recipes[name]
+            operands = list(map(self._foreseen, node.inputs))
+            if node.op in ("Cast", "CastLike") and has_symbols(operands[0]) and self.dtype(name) == np.int32:
+                return operands[0]
+            result = self._results(rule, node, operands)[node.outputs.index(name)]
+            self._contents[name] = self._evaluated(name, operands) if isinstance(result, Tensor) else result
+        return self._contents[name]
+
+    def _evaluated(self, name: str, operands: Sequence[Value]) -> Array:
+        """On the sizes of the call at hand, by the reference."""
+        from shapewise.runtime.reference import evaluate
+
+        (rule, node), alone = self._recipes[name], ModelTranslation(self._graph, {})
+        for source, x in zip(node.inputs, operands):
+            x = np.vectorize(self.number, [np.int64])(x) if has_symbols(x) else x
+            alone.values[source] = x if x is None else x.astype(self.dtype(source), copy=False)
+        alone.apply(rule, node)
+        traced = alone.builder.finish([alone.tensor(alone.values[name])])
+        return evaluate(entry_function(traced.module), list(traced.constants.values()))[0]
 
     def size_list(self, node: OnnxNode, index: int, attribute: str) -> list[Dim]:
         """A list that older opsets give as an attribute, and newer ones as an input."""

@@ -180,7 +180,7 @@ def _range(t: ModelTranslation, node: OnnxNode, *_: Value) -> Value:
     bounds = [t.known(name) for name in node.inputs]
     start, limit, delta = (t.builder.size(bound.item()) for bound in bounds)
     if any(map(has_symbols, bounds)) and (delta := t.number(delta)):
-        return np.arange(start, limit, delta, like=t.count(1))
+        return np.arange(start, limit, delta, like=t.count(1)).astype(t.dtype(node.inputs[0]))
     if not delta or not math.isfinite((limit - start) / delta):
         raise ShapewiseError(f"a range from {start} to {limit} in steps of {delta} has no end")
     count = max(

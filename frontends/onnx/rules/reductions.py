@@ -10,17 +10,26 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Tensor
 from shapewise.graph.layers import plain_softmax
 from shapewise.graph.reductions import reduced, top_k
+from shapewise.graph.tensor import symbol_of
 from shapewise.onnx.graph import OnnxNode, checked_axes
 from shapewise.onnx.rules.pointwise import truncated_quotient
-from shapewise.onnx.translation import ModelTranslation, Rule, Value, is_integer
+from shapewise.onnx.translation import ModelTranslation, Rule, Value, has_symbols, is_integer
 
 
-def _reduction(function: Callable[[Tensor, list[int], bool], Value]) -> Rule:
+def _reduction(function: Callable[[Tensor, list[int], bool], Value], on_sizes: Any = None) -> Rule:
+    """`on_sizes` does the same to a list of sizes."""
+
     def rule(t: ModelTranslation, node: OnnxNode, x: Value, _: Value = None) -> Value:
-        x, axes = t.wide(x), checked_axes(t.integers(node, 1, "axes"), x.ndim)
+        axes, keepdims = (
+            checked_axes(t.integers(node, 1, "axes"), x.ndim),
+            bool(node.attributes.get("keepdims", 1)),
+        )
         if not axes and not node.attributes.get("noop_with_empty_axes"):
             axes = list(range(x.ndim))
-        return function(x, axes, bool(node.attributes.get("keepdims", 1))).astype(x.dtype)
+        if on_sizes and has_symbols(x) and len(axes) == x.ndim:
+            size = on_sizes(map(t.builder.size, x.flat))
+            return np.full((1,) * x.ndim * keepdims, symbol_of(size), object)
+        return function(x := t.wide(x), axes, keepdims).astype(x.dtype)
 
     return rule
 
@@ -104,10 +113,10 @@ def _norm(
 
 
 RULES: dict[str, Rule] = {
-    "ReduceSum": _reduction(lambda x, axes, keepdims: x.sum(axes, keepdims=keepdims)),
+    "ReduceSum": _reduction(lambda x, axes, keepdims: x.sum(axes, keepdims=keepdims), sum),
     "ReduceMean": _reduction(_mean),
-    "ReduceMax": _reduction(_greatest),
-    "ReduceMin": _reduction(lambda x, *over: _mirrored(_greatest(_mirrored(x), *over))),
+    "ReduceMax": _reduction(_greatest, max),
+    "ReduceMin": _reduction(lambda x, *over: _mirrored(_greatest(_mirrored(x), *over)), min),
     "ReduceL2": _reduction(_length),
     "ArgMax": _position(np.argmax),
     "ArgMin": _position(np.argmin),
