@@ -5,11 +5,11 @@ input is a traced tensor, or an array if it is known already; then the same code
 objects holds symbolic sizes.
 """
 
-from shapewise.onnx.rules import attention, layout, pointwise, products, reductions
+from shapewise.onnx.rules import attention, channels, layout, pointwise, products, reductions
 from shapewise.onnx.translation import Rule
 
 RULES: dict[str, Rule] = {
     op: rule
-    for table in (pointwise, layout, reductions, products, attention)
+    for table in (pointwise, layout, reductions, products, attention, channels)
     for op, rule in table.RULES.items()
 }

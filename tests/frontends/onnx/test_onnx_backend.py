@@ -303,6 +303,8 @@ def test_equal_layers_become_one_function(tied, backend, compiled):
         (node("Concat", "x c", axis=0), {"c": floats(2, 4)}, "Concat node"),
         (node("Add", "c d"), {"c": floats(2), "d": floats(3)}, "Add node.*do not fit"),
         (node("Cast", "x", to=onnx.TensorProto.DOUBLE), {}, "cast to float64"),
+        (node("Conv", "x w"), {"w": floats(1, 3, 2)}, r"weights \[1, 3, 2\] in 1 groups do not fit"),
+        (node("GroupNormalization", "x c c", num_groups=2), {"c": floats(3)}, "3 channels do not make 2"),
         (node("Attention", "x x x"), {}, r"Q has shape \[2, 3\]"),
         (
             node("MatMulNBits", "x w s", N=2, K=3, block_size=16),
@@ -375,6 +377,24 @@ SHAPE_ARITHMETIC = {
     "a slice that is clamped": ("y = Slice(x, zero, four, one)", 2),
     "a choice by size": ("c = Less(length, four) s = Where(c, length, four) y = ConstantOfShape(s)", 2),
     "half the length": ("two = Add(one, one) h = Div(length, two) y = Slice(x, zero, h, one)", 1),
+    "through int32": (
+        "s = Cast<to = 6>(shape) d = Add(s, s) h = Sub(d, s) w = Cast<to = 7>(h) y = Reshape(x, w)",
+        1,
+    ),
+    "a range in int32": (
+        "a = Cast<to = 6>(first) b = Cast<to = 6>(n) c = Cast<to = 6>(step) y = Range(a, b, c)",
+        1,
+    ),
+    "the greatest size": ("m = ReduceMax(shape) y = ConstantOfShape(m)", 2),
+    "a range of floats": (
+        "a = Cast<to = 1>(first) b = Cast<to = 1>(n) c = Cast<to = 1>(step) y = Range(a, b, c)",
+        4,
+    ),
+    "the root of a mean": (
+        "f = Cast<to = 1>(length) m = ReduceMean(f) r = Sqrt(m) "
+        "c = Cast<to = 7>(r) y = Slice(x, zero, c, one)",
+        4,
+    ),
     "running sums": ("y = CumSum<reverse = 1>(x, step)", 1),
 }
 
@@ -385,6 +405,28 @@ def test_shape_arithmetic_folds_and_its_assumptions_are_checked(case, backend, c
     feeds = [{"x": floats(rows, length)} for rows, length in ((2, 2), (1, 3), (5, 6), (2, 7), (3, 2))]
     assert_agrees(graph_of(SIZES + body), *feeds, backend=backend)
     assert len(compiled) == programs
+
+
+def test_a_shape_cannot_follow_from_an_inputs_values():
+    proto = graph_of("m = ReduceMax<keepdims = 0>(x) n = Cast<to = 7>(m) y = Range(n, n, n)")
+    with pytest.raises(sw.ShapewiseError, match="'n' must follow from constants and shapes"):
+        Backend.run_model(proto, [floats(2, 3)])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ((3,), {"pads": [1, 1], "strides": [2]}),
+        ((4,), {"auto_pad": "SAME_LOWER", "strides": [3], "group": 2}),
+        ((2, 3), {"strides": [2, 3]}),
+        ((3, 2), {"pads": [0, 2, 1, 0], "dilations": [2, 1], "group": 4}),
+    ],
+)
+def test_a_convolution_takes_open_sizes(kernel, attributes, backend):
+    constants = {"w": floats(8, 4 // attributes.get("group", 1), *kernel), "b": floats(8)}
+    proto = model([node("Conv", "x w b", **attributes)], {"x": ["n", 4, *"hw"[: len(kernel)]]}, constants)
+    feeds = [{"x": floats(n, 4, *sizes[: len(kernel)])} for n, *sizes in ((2, 7, 10), (3, 12, 11))]
+    assert_agrees(proto, *feeds, backend=backend)
 
 
 @pytest.mark.parametrize("names", ["a, b", "c, d", "?, ?"])

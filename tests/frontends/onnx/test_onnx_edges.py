@@ -124,7 +124,7 @@ def moving(text, inputs):
     return [(text, inputs, MOVED)]
 
 
-AXIS = integers([1])
+AXIS, GAINS = integers([1]), like([1, -2, 0, 300])
 ROWS = {
     **each("Abs Neg Sign Ceil Floor Round Sqrt Reciprocal Exp Log Sin Cos Tanh Erf", "y = OP(a)", vector),
     **each("Relu Sigmoid Not IsNaN Identity Shape Size", "y = OP(a)", vector),
@@ -177,8 +177,33 @@ ROWS = {
         ("y = CumSum(a, b) y2 = CumSum<exclusive = 1, reverse = 1>(a, b)", and_then(moderate, integers(1)))
     ],
     "Softmax": [("y = Softmax(a) y2 = Softmax(b)", and_then(grid, lambda x: x[:, None]))],
-    **each("LayerNormalization RMSNormalization", "y = OP(a, b)", and_then(moderate, like([1, -2, 0, 300]))),
+    **each("LayerNormalization RMSNormalization", "y = OP(a, b)", and_then(moderate, GAINS)),
+    "BatchNormalization": [
+        ("y = BatchNormalization(a, b, c, c, d)", and_then(moderate, GAINS, like([1] * 4), like([2] * 4)))
+    ],
+    "InstanceNormalization": [
+        (
+            "y = InstanceNormalization(a, b, c)",
+            and_then(lambda x: [moderate(x)[0].reshape(4, 4, 4)], GAINS, like([0.5] * 4)),
+            FLOATS[:2],
+        )
+    ],
+    "GroupNormalization": [
+        (
+            "y = GroupNormalization<num_groups = 1>(a, b, c)",
+            and_then(moderate, GAINS, like([0.5] * 4)),
+            FLOATS[:1],
+        )
+    ],
     # Products
+    "Conv": [
+        (
+            "y = Conv<pads = [1, 2], strides = [2]>(a, b) y2 = Conv<group = 2, dilations = [2]>(a, c, d)",
+            and_then(
+                lambda x: [moderate(x)[0].T[None]], like([[[1, -2]] * 4]), like([[[3], [1]]] * 4), GAINS
+            ),
+        )
+    ],
     "MatMul": [("y = MatMul(a, b)", and_then(moderate, lambda x: moderate(x)[0].T))],
     "Gemm": [
         ("y = Gemm<alpha = 0.001, beta = 2.0, transB = 1>(a, a, b)", and_then(moderate, np.copy), FLOATS),

@@ -93,6 +93,21 @@ def test_an_exported_encoder_is_one_program(family, implementation, opset):
         prepared.run(padded_batch(3, 11, vocabulary=1000))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("open_sizes", [{0: "batch"}, {0: "batch", 1: "channels", 2: "height", 3: "width"}])
+def test_an_exported_vit_is_one_program(open_sizes):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(**BERT, image_size=15, patch_size=5, initializer_range=0.2)
+    model, file = transformers.ViTForImageClassification(config).eval(), io.BytesIO()
+    axes = {"input_names": ["pixels"], "dynamic_axes": {"pixels": open_sizes}}
+    torch.onnx.export(model, (torch.randn(2, 3, 15, 15),), file, opset_version=17, dynamo=False, **axes)
+    prepared = Backend.prepare(onnx.load_from_string(file.getvalue()))
+    for pixels in (torch.randn(9, 3, 15, 15), torch.randn(11, 3, 15, 15)):
+        np.testing.assert_allclose(prepared.run(pixels.numpy())[0], model(pixels)[0].detach(), atol=1e-4)
+    assert len(prepared._programs) == 1
+
+
 def minilm(file):
     return pytest.importorskip("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
 

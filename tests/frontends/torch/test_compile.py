@@ -85,7 +85,7 @@ def test_a_convnet_keeps_its_convolutions():
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 5)
     compiled = Compiled(nn.Sequential(*layers).eval())
     compiled.check(torch.randn(2, 3, 8, 8).to(memory_format=torch.channels_last))
-    assert "convolution" in compiled.left and not {"relu", "addmm"} & compiled.left
+    assert compiled.left == {"convolution"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -56,6 +56,16 @@ def moderate(x):
     return grid(x.clamp(-300, 300).where(x.isfinite(), x) if x.is_floating_point() else x)
 
 
+def finite(x):
+    """PyTorch's running mean of an inf is NaN or inf, depending on where it stands."""
+    return moderate(x.nan_to_num())
+
+
+def training_norm(x):
+    running = x[5].clone(), x[7].clone()
+    return F.batch_norm(x, *running, x[6], x[8], training=True, momentum=0.25), running
+
+
 def on(prepare, call):
     return [(call, (prepare(edges(dtype)),)) for dtype in TYPES]
 
@@ -120,7 +130,7 @@ def split(name):
 
 ROWS = {
     **named("abs neg exp expm1 log log1p tanh sqrt rsqrt sin cos floor ceil round reciprocal", vectors),
-    **named("erf relu sigmoid silu sign isnan bitwise_not logical_not clone", vectors),
+    **named("erf relu sigmoid silu sign isnan bitwise_not logical_not clone trunc exp2 log2 log10", vectors),
     **named("mul.Tensor div.Tensor pow.Tensor_Tensor maximum minimum logical_and logical_or", pairs),
     **named("bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor", pairs),
     **named("eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor", pairs),
@@ -155,6 +165,7 @@ ROWS = {
         "var.correction std.correction",
         lambda op: grids(lambda x: [op(x[rows], [1], correction=n) for rows, n in CORRECTIONS]),
     ),
+    **named("var_mean.correction std_mean.correction", lambda op: on(finite, lambda x: op(x, [1]))),
     **named("_softmax", lambda op: grids(lambda x: (op(x, 1, False), op(x[:, None], 1, False)))),
     aten._safe_softmax.default: grids(
         lambda x: (aten._safe_softmax(x, 1), aten._safe_softmax(x[:, None], 1))
@@ -162,6 +173,16 @@ ROWS = {
     aten.native_layer_norm.default: on(
         moderate, lambda x: aten.native_layer_norm(x, [4], x[6], x[7], 1e-5)[0]
     ),
+    aten.native_group_norm.default: on(moderate, lambda x: F.group_norm(x, 1, x[6], x[7])),
+    aten._native_batch_norm_legit_no_training.default: on(
+        moderate, lambda x: F.batch_norm(x, x[5], x[7].abs(), x[6], x[8])
+    ),
+    aten._native_batch_norm_legit.no_stats: on(finite, lambda x: F.instance_norm(x[None])),
+    aten._native_batch_norm_legit_functional.default: on(finite, training_norm),
+    aten.convolution.default: [
+        (lambda x: F.conv1d(x.T[None], x[5:9].reshape(2, 4, 2), x[6, :2], 3), (moderate(edges(dtype)),))
+        for dtype in FLOATS
+    ],
     aten.sort.default: vectors(lambda x: (x.sort(), x.sort(descending=True))),
     aten.sort.stable: grids(lambda x: x.sort(dim=0, stable=True, descending=True)),
     # PyTorch leaves the order of equal values open, so the ids are held to their values.
@@ -198,6 +219,10 @@ ROWS = {
     aten.split.Tensor: vectors(lambda x: copied(x.split(7))),
     aten.split_with_sizes.default: vectors(lambda x: copied(x.split([0, 1, COUNT - 1]))),
     aten.cat.default: pairs(lambda x, y: torch.cat([x.flatten(), y.flatten(), x.new_zeros(0)])),
+    aten.constant_pad_nd.default: grids(lambda x: (F.pad(x, (1, -2, -3, 2)), F.pad(x[:0], (0, 0, 1, 1))))
+    + numbers(lambda x, n: F.pad(x, (2, 1), value=n)),
+    aten.roll.default: grids(lambda x: (x.roll(-5), x.roll((19, -1), (0, 1)), x[:0].roll(1, 0))),
+    aten.unfold.default: grids(lambda x: copied([x.unfold(0, 5, 5), x.unfold(0, 3, 2), x.unfold(-1, 1, 2)])),
     aten.embedding.default: with_ids(aten.embedding, [[0, COUNT - 1], [10, 10]]),
     aten.index_select.default: with_ids(lambda x, ids: x.index_select(1, ids), [3, 0, 0]),
     aten.gather.default: with_ids(lambda x, ids: x.gather(0, ids), [[0, COUNT - 1], [12, 10]]),
@@ -208,6 +233,7 @@ ROWS = {
     **named("zeros_like ones_like", vectors),
     **named("new_zeros new_ones", lambda op: vectors(lambda x: op(x, [2, 3]))),
     aten.empty_like.default: vectors(lambda x: torch.empty_like(x).copy_(x)),
+    aten.new_empty.default: vectors(lambda x: x.new_empty([COUNT]).copy_(x)),
     aten.full.default: numbers(lambda x, n: torch.full([2], n, dtype=x.dtype)),
     aten.full_like.default: numbers(torch.full_like),
     aten.new_full.default: numbers(lambda x, n: x.new_full([2], n)),
@@ -226,12 +252,13 @@ DECOMPOSED = {
     "log_softmax": grids(lambda x: x.log_softmax(1)),
     "logsumexp": grids(lambda x: x.logsumexp(1)),
     "masked_fill": numbers(lambda x, n: x.masked_fill(x > 1, n)),
+    "max_pool": grids(lambda x: F.max_pool2d(x[None], 3, 2, 1, ceil_mode=True)),
     "triu": grids(lambda x: (x.triu(-9), x.tril())),
     "repeat": grids(lambda x: x.repeat(2, 1, 3)),
     "baddbmm": on(moderate, lambda x: torch.baddbmm(x[:, 0], x[None], x.T[None], alpha=1e-3)),
     "rms_norm": on(moderate, lambda x: F.rms_norm(x, [4], x[7])),
 }
-PARTLY_NATIVE = {"cumsum", "floor_divide", "remainder", "histc", "pow", "sign"}
+PARTLY_NATIVE = {"floor_divide", "remainder", "histc", "pow", "sign"}
 """The other types of these stay in PyTorch."""
 QUICK = {aten.sigmoid.default, aten.sub.Tensor, aten.addmm.default, aten._softmax.default}
 

@@ -59,6 +59,23 @@ def test_one_graph_serves_every_size(family, attention):
     assert (compiled.graphs, compiled.native_calls) == (1, 1)
 
 
+def test_vit_and_whisper_leave_no_op_to_pytorch():
+    torch.manual_seed(0)
+    vit = transformers.ViTConfig(**SMALL, intermediate_size=64, image_size=15, patch_size=5)
+    sides = {"layers": 1, "attention_heads": 4, "ffn_dim": 64}
+    whisper = transformers.WhisperConfig(
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sides.items()},
+        **{"d_model": 48, "num_mel_bins": 10, "max_source_positions": 9, "use_cache": False},
+    )
+    speech = {"input_features": torch.randn(2, 10, 18), "decoder_input_ids": torch.randint(3, 100, (2, 4))}
+    for config, inputs in ((vit, {"pixel_values": torch.randn(2, 3, 15, 15)}), (whisper, speech)):
+        config.initializer_range = config.init_std = 0.2
+        compiled = Compiled(transformers.AutoModel.from_config(config).eval())
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(**inputs)[0], compiled.model(**inputs)[0], rtol=0, atol=1e-4)
+        assert (compiled.native_calls, compiled.left) == (1, set())
+
+
 EXPERTS = {
     "mixtral": {"num_local_experts": 5},
     "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 24, "head_dim": 12, "norm_topk_prob": True},

@@ -50,6 +50,23 @@ NATIVE = {
     ),
     "decomposed layout": lambda x, y, i: (x.triu(1), torch.stack([x, y], 1), x.repeat(2, 1, 1)),
     "decomposed loss": lambda x, y, i: F.cross_entropy(x[0], i[0, :, 0].abs()),
+    "padding": lambda x, y, i: (
+        F.pad(x, (1, 0))[..., :-1] + y,
+        F.pad(i, (-2, 3, 1, -1), value=7),
+        F.pad(x, (x.shape[0], -x.shape[1])),
+        F.pad(x, (2, 1), "circular"),
+    ),
+    "running sums and windows": lambda x, y, i: (x.cumsum(1), x.roll(2, 1), x.unfold(2, 3, 2).sum(-1)),
+    "norms of channels": lambda x, y, i: (
+        F.batch_norm(x, y[0, :, 0], y[1, :, 0].abs(), y[2, :, 0], y[0, :, 1]),
+        F.instance_norm(x + 100, weight=y[0, :, 0]),
+        F.group_norm(x[:, :4], 2, y[0, :4, 0], y[1, :4, 0]),
+    ),
+    "convolutions": lambda x, y, i: (
+        F.conv1d(x, y[..., :3], y[:, 0, 0], stride=2, padding=1),
+        F.conv1d(x[:, :4], y[:2, :4, :3], y[0, 0, :2], padding="same", dilation=3),
+        F.conv2d(x[None], y[None, :, :2, :3], stride=(2, 3)),
+    ),
     "causal attention": lambda x, y, i: attention(
         x[None], y[None, :1], y[None, :1], is_causal=True, enable_gqa=True
     ),

@@ -4,12 +4,12 @@ A rule that cannot serve its arguments raises `ShapewiseError`, and that node st
 translation gives each result the type and the shape that PyTorch has worked out for it.
 """
 
-from shapewise.torch.compiler.rules import layers, layout, pointwise
+from shapewise.torch.compiler.rules import channels, layers, layout, pointwise
 from shapewise.torch.compiler.translation import Rule
 
 RULES: dict[str, Rule] = {
     name: rule
-    for table in (pointwise, layout, layers)
+    for table in (pointwise, layout, layers, channels)
     for names, rule in table.RULES.items()
     for name in names.split()
 }

@@ -11,6 +11,7 @@ from shapewise.dialects.glue import GatherOp
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp
 from shapewise.graph import Tensor, layers, products, reductions
 from shapewise.graph.attention import attention
+from shapewise.graph.channels import normalized
 from shapewise.graph.shapes import made_by
 from shapewise.torch.compiler.nodes import fake, name_of, used_results
 from shapewise.torch.compiler.translation import Rule, Translation
@@ -89,11 +90,9 @@ def _attention(
 
 
 def _layer_norm(t: Translation, x: Tensor, shape: list[Any], gain: Any, bias: Any, eps: float) -> list[Any]:
-    axes, x = tuple(range(-len(shape), 0)), x.astype(F32)
-    centred = x - (mean := x.mean(axes, keepdims=True))
-    scale = 1 / np.sqrt((centred * centred).mean(axes, keepdims=True) + eps)
-    result = centred * scale if gain is None else centred * scale * gain
-    return [result if bias is None else result + bias, mean, scale]
+    result, mean, variance = normalized(x, range(-len(shape), 0), eps)
+    result = result if gain is None else result * gain
+    return [result if bias is None else result + bias, mean, 1 / np.sqrt(variance + eps)]
 
 
 def _softmax(t: Translation, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -132,9 +131,14 @@ def _spread(function: Callable[..., Any], power: int) -> Rule:
     return rule
 
 
+def _with_mean(spread: Rule) -> Rule:
+    def rule(t: Translation, x: Tensor, dim: Any = None, **options: Any) -> list[Any]:
+        return [spread(t, x, dim, **options), x.mean(dim or None)]
+
+    return rule
+
+
 def _running_sum(t: Translation, x: Tensor, dim: int, dtype: Any = None) -> Any:
-    if t.element.is_float:
-        raise ShapewiseError("PyTorch keeps a running sum of floats in f64")
     return np.cumsum(x.astype(t.element), dim)
 
 
@@ -190,6 +194,8 @@ RULES: dict[str, Rule] = {
     "min.dim": _extreme(np.min, np.argmin),
     "var.correction": _spread(np.var, 2),
     "std.correction": _spread(np.std, 1),
+    "var_mean.correction": _with_mean(_spread(np.var, 2)),
+    "std_mean.correction": _with_mean(_spread(np.std, 1)),
     "cumsum": _running_sum,
     "sort sort.stable": _sort,
     "topk": _top_k,

@@ -10,6 +10,7 @@ from shapewise.dialects.elements import I32, I64
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim
 from shapewise.graph import Size, Tensor
+from shapewise.graph.channels import windows
 from shapewise.torch.compiler.nodes import fake, is_item, name_of
 from shapewise.torch.compiler.translation import Rule, Translation
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -43,6 +44,27 @@ def _concatenate(t: Translation, tensors: list[Tensor], dim: int = 0) -> Any:
     # PyTorch lets an empty vector stand beside tensors of any rank.
     parts = [x for x in tensors if x.shape != (0,)] or tensors
     return np.concatenate([x.astype(t.element) for x in parts], dim)
+
+
+def _pad(t: Translation, x: Tensor, widths: list[Dim], value: Any = 0) -> Any:
+    """The widths are pairs, from the last axis backward. A negative one crops."""
+    given = [fake(width) for width in t.node.args[1]]  # type: ignore[union-attr]
+    if free_unbacked_symbols(given):
+        raise ShapewiseError("its widths depend on the contents of a tensor")
+    added = [t.size(width) if width > 0 else 0 for width in given]
+    pairs = [(0, 0)] * (x.ndim - len(added) // 2) + list(zip(added[::2], added[1::2]))[::-1]
+    x = np.pad(x, pairs, constant_values=t.tensor(value, t.element))
+    for number, (more, width) in enumerate(zip(added[::2], widths[::2]), 1):
+        x = _along(x, -number, slice(more - width, more - width + t.shape[-number]))
+    return x
+
+
+def _roll(t: Translation, x: Tensor, shifts: list[Any], dims: list[int] | None = None) -> Any:
+    x = x if dims else x.reshape(-1)
+    for shift, dim in zip(shifts, dims or [0]):
+        if x.shape[dim] != 0:
+            x = _along(x, dim, (t.builder.iota(0, x.shape[dim]) - shift) % x.shape[dim])
+    return x
 
 
 def _unwrapped(ids: Tensor, size: Dim) -> Any:
@@ -101,6 +123,11 @@ RULES: dict[str, Rule] = {
     "split.Tensor split_with_sizes": _split,
     "unbind.int": lambda t, x, dim=0: [_along(x, dim, at) for at in range(len(fake(t.node)))],
     "cat": _concatenate,
+    "constant_pad_nd": _pad,
+    "roll": _roll,
+    "unfold": lambda t, x, dim, size, step: windows(
+        x.reshape(x.shape or (1,)), dim % (x.ndim or 1), size, step
+    ),
     "flip": lambda t, x, dims: np.flip(x, dims),
     "embedding": lambda t, table, ids, *for_gradients: _select_by(t, table, 0, ids),
     "index_select": _select_by,
@@ -109,6 +136,6 @@ RULES: dict[str, Rule] = {
     "index_copy": _permuted,
     "arange arange.start arange.start_step": _arange,
     "full full_like new_full scalar_tensor": lambda t, *arguments, **options: _filled(arguments[-1], t),
-    "zeros zeros_like new_zeros empty_like": partial(_filled, 0),
+    "zeros zeros_like new_zeros empty_like new_empty": partial(_filled, 0),
     "ones ones_like new_ones": partial(_filled, 1),
 }

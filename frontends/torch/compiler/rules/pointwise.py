@@ -1,5 +1,6 @@
 """Ops on single elements, with PyTorch's rules for types. Narrow floats are computed in f32."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -86,6 +87,10 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "bitwise_not": operator.invert,
     "neg": operator.neg,
     "sign": lambda x: np.where(np.isnan(x), 0, np.sign(x)),
+    "trunc": lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: np.log(x) / math.log(2),
+    "log10": lambda x: np.log(x) / math.log(10),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": partial(elementwise, "erf"),
     "relu": lambda x: np.maximum(x, 0),
