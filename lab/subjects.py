@@ -1,4 +1,4 @@
-"""What a command works on. IR, a Python function, an ONNX file and a model's phase all become a `Subject`."""
+"""What a command works on. IR, a function, a module, an ONNX file or a model's phase is a `Subject`."""
 
 import hashlib
 import inspect
@@ -7,8 +7,10 @@ import re
 import runpy
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,18 +44,21 @@ from shapewise.mlir.compile import read_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text, path_or_stdin
 from shapewise.passes.decisions import listening
+from shapewise.passes.planning.policies import importing_beside
 from shapewise.runtime.arguments import PanelArray
 from shapewise.runtime.calls.program import Traced
 from shapewise.storage.arrays import converted, load_arrays
-from shapewise.tracing.jit import Jitted
 
 PHASES = ("prefill", "decode")
 LOADED = "shapewise_loaded"
 """The `__name__` of a user's file while it runs."""
 _HUB_NAME = re.compile(r"\w[\w-]*(/[\w.-]+)?")
 _ASSUMED_LENGTH = 128
+_KERNELBENCH = {"Model", "get_inputs", "get_init_inputs"}
 
 Given = Mapping[str, Array | int | float]
+LeftOut = Callable[[str, ShapewiseError], None]
+"""Is told of a subject that cannot be read or sized, by its name. The others then go on."""
 
 
 @dataclass(frozen=True)
@@ -176,44 +181,62 @@ def read_subjects(
     shape_sets: Sequence[NamedShapes] = ({},),
     options: ModelOptions | None = None,
     use_arrays_beside: bool = False,
+    left_out: LeftOut | None = None,
 ) -> list[Subject]:
     """Each at each set of shapes. An input or a shape goes to every subject with an argument of its name."""
-    sources, subjects = list[_Source](), dict[str, Subject]()
-    for word in dict.fromkeys(words):
-        match kind_of(word):
-            case "model":
-                subjects |= {phase.name: phase for phase in _phases(word, options or ModelOptions())}
-            case "function":
-                sources += _functions(word)
-            case "onnx":
-                sources.append(_onnx(word))
-            case _:
-                sources += _ir_files(word, use_arrays_beside)
+    sources, subjects, failed = list[_Source](), dict[str, Subject](), list[str]()
+
+    @contextmanager
+    def on_its_own(name: str) -> Iterator[None]:
+        try:
+            yield
+        except ShapewiseError as error:
+            if left_out is None:
+                raise
+            left_out(name, error)
+            failed.append(name)
+
+    for word in dict.fromkeys(chain.from_iterable(map(_files_in, words))):
+        with on_its_own(word):
+            match kind_of(word):
+                case "model":
+                    subjects |= {phase.name: phase for phase in _phases(word, options or ModelOptions())}
+                case "function":
+                    sources += _functions(word)
+                case "onnx":
+                    sources.append(_onnx(word))
+                case _:
+                    sources.append(_ir_file(word, use_arrays_beside))
     known = {name for source in sources for name in source.arguments}
     for name in [*given, *(name for shapes in shape_sets for name in shapes)]:
-        if name not in known and not re.fullmatch(r"result[0-9]+", name):  # a step's outputs feed the next
+        # A step's outputs feed the next, and what could not be read may have had any argument.
+        if name not in known and not re.fullmatch(r"result[0-9]+", name) and not failed:
             raise ShapewiseError(unknown_name("argument", name, known))
     for source in sources:
+        inputs = {name: x for name, x in given.items() if name in source.arguments}
         for shapes in shape_sets:
             own = {name: shape for name, shape in shapes.items() if name in source.arguments}
-            label = [f"{name}={'x'.join(map(str, shape))}" for name, shape in own.items()]
-            name = " ".join([source.name, *label]) if len(shape_sets) > 1 else source.name
-            subjects[name] = source.sized(
-                name, {n: x for n, x in given.items() if n in source.arguments}, own
-            )
+            axes = {name: "x".join(map(str, shape)) for name, shape in own.items() if len(shape_sets) > 1}
+            name = " ".join([source.name, *map("=".join, axes.items())])
+            with on_its_own(name):
+                subjects[name] = replace(source.sized(name, inputs, own), axes=axes)
     return list(subjects.values())
 
 
-def _ir_files(word: str, use_arrays_beside: bool) -> Iterator[_Source]:
-    files = sorted(map(str, Path(word).glob("*.mlir"))) if Path(word).is_dir() else [word]
-    if not files:
-        raise ShapewiseError(f"{word} holds no .mlir file")
-    for file in files:
-        text = load_text(path_or_stdin(file))
-        module = read_program(parse_module(new_context(), *text))
-        beside = [Path(file).with_suffix(suffix) for suffix in (".npz", ".safetensors") if use_arrays_beside]
-        names = [argument.name for argument in arguments_of(entry_function(module))]
-        yield _Source(text[1], names, partial(_of_ir, module, text, next(filter(Path.is_file, beside), None)))
+def _files_in(word: str) -> list[str]:
+    """Those of a folder of IR. Any other word stands for itself."""
+    is_folder = Path(word).is_dir() and kind_of(word) == "ir"
+    return (is_folder and sorted(map(str, Path(word).glob("*.mlir")))) or [word]
+
+
+def _ir_file(file: str, use_arrays_beside: bool) -> _Source:
+    if Path(file).is_dir():
+        raise ShapewiseError(f"{file} holds no .mlir file")
+    text = load_text(path_or_stdin(file))
+    module = read_program(parse_module(new_context(), *text))
+    beside = [Path(file).with_suffix(suffix) for suffix in (".npz", ".safetensors") if use_arrays_beside]
+    names = [argument.name for argument in arguments_of(entry_function(module))]
+    return _Source(text[1], names, partial(_of_ir, module, text, next(filter(Path.is_file, beside), None)))
 
 
 def _of_ir(
@@ -244,7 +267,7 @@ def _of_call(name: str, jitted: Any, args: Any, kwargs: Any, stand_ins: Collecti
     with listening() as heard:
         traced, arrays = jitted.traced(*args, **kwargs)
     in_use = {id(op.location) for op in traced.module.walk()}  # the ids of others may be given out again
-    chains, callers = [chain for chain in heard.of(CallChain) if id(chain.location) in in_use], {}
+    chains, callers = [each for each in heard.of(CallChain) if id(each.location) in in_use], {}
     for location, places in chains:
         others = {other.places for other in chains if other.places[0] == places[0]} - {places}
         parted = [next((i for i, (a, b) in enumerate(zip(places, other)) if a != b), 0) for other in others]
@@ -265,12 +288,8 @@ def _without_f64(name: str, value: Any) -> Any:
 
 def run_file(file: str) -> dict[str, Any]:
     """The names that a user's file defines. It can import its neighbours, as a script can."""
-    sys.path.insert(0, folder := str(Path(file).absolute().parent))
-    try:
-        with blaming(f"loading {file}", file):
-            return runpy.run_path(file, run_name=LOADED)
-    finally:
-        sys.path.remove(folder)
+    with importing_beside(file), blaming(f"loading {file}", file):
+        return runpy.run_path(file, run_name=LOADED)
 
 
 def _functions(word: str) -> Iterator[_Source]:
@@ -279,21 +298,45 @@ def _functions(word: str) -> Iterator[_Source]:
     if name and name not in defined:
         raise ShapewiseError(unknown_name("function", name, defined), file)
     names = [name] if name else [key for key, function in defined.items() if hasattr(function, "example")]
+    if defined.keys() >= _KERNELBENCH and name in ("", "Model"):
+        from shapewise.torch.compiler.modules import ModuleFunction
+
+        with blaming("making its Model and its inputs", file, file):
+            model = ModuleFunction.of_kernelbench(defined)
+        yield _Source(word, model.signature.parameters, partial(_of_function, file, model))
+        return
     if not names:
         raise ShapewiseError(f"no function has an `example`; name one, as in {file}:NAME", file)
     for name in names:
         with blaming(f"reading the arguments of {name}", location=file):
-            parameters = inspect.signature(defined[name]).parameters
-        yield _Source(f"{file}:{name}", parameters, partial(_of_function, file, defined[name]))
+            parameters = _signature(function := _as_function(defined[name], name, file)).parameters
+        yield _Source(f"{file}:{name}", parameters, partial(_of_function, file, function))
+
+
+def _signature(function: Any) -> inspect.Signature:
+    return inspect.signature(function) if callable(function) else function.signature
+
+
+def _as_function(function: Any, name: str, file: str) -> Any:
+    """Only a file that has imported PyTorch can hold a module."""
+    modules = sys.modules["torch"].nn.Module if sys.modules.get("torch") else ()
+    if isinstance(function, type) and issubclass(function, modules):
+        raise ShapewiseError(f"{name} is a class; name an instance of it, with an `example`", file)
+    if not isinstance(function, modules):
+        return function
+    from shapewise.torch.compiler.modules import ModuleFunction
+
+    return ModuleFunction(function, getattr(function, "example", ()))
 
 
 def _of_function(file: str, function: Any, name: str, given: Given, shapes: NamedShapes) -> Subject:
-    signature, example = inspect.signature(function), getattr(function, "example", ())
+    signature, example = _signature(function), getattr(function, "example", ())
     if not isinstance(example, tuple | list):
         raise ShapewiseError(f"its example must be a tuple of arrays, not a {type(example).__name__}", name)
-    stand_ins = {n: _stand_in(n, shape, np.float32) for n, shape in shapes.items() if n not in given}
     with blaming("its example", location=name):
         call = signature.bind_partial(*example)
+    types = {n: x.dtype for n, x in call.arguments.items() if isinstance(x, np.ndarray) and x.dtype != float}
+    stand_ins = {n: _stand_in(n, shapes[n], types.get(n, np.float32)) for n in shapes if n not in given}
     call.arguments.update(stand_ins | {n: _without_f64(n, x) for n, x in given.items()})
     for p in signature.parameters.values():
         is_required = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -301,7 +344,7 @@ def _of_function(file: str, function: Any, name: str, given: Given, shapes: Name
             hint = f"give --shape {p.name}=4x256 or --input, or set the function's `example`"
             raise ShapewiseError(f"argument '{p.name}' has no size; {hint}", name)
     with blaming(f"tracing {name}", file, name):
-        jitted = function if isinstance(function, Jitted) else sw.jit(function)
+        jitted = function if hasattr(function, "traced") else sw.jit(function)
         return _of_call(name, jitted, call.args, call.kwargs, stand_ins.values())
 
 

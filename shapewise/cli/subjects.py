@@ -10,12 +10,13 @@ from dataclasses import fields, replace
 from shapewise.cli import options, passes
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
-from shapewise.lab.subjects import PHASES, Given, ModelOptions, Subject, kind_of, read_subjects
+from shapewise.lab.subjects import PHASES, Given, LeftOut, ModelOptions, Subject, kind_of, read_subjects
 from shapewise.lab.terminal import progress
 from shapewise.storage.arrays import load_array, load_arrays
 
 HELP = (
-    "an IR file or -; FILE.py:NAME, or FILE.py for all that have an example; a .onnx file; a language model"
+    "an IR file or -; FILE.py:NAME, a function or a PyTorch module; FILE.py, for all that have an example "
+    "or for KernelBench's Model; a .onnx file; a language model"
 )
 
 
@@ -54,13 +55,17 @@ def model_options(args: argparse.Namespace) -> ModelOptions:
     return ModelOptions(**given)
 
 
-def read(args: argparse.Namespace, words: Sequence[str], timed: bool = False) -> list[Subject]:
+def read(
+    args: argparse.Namespace, words: Sequence[str], timed: bool = False, left_out: LeftOut | None = None
+) -> list[Subject]:
     """IR that is `timed` has its weights bound, and takes the arrays that lie beside its file."""
     if (args.shape or args.input or args.inputs) and {kind_of(word) for word in words} == {"model"}:
         raise argparse.ArgumentError(None, "a language model takes --prompt-tokens, not --shape or --inputs")
     chosen = passes.chosen_passes(args)
     with progress():
-        subjects = read_subjects(words, _given(args), _shape_sets(args.shape), model_options(args), timed)
+        subjects = read_subjects(
+            words, _given(args), _shape_sets(args.shape), model_options(args), timed, left_out
+        )
     subjects = [replace(subject, passes=chosen, seed=args.seed) for subject in subjects]
     return [subject.with_weights_bound() for subject in subjects] if timed else subjects
 
