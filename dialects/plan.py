@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, Self
 
 from xdsl.irdl import irdl_attr_definition
@@ -94,3 +95,9 @@ class PlanAttr(RecordAttr):
         """The plan, if it is whole."""
         given: dict[str, Any] = dict(self.data)
         return Plan(**given) if given.keys() >= {"fused", "threads", "kernel"} else None
+
+
+def checked_threads(threads: object) -> int:
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
+        raise ShapewiseError(f"threads must be an integer in 1..{MAX_THREADS}, not {threads!r}")
+    return int(threads)

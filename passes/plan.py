@@ -4,7 +4,6 @@ The kernel, padding, tiles and threads interact, so they are chosen together.
 """
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
@@ -15,7 +14,7 @@ from xdsl.passes import ModulePass
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of
 from shapewise.dialects.fusion import FusionOp
-from shapewise.dialects.plan import MAX_THREADS, Plan, PlanAttr
+from shapewise.dialects.plan import Plan, PlanAttr, checked_threads
 from shapewise.dialects.signature import tensor_functions
 from shapewise.lowering.kernels.families import RULES, family_for
 from shapewise.lowering.kernels.problem import Problem
@@ -32,12 +31,6 @@ class Decision:
     problem: Problem
     chosen: Candidate
     candidates: list[Candidate]
-
-
-def checked_threads(threads: object) -> int:
-    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
-        raise ShapewiseError(f"threads must be an integer in 1..{MAX_THREADS}, not {threads!r}")
-    return int(threads)
 
 
 def _kernel_ops(function: FuncOp) -> list[SwOp]:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,34 +16,48 @@ _SUFFIX = ".swobj"
 _DIGEST_BYTES = 32
 
 
-def cached(key_parts: Iterable[str], build: Callable[[], bytes]) -> bytes:
+def cached(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
     """What `build` returns, from the cache if the same compiler built it for the same key."""
-    key = hashlib.sha256(
-        "\0".join([_compiler_version(), *key_parts]).encode(errors="backslashreplace")
-    ).digest()
-    folder = _private_folder()
-    if folder is None:
-        return build()
-    path = folder / (key.hex() + _SUFFIX)
-    if (data := _read(path, key)) is None:
-        data = build()
-        with suppress(OSError):
-            _write(path, _checksum(key, data) + data)
-            # Listing a full cache is slow, so it is done about once for each sixteenth of it that is written.
-            if int.from_bytes(key) % MAX_BYTES < 16 * len(data):
-                _evict(folder)
+    if (data := load(key)) is None:
+        store(key, data := build())
     return data
+
+
+def load(key: Sequence[str]) -> bytes | None:
+    if (path := _path_of(key)) is None:
+        return None
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    checksum, data = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    with suppress(OSError):
+        os.utime(path)  # eviction goes by last use
+    return data if checksum == _checksum(path, data) else None
+
+
+def store(key: Sequence[str], data: bytes) -> None:
+    if path := _path_of(key):
+        with suppress(OSError):
+            _write(path, _checksum(path, data) + data)
+            # Listing a full cache is slow, so it is done about once for each sixteenth of it that is written.
+            if int(path.stem, 16) % MAX_BYTES < 16 * len(data):
+                _evict(path.parent)
+
+
+def _path_of(key: Sequence[str]) -> Path | None:
+    text = "\0".join([_compiler_version(), *key]).encode(errors="backslashreplace")
+    return (folder := _private_folder()) and folder / (hashlib.sha256(text).hexdigest() + _SUFFIX)
 
 
 @cache
 def _compiler_version() -> str:
-    """A digest of the code generators themselves, so that editing one never leaves stale code."""
+    """A digest of the passes and the code generators themselves, so that editing one leaves no stale code."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     root = Path(__file__).parent.parent
     for package in ("dialects", "machine", "passes", "lowering", "runtime"):
         for path in sorted(p for kind in ("*.py", "*.json") for p in (root / package).rglob(kind)):
-            if path.parent.name not in ("planning", "reference"):  # the plan is in the key already
-                digest.update(path.read_bytes())
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
@@ -66,20 +80,9 @@ def _private_folder() -> Path | None:
     return folder
 
 
-def _checksum(key: bytes, data: bytes) -> bytes:
-    """A damaged object file would kill the process; with the key in it, so would a misplaced one."""
-    return hashlib.sha256(key + data).digest()
-
-
-def _read(path: Path, key: bytes) -> bytes | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    checksum, data = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    with suppress(OSError):
-        os.utime(path)  # eviction goes by last use
-    return data if checksum == _checksum(key, data) else None
+def _checksum(path: Path, data: bytes) -> bytes:
+    """A damaged object file would kill the process; with its name in it, so would a misplaced one."""
+    return hashlib.sha256(path.stem.encode() + data).digest()
 
 
 def _write(path: Path, content: bytes) -> None:

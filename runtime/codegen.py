@@ -1,6 +1,8 @@
 """From a lowered function to LLVM text, assembly, or object code through the cache."""
 
-from collections.abc import Callable
+import json
+import os
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -31,17 +33,26 @@ def assembly_text(module: ModuleOp, target: Target) -> str:
     return jit.assembly(_emit(entry_function(module), target)[0], target)
 
 
-def native_code(ir_text: str, lowered: Callable[[], FuncOp], target: Target) -> NativeCode:
-    """`ir_text` must determine `lowered()`, which is only called if the cache does not have its code."""
+def native_code(
+    key: str, lowered: Callable[[], FuncOp], target: Target, places: Sequence[str] = ()
+) -> NativeCode:
+    """`key` must determine `lowered()`, which is only called if the cache does not have its code.
+
+    Only its ops' locations may differ. They are `places`, which take the place of those in the cache.
+    """
     if not host.is_posix():
-        raise ShapewiseError("the native backend runs on Linux and macOS; here, use WSL or the numpy backend")
+        raise ShapewiseError("the native backend needs a POSIX system, and is tested only on Linux")
     if target.name not in (runnable := runnable_targets()):
         raise ShapewiseError(f"this CPU cannot run target {target.name}; it runs {', '.join(runnable)}")
 
     def build() -> bytes:
         text, manifest = _emit(lowered(), target)
-        return manifest.to_json() + b"\0" + jit.object_code(text, target)
+        return b"\0".join([manifest.to_json(), json.dumps(places).encode(), jit.object_code(text, target)])
 
     machine = target.features, jit.tuning_cpu(target), target.l1_bytes, target.l2_bytes, target.l3_bytes
-    manifest, code = cached([ir_text, repr(machine), repr(target.profile)], build).split(b"\0", 1)
-    return NativeCode(Manifest.from_json(manifest), code)
+    named = places if os.environ.get("SHAPEWISE_PERF_MAP") else ()  # the symbols hold files and lines
+    text, stored, code = cached([key, repr((machine, target.profile, named))], build).split(b"\0", 2)
+    manifest, moved = Manifest.from_json(text), dict(zip(json.loads(stored), places))
+    for sites in (manifest.checks, manifest.kernels):
+        sites[:] = [(what, moved.get(place, place)) for what, place in sites]
+    return NativeCode(manifest, code)

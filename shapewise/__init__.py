@@ -54,28 +54,30 @@ __all__ = [
     "softmax",
     "top_k",
 ]
-_HOMES = (
-    "dialects.errors",
-    "machine.target",
-    "passes.planning.candidates",
-    "passes.planning.policies",
-    "runtime.calls.settings",
-    "runtime.calls.program",
-    "tracing.functions",
-    "tracing.packing",
-    "tracing.jit",
-    "runtime.calls.recording",
-    "mlir.compile",
-)
+_HOMES = {
+    "Candidate": "passes.planning.candidates",
+    "PackedWeights": "tracing.packing",
+    "Problem": "lowering.kernels.problem",
+    "Program": "runtime.calls.program",
+    "ShapewiseError": "dialects.errors",
+    "Target": "machine.target",
+    "compile": "mlir.compile",
+    "jit": "tracing.jit",
+    "pack_weights": "tracing.packing",
+    "record": "runtime.calls.recording",
+    "set_num_threads": "runtime.calls.settings",
+    "set_policy": "passes.planning.policies",
+}
+"""The other names are the functions of `tracing.functions`."""
 
 
 def __getattr__(name: str) -> Any:
     """Names load on first use: every run of the stock xdsl-opt imports this package, to list its passes."""
     if name in ("torch", "onnx"):
         return import_module(f"{__name__}.{name}")
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := import_module(f"{__name__}.{home}"), name):
-            return globals().setdefault(name, getattr(module, name))
+    if name in __all__:
+        home = import_module(f"{__name__}.{_HOMES.get(name, 'tracing.functions')}")
+        return globals().setdefault(name, getattr(home, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import shapewise as sw
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.plan import checked_threads
 from shapewise.machine.memory import require_memory
 from shapewise.models.cache import Cache, reusable
 from shapewise.models.checkpoint import MAX_DIMENSION, Checkpoint
@@ -22,7 +23,6 @@ from shapewise.models.decoder import Decoder
 from shapewise.models.folder import download, read_folder
 from shapewise.models.sampling import Sampling, best_continuation
 from shapewise.models.weights import Progress, pack_checkpoint
-from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ import numpy as np
 
 from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError, unknown_name
+from shapewise.dialects.plan import checked_threads
 from shapewise.dialects.symbols import Guards
 from shapewise.graph import Graph
 from shapewise.graph.captures import Loan, StandIn
 from shapewise.machine.target import find_target
-from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.runtime.arguments import as_array
 from shapewise.runtime.calls.aliasing import share_memory

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -46,6 +47,7 @@ class PackedOperand(NamedTuple):
     layout: Panels
 
     @property
+    @lru_cache(1024)  # noqa: B019 (layers repeat, and xDSL is slow to make a type)
     def type(self) -> TensorType:
         return TensorType(ELEMENTS[self.element].type, self.shape, PanelsAttr.of(self.layout))
 

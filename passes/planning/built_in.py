@@ -1,15 +1,18 @@
-"""The policies that have names."""
+"""The policies that have names. They import the planner late, since a warm start asks them nothing."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
-from shapewise.lowering.kernels.families import family_for
-from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
-from shapewise.passes.fusing.graph import Fusion
-from shapewise.passes.fusing.orders import search
-from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.policy import Policy
+
+if TYPE_CHECKING:
+    from shapewise.lowering.kernels.problem import Problem
+    from shapewise.passes.fusing.graph import Fusion, KernelGraph
+    from shapewise.passes.planning.candidates import Candidate
 
 
 def _summary(candidate: Candidate) -> str:
@@ -18,6 +21,8 @@ def _summary(candidate: Candidate) -> str:
 
 
 def as_asked(problem: Problem, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    from shapewise.lowering.kernels.families import family_for
+
     return [c for c in candidates if family_for(problem).is_as_asked(problem, c)] or candidates
 
 
@@ -48,6 +53,8 @@ def _forced(
 
 def _invariant(problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
     """A plan that the IR pins may leave none that is invariant."""
+    from shapewise.lowering.kernels.families import family_for
+
     kept = [c for c in candidates if family_for(problem).is_invariant(problem, target, c)]
     if not kept:
         return candidates[0].because("no candidate is invariant")
@@ -66,6 +73,12 @@ def _if_it_keeps_the_bits(fusion: Fusion, target: Target) -> tuple[bool, str]:
     return (False, "a sum would take another order") if fusion.reorders else _if_it_gains(fusion, target)
 
 
+def _search(graph: KernelGraph, target: Target) -> KernelGraph:
+    from shapewise.passes.fusing.orders import search
+
+    return search(graph, target)
+
+
 DEFAULT = Policy("default", _cheapest, _if_it_gains)
 
 
@@ -74,7 +87,7 @@ def built_in_policy(name: str, threads: int | None) -> Policy:
     named = (
         DEFAULT,
         Policy("never", _cheapest, lambda fusion, target: False),
-        Policy("search", _cheapest, _if_it_gains, partition_function=search),
+        Policy("search", _cheapest, _if_it_gains, partition_function=_search),
         Policy("invariant", _invariant, _if_it_keeps_the_bits),
         Policy("fused", partial(_forced, True, threads), lambda fusion, target: True),
         Policy("unfused", partial(_forced, False, threads), lambda fusion, target: False),

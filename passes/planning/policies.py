@@ -153,5 +153,12 @@ def load_policy(spec: PolicySpec, threads: int | None = None) -> Policy:
     )
 
 
+def is_built_in(policy: Policy, threads: int | None) -> bool:
+    """Whether its name and `threads` say all that it does."""
+    return policy.name in BUILT_IN_POLICIES and load_policy(policy, threads) is built_in_policy(
+        policy.name, threads
+    )
+
+
 def _built_in(name: str) -> Policy | None:
     return built_in_policy(name, None) if name in BUILT_IN_POLICIES else None

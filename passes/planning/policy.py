@@ -1,23 +1,27 @@
 """A policy: a few pure functions, with what they return checked and what they raise located."""
 
+from __future__ import annotations
+
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from xdsl.passes import ModulePass
 
 from shapewise.dialects.errors import ShapewiseError, blaming, printable
-from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
-from shapewise.passes.fusing.graph import Fusion, Kernel, KernelGraph
-from shapewise.passes.planning.candidates import Candidate
 
-Choose: TypeAlias = Callable[[Problem, Target, Sequence[Candidate]], Candidate]
-Fuse: TypeAlias = Callable[[Fusion, Target], bool | tuple[bool, str]]
+if TYPE_CHECKING:
+    from shapewise.lowering.kernels.problem import Problem
+    from shapewise.passes.fusing.graph import Fusion, Kernel, KernelGraph
+    from shapewise.passes.planning.candidates import Candidate
+
+Choose: TypeAlias = "Callable[[Problem, Target, Sequence[Candidate]], Candidate]"
+Fuse: TypeAlias = "Callable[[Fusion, Target], bool | tuple[bool, str]]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +40,14 @@ class Policy:
     answers: Mapping[str, bool] = field(default_factory=dict)
     """Those that overrule it, by the id of their fusion."""
 
-    def overriding(self, answers: Mapping[str, bool]) -> "Policy":
+    def overriding(self, answers: Mapping[str, bool]) -> Policy:
         return replace(self, answers={**self.answers, **answers})
 
     def partition(self, graph: KernelGraph, target: Target) -> KernelGraph:
         assert self.partition_function
         with blaming(f"policy {self.name}", self.partition_function, about="a partition"):
             result = self.partition_function(graph, target)
-        if not isinstance(result, KernelGraph) or result.grouping.flow is not graph.grouping.flow:
+        if not isinstance(result, type(graph)) or result.grouping.flow is not graph.grouping.flow:
             wanted = "the graph that it was given, or one made from it"
             message = f"partition of policy {self.name} must return {wanted}, not {reprlib.repr(result)}"
             raise ShapewiseError(message, _place_of(self.partition_function))
@@ -55,7 +59,7 @@ class Policy:
     def choose(self, problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
         with blaming(f"policy {self.name}", self.function, about=problem.op):
             choice = self.function(problem, target, list(candidates))
-        if not isinstance(choice, Candidate) or not any(choice.plan == c.plan for c in candidates):
+        if not isinstance(choice, type(candidates[0])) or not any(choice.plan == c.plan for c in candidates):
             raise ShapewiseError(
                 f"policy {self.name} must return one of the candidates for {problem.op}, not {choice!r}"
             )

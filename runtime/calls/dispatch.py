@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.plan import checked_threads
 from shapewise.dialects.signature import Argument
 from shapewise.machine.host import usable_threads
-from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
 from shapewise.runtime.arguments import Layout, PanelArray, admit, conform, layout_of, unpacked
 from shapewise.runtime.calls.aliasing import Aliasing

@@ -12,7 +12,7 @@ from shapewise.dialects.symbols import Guards
 from shapewise.passes.planning.policies import PolicySpec
 from shapewise.runtime.arguments import admit
 from shapewise.runtime.calls.dispatch import Dispatcher
-from shapewise.runtime.calls.variants import Variants, fingerprint, remember
+from shapewise.runtime.calls.variants import Variants, remember
 
 if TYPE_CHECKING:
     from shapewise.runtime.native import KernelTime
@@ -84,7 +84,7 @@ def dispatcher_of(
     """
     variants = Variants(traced.module, backend, target)
     if known is not None:
-        key = (fingerprint(traced.module), *traced.constants)
+        key = (variants.fingerprint, *traced.constants)
         variants = known.get(key) or remember(known, key, variants, limit=64)
     bound = {
         index: admit(argument, traced.constants[argument.name])

@@ -4,8 +4,8 @@ import os
 from contextvars import ContextVar
 from typing import Any
 
+from shapewise.dialects.plan import checked_threads
 from shapewise.machine.host import available_cores
-from shapewise.passes.plan import checked_threads
 from shapewise.passes.planning.policies import Ambient, Policy, current_policy
 
 CHOICES: ContextVar[tuple[Policy | None, int | None]] = ContextVar("choices", default=(None, None))

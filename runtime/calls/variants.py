@@ -1,39 +1,33 @@
 """The variants of a program: one for each layout of its arguments and each plan that their sizes lead to."""
 
 import os
+import pickle
 import threading
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NoReturn, Protocol, TypeVar
 
-from xdsl.dialects.builtin import (
-    ArrayAttr,
-    DenseIntOrFPElementsAttr,
-    DictionaryAttr,
-    ModuleOp,
-    StringAttr,
-    UnitAttr,
-)
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Attribute, SSAValue
 
 from shapewise.dialects import signature
 from shapewise.dialects.calls import callee_of
 from shapewise.dialects.elements import Array
-from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
+from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.options import to_attribute
-from shapewise.dialects.panels import OWN_FORMATS
 from shapewise.dialects.signature import Argument
 from shapewise.dialects.sizes import UNKNOWN, Dim
 from shapewise.dialects.symbols import Symbol, SymbolicSizes, value_of
 from shapewise.lowering.kernels.problem import bucket
 from shapewise.machine.host import is_posix
 from shapewise.machine.target import find_target
-from shapewise.passes.lower_to_loops import LowerToLoopsPass
-from shapewise.passes.pipeline import run_pipeline
-from shapewise.passes.planning.policies import Policy
+from shapewise.passes.decisions import is_heard
+from shapewise.passes.planning.policies import Policy, is_built_in
+from shapewise.runtime import cache
 from shapewise.runtime.arguments import Layout
+from shapewise.runtime.calls.fingerprints import Fingerprint, fingerprint
 
 BACKENDS = ("native", "numpy", "reference")
 Launch = Callable[[tuple[Array, ...]], list[Array]]
@@ -76,22 +70,49 @@ class Variants:
         self._machine, self._target = find_target(target), None if target == "host" else target
         self.is_lowered = signature.LOOPS in self.function.attributes
         self._by_bucket: dict[object, Variant] = {}
-        self._by_text: dict[str, Variant] = {}
+        self._by_code: dict[Fingerprint, Variant] = {}
 
     def find(
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
     ) -> Variant:
-        """Each bucket of sizes is planned. Code is generated only for a new plan."""
+        """Each bucket of sizes is planned, unless an earlier run did that. Only a new plan gets new code."""
         key = (policy, threads, *[layout.strides for layout in layouts], *self._sizes.buckets(layouts))
         if variant := self._by_bucket.get(key):
             return variant
         with COMPILING:
             if variant := self._by_bucket.get(key):
                 return variant
+            stored = self._stored_under(policy, threads, sorted(constants), *key[2:])
+            if stored and (entry := cache.load(stored)):
+                code, places, arguments = pickle.loads(entry)
+                moved = dict(zip(places, self.fingerprint.places))
+                code = code._replace(places=tuple(moved.get(place, place) for place in code.places))
+                with suppress(_Evicted):
+                    return remember(self._by_bucket, key, self._variant(code, arguments, _evicted))
             module = self.specialized(layouts, constants, policy, threads)
-            if (text := fingerprint(module)) not in self._by_text:
-                self._by_text[text] = self._build(module, text)
-            return remember(self._by_bucket, key, self._by_text[text])
+            code, arguments = fingerprint(module), signature.arguments_of(signature.entry_function(module))
+            entry = pickle.dumps((code, self.fingerprint.places, arguments)) if stored else b""
+            variant = self._variant(code, arguments, lambda: lowered(module))
+            if stored:
+                cache.store(stored, entry)
+            return remember(self._by_bucket, key, variant)
+
+    def _stored_under(self, policy: Policy, threads: int | None, *call: object) -> list[str] | None:
+        """All that the passes read. A user's policy or op is code that may read anything, so it must run."""
+        if self.backend != "native" or is_heard() or not is_built_in(policy, threads) or self._has_own_ops:
+            return None
+        host = find_target("host", threads)
+        machine = self._target, threads, host, host.features, host.profile
+        names = [argument.name for argument in self.arguments]
+        return ["plan", self.fingerprint.digest, policy.name, repr(machine), repr(names), repr(call)]
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self.module)
+
+    @cached_property
+    def _has_own_ops(self) -> bool:
+        return not all(type(op).__module__.startswith(("shapewise.", "xdsl.")) for op in self.module.walk())
 
     @cached_property
     def _sizes(self) -> "_DynamicSizes":
@@ -101,6 +122,8 @@ class Variants:
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
     ) -> ModuleOp:
         """A copy of the entry function and its callees, planned and taken through the tensor passes."""
+        from shapewise.passes.pipeline import LowerToLoopsPass, run_pipeline  # late: a warm start needs none
+
         *callees, function = (original.clone() for original in with_callees(self.function))
         module = ModuleOp([*callees, function], dict(self.module.attributes))
         if self.is_lowered:
@@ -115,15 +138,27 @@ class Variants:
             op.attributes.pop("kinds", None)  # of a fusion: the steps that led to it
         return module
 
-    def _build(self, module: ModuleOp, text: str) -> Variant:
-        arguments = signature.arguments_of(signature.entry_function(module))
+    def _variant(self, code: Fingerprint, arguments: list[Argument], loops: Callable[[], FuncOp]) -> Variant:
+        if code not in self._by_code:
+            self._by_code[code] = Variant(self._build(code, loops), arguments)
+        return self._by_code[code]
+
+    def _build(self, code: Fingerprint, loops: Callable[[], FuncOp]) -> Code:
         if self.backend == "numpy":
             from shapewise.runtime.checked import CheckedCode
 
-            return Variant(CheckedCode(lowered(module)), arguments)
+            return CheckedCode(loops())
         from shapewise.runtime.codegen import native_code
 
-        return Variant(native_code(text, lambda: lowered(module), self._machine), arguments)
+        return native_code(code.digest, loops, self._machine, code.places)
+
+
+class _Evicted(Exception):
+    """The cache has a plan, but no longer its code."""
+
+
+def _evicted() -> NoReturn:
+    raise _Evicted
 
 
 class _DynamicSizes:
@@ -153,6 +188,8 @@ class _DynamicSizes:
 
 def lowered(module: ModuleOp) -> FuncOp:
     """The entry function of a specialized module, which is taken to the loop level in place."""
+    from shapewise.passes.pipeline import LowerToLoopsPass, run_pipeline
+
     if signature.tensor_functions(module):
         run_pipeline(module, "default", start=LowerToLoopsPass)
     return signature.entry_function(module)
@@ -176,29 +213,3 @@ def annotate(
     for index in constants:
         everything[index][signature.CONSTANT] = UnitAttr()
     function.arg_attrs = ArrayAttr(map(DictionaryAttr, everything))
-
-
-def fingerprint(module: ModuleOp) -> str:
-    """All that the generated code depends on, the locations in its messages included.
-
-    It is several times quicker than printing the module, since most attributes and types are shared.
-    """
-    numbers: dict[SSAValue, int] = {}
-    texts: dict[int, str] = {}
-
-    def text(attribute: Attribute) -> str:
-        if id(attribute) not in texts:
-            is_dense = isinstance(attribute, DenseIntOrFPElementsAttr)  # xDSL prints some of those inexactly
-            texts[id(attribute)] = cast(Any, attribute).data.data.hex() if is_dense else str(attribute)
-        return texts[id(attribute)]
-
-    lines = sorted(own.digest for own in OWN_FORMATS.values())
-    for op in module.walk():
-        blocks = [block for region in op.regions for block in region.blocks]
-        defined = [*op.results, *(value for block in blocks for value in block.args)]
-        numbers.update((value, len(numbers)) for value in defined)
-        named = [f"{name}={text(value)}" for name, value in (op.properties | op.attributes).items()]
-        operands, types = [numbers.get(value) for value in op.operands], [text(v.type) for v in defined]
-        nested = [[len(block.ops) for block in region.blocks] for region in op.regions]
-        lines.append(f"{op.name} {operands} {named} {types} {nested} {location_of(op)}")
-    return "\n".join(lines)

@@ -117,7 +117,7 @@ def target(request, monkeypatch, tmp_path_factory):
         if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
             pytest.skip(f"needs {missing[0]}")
 
-        def emulated(text, lowered, target):
+        def emulated(key, lowered, target, places=()):
             return EmulatedCode(tmp_path_factory.mktemp("emulated"), lowered, target)
 
         monkeypatch.setattr(codegen, "native_code", emulated)

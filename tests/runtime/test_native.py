@@ -58,7 +58,7 @@ def test_without_posix_all_but_native_code_works():
         assert main(["opt", path, "-p", "sw-pipeline", "-t", "asm"]) == main(["explain", path]) == 0
         assert main(["run", path, "--check", "--backend", "numpy"]) == 0
         require_memory(100 << 20, "this")
-        with pytest.raises(sw.ShapewiseError, match="runs on Linux and macOS"):
+        with pytest.raises(sw.ShapewiseError, match="needs a POSIX system"):
             sw.matmul(*numpy.ones((2, 3, 3), "f"))
     """)
 
