@@ -8,6 +8,9 @@
 ;
 ; Waking a worker costs the caller several microseconds, and the worker comes tens of them later. So
 ; sleepers are left asleep for a job that was brief last time, until such jobs add up.
+;
+; Linux may wake a worker on its caller's CPU, and leave the two to take turns there for seconds while
+; another CPU is idle. So a worker that finds itself there moves.
 
 ; kernel, closure, grain, scratch, scratch bytes a thread, runs
 %Job = type { ptr, ptr, i64, ptr, i64, i64 }
@@ -26,6 +29,7 @@
 @brief_jobs = internal global [64 x i64] zeroinitializer, align 128
 @last_end = internal global i64 0
 @burst = internal global i64 0
+@callers_cpu = internal global i32 -1, align 128
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wakeup = internal global [128 x i8] zeroinitializer, align 64
 
@@ -50,7 +54,8 @@ define $linkage void @${prefix}reset() {
 
 define internal i64 @nanoseconds() {
   %time = alloca { i64, i64 }
-  call i32 @clock_gettime(i32 $monotonic_clock, ptr %time)
+  %clock = load i32, ptr @monotonic_clock
+  call i32 @clock_gettime(i32 %clock, ptr %time)
   %parts = load { i64, i64 }, ptr %time
   %seconds = extractvalue { i64, i64 } %parts, 0
   %rest = extractvalue { i64, i64 } %parts, 1
@@ -123,6 +128,12 @@ done:
   ret void
 }
 
+define internal void @leave_caller() {
+  %cpu = load atomic i32, ptr @callers_cpu monotonic, align 4
+  call void @leave_cpu(i32 %cpu)
+  ret void
+}
+
 ; An idle worker spins for a quarter of the time that it has been awake, from 0.3 to 3 ms. That bridges
 ; the Python between two decoding steps, and costs little after a single call.
 define internal ptr @worker(ptr %unused) {
@@ -131,6 +142,7 @@ entry:
   call i64 @swap_mode(i64 %mode)
   br label %awake
 awake:
+  call void @leave_caller()
   %woken = call i64 @nanoseconds()
   br label %idle
 idle:
@@ -159,6 +171,7 @@ spin:
   %has_yielded = call i1 @relax(i64 %spins)
   br i1 %has_yielded, label %time, label %look
 time:
+  call void @leave_caller()
   %now = call i64 @nanoseconds()
   %waited = sub i64 %now, %since
   %is_tired = icmp sgt i64 %waited, %patience
@@ -298,6 +311,8 @@ define internal void @share(%Job %job, i64 %tasks) {
 entry:
   %runs = extractvalue %Job %job, 5
   %helpers = sub i64 %runs, 1
+  %cpu = call i32 @current_cpu()
+  store atomic i32 %cpu, ptr @callers_cpu monotonic, align 4
   call void @hire(i64 %helpers)
   call void @divide(i64 %tasks, i64 %runs)
   store %Job %job, ptr getelementptr (i64, ptr @offer, i64 1)

@@ -21,11 +21,11 @@ _FOLDER = Path(__file__).parent
 
 def pool_text(target: Target, linkage: str = "", prefix: str = "") -> str:
     """`linkage` and `prefix` are those of its entries: `parallel`, `reset` and `start_workers`."""
-    text = "\n".join((_FOLDER / name).read_text() for name in ("pool.ll", f"{target.architecture}.ll"))
+    system = "darwin" if "darwin" in jit.triple_of(target) else "linux"
+    text = "\n".join((_FOLDER / f"{name}.ll").read_text() for name in ("pool", system, target.architecture))
     return Template(text).substitute(
         linkage=linkage,
         prefix=prefix,
-        monotonic_clock=6 if "darwin" in jit.triple_of(target) else 1,
         max_threads=MAX_THREADS,
         THREAD_LIMIT=manifest.THREAD_LIMIT,
         TIMES=manifest.TIMES,

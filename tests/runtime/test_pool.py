@@ -1,0 +1,33 @@
+"""Where the pool's workers run."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import run_python
+from test_faults import THREADED, is_right, started_by
+
+import shapewise as sw
+
+
+def leave_the_callers_cpu():
+    everywhere = os.sched_getaffinity(0)
+    (worker,) = map(int, started_by(program := sw.compile(THREADED, threads=2)))
+    os.sched_setaffinity(0, own := {min(everywhere)})
+    os.sched_setaffinity(worker, own)
+    assert all(is_right(program) for _ in range(20))  # with nowhere to go
+    time.sleep(0.05)
+    os.sched_setaffinity(worker, everywhere)
+    for _ in range(1000):
+        assert is_right(program)
+        cpu = int(Path(f"/proc/self/task/{worker}/stat").read_text().split()[38])
+        if cpu not in own and os.sched_getaffinity(worker) == everywhere:
+            return
+    raise AssertionError("the worker stayed, or lost a CPU")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_a_worker_leaves_its_callers_cpu_and_keeps_its_affinity():
+    run_python("import test_pool; test_pool.leave_the_callers_cpu()")
