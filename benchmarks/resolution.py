@@ -1,70 +1,87 @@
-"""How small a difference the lab resolves, and whether its intervals can be trusted, on a model's decoding.
+"""Whether the lab's intervals hold across runs, and whether it still finds a small difference.
 
-Both rivals are the default policy, compiled and loaded apart, and are timed as `shapewise bench` times them.
 It exits with 1 if a target is missed.
 """
 
 import argparse
+import json
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
 
-from shapewise.lab.compiled import Compiled
-from shapewise.lab.subjects import ModelOptions, read_subjects
-from shapewise.lab.timing import Call, Ratio, compare
+from shapewise.lab.compiled import Compiled, arranged_afresh
+from shapewise.lab.subjects import read_subjects
+from shapewise.lab.timing import Call, compare
 
-SLOWDOWN = 0.05
-
-
-@contextmanager
-def busy_process() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
-        try:
-            yield
-        finally:
-            process.kill()
+FUNCTIONS = Path(__file__).parents[1] / "examples" / "functions.py"
+RUNS, HELD, SLOWDOWN = 24, 21, 0.05
 
 
-def slowed(call: Call) -> Call:
-    def slower() -> None:
-        start = time.perf_counter()
-        call()
-        end = start + (1 + SLOWDOWN) * (time.perf_counter() - start)
-        while time.perf_counter() < end:
-            pass
+def race_in_a_new_process(subject: str) -> dict:
+    line = [
+        sys.executable,
+        "-m",
+        "shapewise",
+        "bench",
+        subject,
+        "--policy=never",
+        "--policy=default",
+        "--json",
+    ]
+    return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)["results"][1]
 
-    return slower
+
+def intervals_hold(subject: str) -> bool:
+    runs = [race_in_a_new_process(subject) for _ in range(RUNS)]
+    speedups, intervals = sorted(run["speedup"] for run in runs), [run["speedup_interval"] for run in runs]
+    median, width = statistics.median(speedups), statistics.median(high / low for low, high in intervals)
+    held = sum(low <= median <= high for low, high in intervals)
+    print(f"{RUNS} runs gave {speedups[0]:.2f} to {speedups[-1]:.2f}, typically ±{width**0.5 - 1:.1%}")
+    print(f"{held} of their intervals hold their median, {median:.2f}; the target is {HELD}")
+    return held >= HELD
+
+
+def slowed(call: Call) -> None:
+    start = time.perf_counter()
+    call()
+    end = start + (1 + SLOWDOWN) * (time.perf_counter() - start)
+    while time.perf_counter() < end:
+        pass
+
+
+def with_a_slower_one(rivals: dict[str, Compiled]) -> dict[str, Call]:
+    calls = arranged_afresh(rivals)
+    return calls | {"slower": partial(slowed, calls["slower"])}
+
+
+def slowdown_is_found(subjects: str, seconds: float) -> bool:
+    """The rivals are the default policy, compiled and loaded three times."""
+    found = []
+    for subject in read_subjects([subjects], {}):
+        rivals = {name: Compiled(subject, "default") for name in ("first", "same", "slower")}
+        _, same, slower = (t.speedup for t in compare(partial(with_a_slower_one, rivals), seconds).values())
+        print(f"{subject.name.rpartition(':')[2]}: against itself {same}; slowed {slower}")
+        found.append((same.is_clear, slower.verdict == "slower"))
+    false_alarms, finds = map(sum, zip(*found))
+    print(f"In {seconds:g} s, a slowdown of {SLOWDOWN:.0%} is found on {finds} of {len(found)} subjects")
+    print(f"A difference where there is none is found on {false_alarms}")
+    return finds == len(found)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", choices=("width", "coverage", "slowdown"))
+    parser.add_argument(
+        "subject", nargs="?", help="default: tiny_encoder for the runs, then all the functions"
+    )
+    parser.add_argument("--only", choices=("runs", "slowdown"))
+    parser.add_argument("--seconds", type=float, default=3, help="of each race with a slowdown (default: 3)")
     args = parser.parse_args()
-    (step,) = read_subjects([args.model], {}, options=ModelOptions("decode"))
-    first, second = (Compiled(step, "default").call() for _ in range(2))
-
-    def speedup(rival: Call, seconds: float, is_busy: bool = False) -> Ratio:
-        with busy_process() if is_busy else nullcontext():
-            return compare({"first": first, "rival": rival}, seconds)["rival"].speedup
-
-    holds = []
-    if args.only in (None, "width"):
-        found = speedup(second, 10)
-        print(f"Against itself for 10 s: {found}; the target is within 0.98 to 1.02")
-        holds.append(found.low >= 0.98 and found.high <= 1.02)
-    if args.only in (None, "coverage"):
-        covers = [not speedup(second, 1, is_busy=race % 4 == 0).is_clear for race in range(40)]
-        beside = f"{sum(covers[::4])} of the 10 beside a busy process"
-        print(f"The interval covers 1 in {sum(covers)} of 40 races of 1 s, and {beside}; the target is 35")
-        holds.append(sum(covers) >= 35)
-    if args.only in (None, "slowdown"):
-        finds = [speedup(slowed(second), 3).verdict for _ in range(10)].count("slower")
-        print(f"A slowdown of {SLOWDOWN:.0%} is found in {finds} of 10 races of 3 s; the target is 9")
-        holds.append(finds >= 9)
-    return int(not all(holds))
+    holds = args.only == "slowdown" or intervals_hold(args.subject or f"{FUNCTIONS}:tiny_encoder")
+    holds &= args.only == "runs" or slowdown_is_found(args.subject or str(FUNCTIONS), args.seconds)
+    return int(not holds)
 
 
 if __name__ == "__main__":

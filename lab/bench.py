@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapewise.lab.compiled import Compiled
+from shapewise.lab.compiled import Compiled, arranged_afresh
 from shapewise.lab.explanation import fusion_json
 from shapewise.lab.journal import Journal, key_for
 from shapewise.lab.outline import Outline
@@ -79,38 +80,42 @@ class Bench:
     seconds: float
     options: ModelOptions
 
+    def race(
+        self, subject: Subject, rivals: Mapping[str, Compiled], seconds: float | None = None
+    ) -> dict[str, Timing]:
+        """The first is the baseline."""
+        seconds = self.seconds if seconds is None else seconds
+        key = key_for(subject, [each.digest for each in rivals.values()], self.threads, seconds)
+        return self.journal.timings(key, rivals, lambda: compare(partial(arranged_afresh, rivals), seconds))
+
     def results(self, subject: Subject, policies: Mapping[str, Policy]) -> list[Result]:
         """The first policy is the baseline."""
-        compiled = {name: Compiled(subject, policy, self.threads) for name, policy in policies.items()}
-
-        def measure() -> dict[str, Timing]:
-            calls = {}
-            for name, each in compiled.items():
-                status(f"{subject.name}: compiling under {name}", logged=bool(subject.model))
-                calls[name] = self._prefill(each) if subject.phase == "prefill" else each.call()
-            status(f"{subject.name}: timing", logged=bool(subject.model))
-            return compare(calls, self.seconds)
-
-        timings = self.journal.timings(key_for(subject, subject.name), policies, measure)
+        compiled, kernels = {}, {}
+        for name, policy in policies.items():
+            status(f"{subject.name}: compiling under {name}", logged=bool(subject.model))
+            compiled[name] = Compiled(subject, policy, self.threads)
+            kernels[name] = compiled[name].count_kernels()
+        status(f"{subject.name}: timing", logged=bool(subject.model))
+        if subject.phase == "prefill":
+            # A prompt may run other code than that of its first chunk, so its times are not kept.
+            calls = {name: self._prefill(each) for name, each in compiled.items()}
+            timings = Journal(None).timings("", calls, lambda: compare(calls, self.seconds))
+        else:
+            timings = self.race(subject, compiled)
         tokens = self.options.prompt_tokens if subject.model else 0
         if subject.phase == "decode":
             steps, tokens = self.options.new_tokens, self.options.new_tokens * subject.tokens
             timings = {name: timing.repeated(steps) for name, timing in timings.items()}
         return [
-            Result(subject.source, subject.phase, name, compiled[name].count_kernels(), tokens, timings[name])
+            Result(subject.source, subject.phase, name, kernels[name], tokens, timings[name])
             for name in policies
         ]
 
     def worth(self, policy: str, outline: Outline, decision: FusionDecision) -> Worth:
         compiled, subject, first = outline.compiled, outline.subject, decision.members[0]
-
-        def measure() -> dict[str, Timing]:
-            status(f"{subject.name}: changing the {decision.kind} of {', '.join(decision.ops)}")
-            changed = compiled.with_answers({decision.id: decision.status != "fused"})
-            return compare({"changed": changed.call(), "as it is": compiled.call()}, self.seconds)
-
-        key = key_for(subject, subject.name, policy, decision.id)
-        (timing,) = self.journal.timings(key, ["as it is"], measure).values()
+        status(f"{subject.name}: changing the {decision.kind} of {', '.join(decision.ops)}")
+        changed = compiled.with_answers({decision.id: decision.status != "fused"})
+        timing = self.race(subject, {"changed": changed, "as it is": compiled})["as it is"]
         return Worth(subject.name, policy, decision, outline.place_of(first), outline.runs_of(first), timing)
 
     def _prefill(self, compiled: Compiled) -> Call:
@@ -136,7 +141,7 @@ def league(results: Sequence[Result]) -> list[Standing]:
     for policy in dict.fromkeys(result.policy for result in results):
         own = [result for result in results if result.policy == policy]
         speedups = [result.timing.speedup for result in own]
-        mean, worst = Ratio.product(speedups, 1 / len(own)), own[speedups.index(min(speedups))]
+        mean, worst = Ratio.mean_of(speedups), own[speedups.index(min(speedups))]
         verdicts = [speedup.verdict for speedup in speedups]
         standings.append(Standing(policy, mean, verdicts, worst, sum(result.kernels for result in own)))
     return sorted(standings, key=lambda standing: -standing.speedup.value)

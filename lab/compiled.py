@@ -1,6 +1,8 @@
 """A subject under one policy, compiled as a user's own call would be: its decisions, its answer, its call."""
 
 import math
+import random
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -17,9 +19,9 @@ from shapewise.dialects.signature import Argument, entry_function, set_examples
 from shapewise.lab.checking import Comparison, Reference, named_outputs
 from shapewise.lab.samples import solve_inputs, with_own_caches
 from shapewise.lab.subjects import Subject
-from shapewise.lab.timing import Call
+from shapewise.lab.timing import Call, K
 from shapewise.machine.host import usable_threads
-from shapewise.machine.memory import require_memory
+from shapewise.machine.memory import aligned_bytes, require_memory
 from shapewise.machine.target import find_target
 from shapewise.mlir import new_context, verify_program
 from shapewise.passes.decisions import Decisions, listening
@@ -29,10 +31,13 @@ from shapewise.passes.verifier import verify_ops
 from shapewise.runtime.arguments import Layout, admit, conform, layout_of, unpacked
 from shapewise.runtime.calls.dispatch import Dispatcher
 from shapewise.runtime.calls.program import Program
-from shapewise.runtime.calls.variants import Variants, annotate
+from shapewise.runtime.calls.variants import Variant, Variants, annotate
+from shapewise.runtime.native import NativeCode, arenas
 
 _COLD_CACHES = 3  # so many times the last cache's size are read before a cold weight is read again
 _MOST_COPIES = 4096
+_MOST_MOVED_BYTES = 64 << 20  # more lie on so many pages that any choice of them is alike
+_PAUSE_SECONDS = 0.004  # the pool's workers are asleep by then
 _LOGIT_TOLERANCE = 1e-4
 _ROUNDING_MARGIN = 2.5
 _CHECKED_TOKENS = 64
@@ -119,14 +124,23 @@ class Compiled:
         turns = cycle(calls)
         return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
+    @cached_property
+    def variant(self) -> Variant:
+        return self.variants.find(self.layouts, self.bound, self.policy, self.threads)
+
+    @property
+    def digest(self) -> str:
+        """Of its machine code."""
+        assert isinstance(self.variant.code, NativeCode)
+        return self.variant.code.digest
+
     def count_kernels(self) -> int:
         launch, arrays = self.launches()[0]
         return len(launch.profile(arrays))
 
     def launches(self) -> list[tuple[Any, tuple[Array, ...]]]:
         """Native code with its arrays: once, or once for each copy of cold weights."""
-        variant = self.variants.find(self.layouts, self.bound, self.policy, self.threads)
-        weights = set(self.bound or range(len(self.arguments)))
+        variant, weights = self.variant, set(self.bound or range(len(self.arguments)))
         cold = {a.name: a for i, a in enumerate(self.arguments) if i in weights or a.is_updated}
         size = sum(self.subject.inputs[a.name].nbytes * min(1, a.element.bits / 8) for a in cold.values())
         cold_bytes = min(self.subject.model_bytes, _COLD_CACHES * find_target().l3_bytes)
@@ -146,6 +160,28 @@ class Compiled:
                 array = unpacked(given, array)
             self.subject.conformed[key] = conform(wanted, np.copy(array) if copy else array)
         return self.subject.conformed[key]
+
+
+def arranged_afresh(rivals: Mapping[K, Compiled]) -> dict[K, Call]:
+    """Their calls as another process might have them: on other memory, with threads that were just woken."""
+    arrays = next(iter(rivals.values())).subject.conformed
+    if sum(array.nbytes for array in arrays.values()) <= _MOST_MOVED_BYTES:
+        arrays.update({key: _moved(array) for key, array in arrays.items()})
+    if len(arenas.arena) <= _MOST_MOVED_BYTES:
+        arenas.arena = _moved(arenas.arena)
+    time.sleep(_PAUSE_SECONDS)
+    return {key: compiled.call() for key, compiled in rivals.items()}
+
+
+def _moved(array: Array) -> Array:
+    """A copy that starts on a random cache line. A view with gaps stays where it is."""
+    if not (array.size and array.flags.forc):
+        return array
+    skipped = 64 * random.randrange(1 << 14)
+    memory = aligned_bytes(skipped + array.nbytes)[skipped:]
+    copy = np.ndarray(array.shape, array.dtype, memory.data, strides=array.strides)
+    copy[...] = array
+    return copy.view(type(array))
 
 
 def _transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -13,7 +14,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.lab.subjects import Subject
-from shapewise.lab.timing import Timing
+from shapewise.lab.terminal import say
+from shapewise.lab.timing import BUSY, Timing
 from shapewise.machine.host import host_cpu_name
 from shapewise.machine.target import find_target
 
@@ -39,12 +41,19 @@ class Journal:
                     str(t.get("name") or t.get("plan") or t.get("fusing")): _TIMING.validate_python(t)
                     for t in line.timings
                 }
+        self._earlier = set(self.records)
 
     def timings(
         self, key: str, names: Collection[str], measure: Callable[[], Mapping[str, Timing]]
     ) -> dict[str, Timing]:
         """The saved ones if they cover all the names; and else new ones, which are saved."""
-        if not self.records.get(key, {}).keys() >= set(names):
+        if self.records.get(key, {}).keys() >= set(names):
+            if key in self._earlier:
+                self._earlier.clear()
+                say(
+                    f"note: resuming, with the times that an earlier run left in {self.path}", file=sys.stderr
+                )
+        else:
             self.records[key] = dict(measure())
             timings = [{"name": name, **asdict(timing)} for name, timing in self.records[key].items()]
             try:
@@ -53,6 +62,9 @@ class Journal:
                         stream.write(json.dumps({"key": key, "timings": timings}) + "\n")
             except OSError as error:
                 warnings.warn(f"cannot add to the journal {self.path}: {error.strerror}", stacklevel=1)
+        if any(timing.waiting > BUSY for timing in self.records[key].values()):
+            message = "the machine was too busy to tell: other work kept the timed threads waiting for a core"
+            warnings.warn(message, stacklevel=1)
         return {name: self.records[key][name] for name in names}
 
 
@@ -74,6 +86,6 @@ def _opened(path: Path) -> bytes:
 
 
 def key_for(subject: Subject, *more: object) -> str:
-    """Of all that a time depends on."""
+    """Of all that a time depends on, but the code, whose digest goes in `more` or in each rival's name."""
     facts = subject.fingerprint, version("shapewise"), host_cpu_name(), find_target(), more
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -5,19 +5,19 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import Any, get_args
 
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import UNKNOWN
-from shapewise.lab.compiled import Compiled, checker
+from shapewise.lab.compiled import Compiled, arranged_afresh, checker
 from shapewise.lab.journal import Journal, key_for
 from shapewise.lab.samples import solve_inputs, with_own_caches
 from shapewise.lab.subjects import Subject, digest
 from shapewise.lab.terminal import status
-from shapewise.lab.timing import EQUAL, Call, Ratio, Timing, race
+from shapewise.lab.timing import Ratio, Timing, compare, race
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target
 from shapewise.passes.fuse_kernels import FusionDecision
@@ -68,9 +68,11 @@ class Contest:
     def key(self) -> str:
         return self.problem.key if self.problem else self.choices[0].name
 
-    @property
+    @cached_property
     def ranking(self) -> list[Choice]:
-        return sorted(self.choices, key=self.seconds)
+        """The best is the fastest in the rematch. One that lost before it may have a lower time, by luck."""
+        best = min(self.choices, key=lambda choice: (-self.timings[choice].stage, self.seconds(choice)))
+        return sorted(self.choices, key=lambda choice: (choice != best, self.seconds(choice)))
 
     def seconds(self, choice: Choice) -> float:
         """Of the whole program. It follows from the speedup, so it holds for choices of different heats."""
@@ -78,9 +80,7 @@ class Contest:
 
     def slowdown(self, choice: Choice, other: Choice | None = None) -> Ratio:
         """Its time over the other's, or over the fastest's."""
-        other = other or self.ranking[0]
-        speedups = self.timings[other].speedup, self.timings[choice].speedup.inverse
-        return EQUAL if choice == other else Ratio.product(speedups)
+        return self.timings[other or self.ranking[0]].over(self.timings[choice])
 
     def regret(self, policy: str) -> Ratio:
         return self.slowdown(self.picks[policy])
@@ -224,9 +224,7 @@ class Sweeper:
         inputs = subject.inputs if subject.model else with_own_caches(subject.arguments, subject.inputs)
         check, right_answers = cache(partial(checker, subject, inputs)), set()
 
-        def prepare(contest: Contest, choice: Choice) -> Call:
-            status(f"{contest.name}: choice {contest.choices.index(choice) + 1} of {len(contest.choices)}")
-            compiled = Compiled(subject, choice.policy, self.threads)
+        def require_right(choice: Choice, compiled: Compiled) -> None:
             outputs = compiled.outputs(inputs)
             # Many choices agree to the last bit, and the reference is slow.
             if (answer := digest(outputs.values())) not in right_answers:
@@ -234,17 +232,30 @@ class Sweeper:
                     if not comparison.passed:
                         raise ShapewiseError(f"'{choice.text}' gives a wrong answer: {comparison}")
                 right_answers.add(answer)
-            return compiled.call()
 
-        def run(contest: Contest) -> dict[str, Timing]:
-            timings = race(contest.choices, contest.picks.values(), partial(prepare, contest), self.seconds)
-            return {choice.name: timing for choice, timing in timings.items()}
+        def timed(contest: Contest) -> Contest:
+            compiled, names = dict[Choice, Compiled](), {}
+            for number, choice in enumerate(contest.choices, 1):
+                status(f"{contest.name}: choice {number} of {len(contest.choices)}")
+                compiled[choice] = Compiled(subject, choice.policy, self.threads)
+                names[choice] = f"{choice.name} {compiled[choice].digest}"
 
-        for contest in contests:
+            def time_some(choices: Sequence[Choice]) -> dict[Choice, Timing]:
+                return compare(partial(arranged_afresh, {c: compiled[c] for c in choices}), self.seconds / 3)
+
+            def run() -> dict[str, Timing]:
+                for choice in contest.choices:
+                    require_right(choice, compiled[choice])
+                status(f"{contest.name}: timing")
+                timings = race(contest.choices, contest.picks.values(), time_some)
+                return {names[choice]: timing for choice, timing in timings.items()}
+
             # The policies are no part of the key, so editing one loses nothing.
-            key = key_for(subject, contest.key, self.threads, self.seconds)
-            saved = self.journal.timings(key, [c.name for c in contest.choices], partial(run, contest))
-            yield replace(contest, timings={choice: saved[choice.name] for choice in contest.choices})
+            key = key_for(subject, contest.key, names[contest.choices[0]], self.threads, self.seconds)
+            saved = self.journal.timings(key, names.values(), run)
+            return replace(contest, timings={choice: saved[name] for choice, name in names.items()})
+
+        return map(timed, contests)
 
 
 def other_uses(subject: Subject) -> list[Subject]:

@@ -38,7 +38,7 @@ def regrets(contests: Sequence[Contest]) -> dict[str, Regret]:
     for policy in contests[0].picks:
         each = [contest.regret(policy) for contest in contests]
         worst_at = contests[each.index(max(each))].name
-        summary[policy] = Regret(Ratio.product(each, 1 / len(each)), max(each), worst_at)
+        summary[policy] = Regret(Ratio.mean_of(each), max(each), worst_at)
     return summary
 
 

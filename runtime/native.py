@@ -1,6 +1,7 @@
 """Running native code. All that depends on shapes is done once, in `bind`; a call only passes pointers."""
 
 import ctypes
+import hashlib
 import math
 import os
 import threading
@@ -34,13 +35,14 @@ class _Arenas(threading.local):
     arena: Array = np.empty(0, np.uint8)
 
 
-_arenas = _Arenas()
+arenas = _Arenas()
 
 
 class NativeCode:
     def __init__(self, manifest: Manifest, object_code: bytes) -> None:
         self.manifest, self.library = manifest, Library(object_code, "measure", "run", "addresses")
         self.measure = _MEASURE(self.library.addresses["measure"])
+        self.digest = hashlib.sha256(object_code).hexdigest()
         self.threads_prepared = 1
         if os.environ.get("SHAPEWISE_PERF_MAP"):
             self._tell_perf()
@@ -91,12 +93,12 @@ class Launch:
             code.threads_prepared = threads
 
     def __call__(self, arrays: tuple[Array, ...], frame: int = 0) -> list[Array]:
-        arena = _arenas.arena
+        arena = arenas.arena
         try:
             if len(arena) < self.arena_bytes:
                 arena = aligned_bytes(self.arena_bytes)
                 if self.arena_bytes <= KEPT_ARENA_BYTES:
-                    _arenas.arena = arena
+                    arenas.arena = arena
             results = [self._empty(shape, dtype) for shape, dtype in self._results]
         except MemoryError as error:
             raise ShapewiseError(f"out of memory: {error}") from None

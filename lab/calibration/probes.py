@@ -1,6 +1,5 @@
 """What this machine can do at best, measured by generated loops that do nothing else."""
 
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,7 +8,7 @@ import numpy as np
 
 import shapewise as sw
 from shapewise.lab.terminal import status
-from shapewise.lab.timing import Call, rounds
+from shapewise.lab.timing import BUSY, Call, compare
 from shapewise.machine.profile import Rates
 from shapewise.machine.target import Target
 
@@ -63,19 +62,8 @@ def _loop(lanes: int, threads: int, sums: int, step: str) -> sw.Program:
 
 def _fastest(calls: Mapping[int, Call]) -> dict[int, float]:
     """The lower quartile, since a busy neighbour only ever slows a loop down."""
-    times = rounds(calls, _SECONDS * len(calls))
-    return {threads: float(np.quantile(each, 0.25)) for threads, each in times.items()}
-
-
-def _warn_if_busy(call: Call, threads: int) -> None:
-    start, computing = time.perf_counter(), time.process_time()
-    while (elapsed := time.perf_counter() - start) < 2 * _SECONDS:
-        call()
-    if (share := (time.process_time() - computing) / elapsed / threads) < 0.8:
-        message = (
-            f"other work left only {share:.0%} of the cores' time; calibrate again when the machine is idle"
-        )
-        warnings.warn(message, stacklevel=1)
+    timings = compare(calls, _SECONDS * len(calls))
+    return {threads: timing.quartiles[0] for threads, timing in timings.items()}
 
 
 def measure_rates(target: Target) -> Rates:
@@ -86,7 +74,11 @@ def measure_rates(target: Target) -> Rates:
     seconds = _fastest({n: partial(loops[n], zeros, np.array([1, _FMA_STEPS])) for n in counts})
     per_second = {"flops": [2 * n * _FMA_STEPS * _SUMS * lanes / seconds[n] for n in counts]}
 
-    _warn_if_busy(partial(loops[target.cores], zeros, np.array([10, _FMA_STEPS])), target.cores)
+    on_all_cores = partial(loops[target.cores], zeros, np.array([10, _FMA_STEPS]))
+    if compare({0: on_all_cores}, 2 * _SECONDS)[0].waiting > BUSY:
+        warnings.warn(
+            "other work kept the cores busy; calibrate again when the machine is idle", stacklevel=1
+        )
 
     status("the cost of a thread", logged=True)
     steps = 1_000  # long enough that the other threads take their tasks

@@ -46,8 +46,9 @@ def run(args: argparse.Namespace) -> int:
             worths.extend(bench.worth(name, outline, each) for each in by_estimate(outline)[: args.limit])
         return bench.results(subject, policies)
 
-    listed = subjects.read(args, args.subjects, timed=True)
-    results, is_complete = measuring.measure_each(args, listed, measure)
+    listed, all_read = measuring.read_each(args)
+    results, all_measured = measuring.measure_each(args, listed, measure)
+    is_complete = all_read and all_measured
     if args.json:
         found = {
             **{"source": " ".join(args.subjects), "inputs": "; ".join(sizes.values())},

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
+from shapewise.cli.outputs import refuse_overwriting
 from shapewise.dialects.errors import ShapewiseError, printable, unknown_name
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`. Only the one in use is imported.
@@ -105,7 +106,8 @@ def _dispatch(argv: list[str]) -> int:
     parser = _SuggestingParser(f"shapewise {argv[0]}", description=description, conflict_handler="resolve")
     command.add_arguments(parser)
     try:
-        return command.run(parser.parse_args(argv[1:]))
+        refuse_overwriting(args := parser.parse_args(argv[1:]))
+        return command.run(args)
     except argparse.ArgumentError as error:
         parser.error(str(error))
 

@@ -45,17 +45,33 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def _temporary_journal(args: argparse.Namespace) -> Journal:
-    """It lies in the compile cache, where the same command finds it again, unless its code was edited."""
+    """It lies in the compile cache, where the same command finds it again."""
     folder = Path(os.environ.get("SHAPEWISE_CACHE_DIR") or platformdirs.user_cache_dir("shapewise"))
-    code = [*(getattr(args, "policy", None) or [os.environ.get("SHAPEWISE_POLICY", "")]), *args.load]
-    flags = {name: value for name, value in vars(args).items() if name not in _OUTPUT_FLAGS}
-    command = flags, code, [os.stat(file).st_mtime_ns for file in code if os.path.isfile(file)]
+    command = {name: value for name, value in vars(args).items() if name not in _OUTPUT_FLAGS}
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         return Journal(folder / f"journal-{hashlib.sha256(ascii(command).encode()).hexdigest()[:16]}.jsonl")
     except (OSError, ShapewiseError) as error:
         warnings.warn(f"this run cannot be resumed: {error}", stacklevel=1)
         return Journal(None)
+
+
+def _say_left_out(name: str, error: ShapewiseError) -> None:
+    place = f"{error.location}: " if error.location not in ("", name) else ""
+    say(f"{place}error: {name}: {error.message}", file=sys.stderr)
+
+
+def read_each(args: argparse.Namespace) -> tuple[list[Subject], bool]:
+    """The subjects, and whether they are complete. One that cannot be read does not stop the others."""
+    failures = dict[str, ShapewiseError]()
+    listed = subjects.read(args, args.subjects, timed=True, left_out=failures.__setitem__)
+    if len(failures) == 1 and not listed:
+        raise failures.popitem()[1]
+    for name, error in failures.items():
+        _say_left_out(name, error)
+    if failures and not listed:
+        raise ShapewiseError("nothing was measured")
+    return listed, not failures
 
 
 def measure_each(
@@ -75,8 +91,7 @@ def measure_each(
                 except ShapewiseError as error:
                     if len(listed) == 1:
                         raise
-                    place = f"{error.location}: " if error.location else ""
-                    say(f"{place}error: {subject.name}: {error.message}", file=sys.stderr)
+                    _say_left_out(subject.name, error)
                     is_complete = False
                 finish_step()
     except KeyboardInterrupt:

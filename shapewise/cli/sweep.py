@@ -67,7 +67,9 @@ def sweep(
         message = "give IR files or other subjects, or a grid such as: --grid attention length=16,64"
         raise argparse.ArgumentError(None, message)
     loaded = options.policies_by_name(["default", *policies], args.threads)
-    listed = subjects.read(args, args.subjects, timed=True)
+    listed, all_read = (
+        (subjects.read(args, args.subjects, True), True) if for_table else measuring.read_each(args)
+    )
     short = measuring.short_names(subject.source for subject in listed)
     listed = [replace(subject, source=short[subject.source]) for subject in listed]
     if for_table:
@@ -86,7 +88,7 @@ def sweep(
     contests, is_complete = measuring.measure_each(args, listed, measure)
     if not contests:
         raise ShapewiseError("nothing was measured")
-    return contests, is_complete
+    return contests, all_read and is_complete
 
 
 def _text(contests: Sequence[Contest], form: str, every_choice: bool) -> str:

@@ -1,7 +1,6 @@
 """`shapewise tune`"""
 
 import argparse
-import warnings
 from pathlib import Path
 
 from shapewise.cli.sweep import add_sweeping, sweep
@@ -29,8 +28,9 @@ def _table_so_far(path: Path) -> Table:
     except ShapewiseError as error:
         raise ShapewiseError(f"{error.message}; remove it, or name another file", error.location) from None
     if table.machine != fresh.machine:
-        warnings.warn(f"{path} was tuned on another CPU, {table.machine}, so it is replaced", stacklevel=1)
-        return fresh
+        raise ShapewiseError(
+            f"{path} was tuned on another CPU, {table.machine}; remove it, or name another file"
+        )
     return table
 
 

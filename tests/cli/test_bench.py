@@ -1,11 +1,13 @@
 """`shapewise bench`. No test depends on how long anything really takes."""
 
 import json
+import time
 
+import numpy as np
 import pytest
 from front_door import example, pretended_timings, shapewise
 
-from shapewise.lab import bench
+from shapewise.lab import bench, timing
 
 QUICK = "--seconds", 0, "--threads", 1
 
@@ -25,7 +27,7 @@ def test_each_policy_plans_its_own_program(tmp_path):
         "loud",
         1,
     )
-    assert second["rounds"] == 6 and second["quartiles"][0] <= second["seconds"] <= second["quartiles"][1]
+    assert second["rounds"] == 8 and second["quartiles"][0] <= second["seconds"] <= second["quartiles"][1]
     assert "x 3x256" in (text := shapewise(*line).out) and "\ndefault " in text
 
 
@@ -42,8 +44,8 @@ def races(tmp_path, monkeypatch):
     """Stands in for the timing: each kernel takes 1 ms. Lists the races that ran."""
     ran = []
 
-    def pretend(calls, seconds):
-        ran.append(list(calls))
+    def pretend(arrange, seconds):
+        ran.append(list(calls := arrange()))
         return pretended_timings({key: 1e-3 * len(c.func.profile(*c.args)) for key, c in calls.items()})
 
     monkeypatch.chdir(tmp_path)
@@ -60,7 +62,7 @@ def test_several_subjects_end_in_a_league_table(races):
     assert (found["league"][0]["policy"], found["league"][0]["speedup"]) == ("fused", pytest.approx(6**0.5))
     text = " ".join(shapewise(*line).out.split())
     assert "unfused 3 3 ms 0% 1.000 [0.990, 1.010] no difference found" in text
-    assert "fused 2 2.449 [2.432, 2.467] 2 0 0 2.00 on pair" in text.partition("League")[2]
+    assert "fused 2 2.449 [2.425, 2.474] 2 0 0 2.00 on pair" in text.partition("League")[2]
 
 
 @pytest.mark.parametrize(("policy", "speedup"), [("default", 2), ("never", 0.5), ("search", 2)])
@@ -79,23 +81,57 @@ def test_ablating_prices_each_decision_with_the_facts_that_the_policy_saw(races,
     assert "chain of exp, add" in shapewise(*line).out
 
 
-def test_an_interrupted_bench_resumes_unless_a_policy_was_edited(races, monkeypatch, tmp_path):
+def test_an_interrupted_bench_resumes_unless_the_code_changed(races, monkeypatch, tmp_path):
     pretend, line = bench.compare, ("bench", "f.py", "--policy", "mine.py")
+    (tmp_path / "mine.py").write_text("fuse = lambda fusion, target: open('answer').read() == 'yes'")
 
     def interrupted(calls, seconds):
         if races:
             raise KeyboardInterrupt
         return pretend(calls, seconds)
 
-    for is_edited in (False, True):
+    for answer, count in (("yes", 2), ("no", 3)):
         races.clear()
-        (tmp_path / "mine.py").write_text("passes = []")
+        (tmp_path / "answer").write_text("yes")
         with monkeypatch.context() as patch:
             patch.setattr(bench, "compare", interrupted)
             assert shapewise(*line).status == 130
-        if is_edited:
-            (tmp_path / "mine.py").write_text("fuse = lambda fusion, target: False")
-        assert shapewise(*line).status == 0 and len(races) == 2 + is_edited
+        (tmp_path / "answer").write_text(answer)
+        status, _, err = shapewise(*line)
+        assert (status, len(races), "resuming" in err) == (0, count, answer == "yes")
+
+
+@pytest.mark.parametrize(("share", "is_busy"), [(0.01, False), (0.5, True)])
+def test_a_busy_machine_is_warned_of(monkeypatch, share, is_busy):
+    monkeypatch.setattr(timing, "_waited", lambda: share * time.perf_counter())
+    status, _, err = shapewise("bench", example("tiny_mha"), "--seconds", 0.2, "--threads", 1)
+    assert (status, "too busy to tell" in err) == (0, is_busy)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "report f.py:pair -o f.py",
+        "sweep f.py --policy rule.py -o link",
+        "sweep f.py --journal new -o new",
+        "sweep . -o ./a.mlir",
+        "tune a.mlir -p sw-plan{policy=t.json} -o t.json",
+        "opt a.mlir -o a.mlir",
+        "opt a.mlir --load rule.py -o rule.py",
+        "run a.mlir --trace a.mlir",
+        "run a.mlir --inputs in.npz -o in.npz",
+        "run a.mlir --input q=in.npz -o in.npz",
+    ],
+)
+def test_no_command_writes_over_what_it_was_given(races, tmp_path, line):
+    for name in ("rule.py", "a.mlir", "t.json"):
+        (tmp_path / name).write_text(name)
+    np.savez(tmp_path / "in.npz", q=np.ones(3))
+    (tmp_path / "link").symlink_to("rule.py")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    status, _, err = shapewise(*line.split())
+    assert status == 1 and ("would replace the input" in err or "two outputs" in err)
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
 def test_an_onnx_model_gets_inputs_whose_sizes_agree(tmp_path):
@@ -107,6 +143,18 @@ def test_an_onnx_model_gets_inputs_whose_sizes_agree(tmp_path):
     assert "a 1x128x8, b 1x128x8" in shapewise("bench", path, *QUICK).out
     assert "a 2x5x8, b 2x5x8" in shapewise("bench", path, "--shape", "b=2x5x8", *QUICK).out
     assert "unknown argument 'x'" in shapewise("bench", path, "--shape", "x=2", *QUICK).err
+
+
+@pytest.mark.parametrize("command", ["bench", "sweep"])
+@pytest.mark.parametrize("bad", ["absent.mlir", "torn.mlir", "f.py:absent", "odd.onnx"])
+def test_a_subject_that_cannot_be_read_is_reported_and_left_out(races, tmp_path, command, bad):
+    (tmp_path / "torn.mlir").write_text("func.func @main(")
+    if bad == "odd.onnx":
+        onnx = pytest.importorskip("onnx")
+        text = '<ir_version: 10, opset_import: ["" : 21]> odd (float[2, 2] a) => (float b) { b = Det(a) }'
+        onnx.save(onnx.parser.parse_model(text), tmp_path / bad)
+    status, out, err = shapewise(command, bad, "f.py:pair", *QUICK, "--limit", 1)
+    assert status == 1 and f"error: {bad}: " in err and "default" in out
 
 
 @pytest.mark.slow

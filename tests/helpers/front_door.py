@@ -97,5 +97,6 @@ def pretended_timings(seconds, doubt=0.01):
     found = {}
     for rival, own in seconds.items():
         speedup, margin = first / own, 1 + doubt if found else 1
-        found[rival] = Timing(own, (own, own), Ratio(speedup, speedup / margin, speedup * margin))
+        ratio = Ratio(speedup, speedup / margin, speedup * margin)
+        found[rival] = Timing(own, (own, own), ratio, speedups=tuple(ratio))
     return found

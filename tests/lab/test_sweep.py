@@ -216,14 +216,15 @@ def test_tune_takes_several_shapes_and_adds_to_its_table(races, tmp_path):
         assert reasons(file, "--shape", f"x={rows}x256", "--policy", table)[0].startswith("measured fastest")
 
 
-def test_tune_leaves_a_file_that_is_no_table_and_replaces_that_of_another_cpu(races, tmp_path):
+def test_tune_leaves_a_file_that_is_no_table_and_that_of_another_cpu(races, tmp_path):
     (table := tmp_path / "table.json").write_text('{"name": "mine"}')
     status, _, err = shapewise("tune", *GRID, "-o", table)
     assert (status, races, table.read_text()) == (1, [], '{"name": "mine"}') and "name another file" in err
     old = (ROOT / "tests/passes/data/table_format_1.json").read_text()
     table.write_text(old.replace("znver3", "pentium"))
-    assert "so it is replaced" in shapewise("tune", *GRID, "-o", table).err
-    assert "softmax" not in table.read_text()
+    status, _, err = shapewise("tune", *GRID, "-o", table)
+    assert (status, races, table.read_text()) == (1, [], old.replace("znver3", "pentium"))
+    assert "tuned on another CPU" in err
 
 
 def test_arrays_beside_a_file_are_its_inputs_and_weights_are_constants(tmp_path):
