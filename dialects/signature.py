@@ -17,6 +17,7 @@ from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.options import integers_from, to_attribute
 from shapewise.dialects.panels import Panels, panels_of
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, Sizes, shape_of
 from shapewise.dialects.symbols import Symbol, SymbolicSizes
 
@@ -195,7 +196,11 @@ def infer_shapes(
 
     def visit(block: Block) -> None:
         for op in block.ops:
-            if isinstance(op, SwOp):
+            if isinstance(op, ScanOp):
+                shapes.update(op.entering(shapes))
+                visit(op.body.block)
+                shapes.update(op.leaving(sizes, shapes))
+            elif isinstance(op, SwOp):
                 sizes.begin(op)
                 shapes[op.output] = op.result_shape(sizes, shapes.__getitem__)
             elif is_constant(op):

@@ -53,6 +53,8 @@ class Graph:
         """What was built before, so that equal pure ops and equal constants are built once."""
         self.small: set[SSAValue] = set()
         """Values that are known to count positions or the like: see `may_be_large`."""
+        self.step: object = None
+        """What stands for the step of a scan, while that is being traced."""
         self.is_finished = False
 
     def place(self) -> Place | None:
@@ -114,6 +116,10 @@ class Graph:
         for value in values:
             if isinstance(value, Tensor | Weights | Size) and (value.graph is not self or self.is_finished):
                 raise self.error("this value belongs to another trace; pass it as an argument, or return it")
+            if isinstance(value, Tensor) and value.value not in self.tensors:
+                raise self.error(
+                    "this value belongs to the step of a scan; return it as a state or an output"
+                )
 
     def constant(self, value: Any, name: str | None = None, *, copy: bool = True, wide: bool = False) -> Any:
         """Anything as a value of this graph. Arrays are bound, and copied first if they can be written.

@@ -212,6 +212,9 @@ def _repeated_product(x: Tensor, count: int) -> Tensor:
 @implements(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     for kind, bound in (("max", a_min), ("max", min), ("min", a_max), ("min", max)):
+        if type(bound) is int and isinstance(a, Tensor) and a.element.kind in ("signed", "unsigned"):
+            low, high = a.element.limits
+            bound = None if (bound < low if kind == "max" else bound > high) else bound
         a = a if bound is None else elementwise(kind, a, bound)
     return a
 

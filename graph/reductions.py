@@ -10,6 +10,7 @@ import numpy as np
 from shapewise.dialects.elements import BOOL, F32, F64, I32, I64, U8, U32, U64, Element, computed_in
 from shapewise.dialects.glue import GatherOp
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ReduceOp
+from shapewise.dialects.rewriting import operands_of
 from shapewise.graph.pointwise import astype, elementwise, where
 from shapewise.graph.shapes import axes_of, moveaxis, reshape, squeeze
 from shapewise.graph.tensor import Size, Tensor, implements
@@ -27,7 +28,7 @@ def reduced(kind: str, x: Tensor, axis: Any, keepdims: bool, element: Element) -
     return astype(x if keepdims else squeeze(x, axes), element)
 
 
-def _terms(a: Tensor, dtype: Any) -> Tensor:
+def terms(a: Tensor, dtype: Any) -> Tensor:
     """In the type that NumPy sums them in."""
     if dtype is not None or a.element.is_float:
         return astype(a, a.element if dtype is None else dtype)
@@ -36,7 +37,7 @@ def _terms(a: Tensor, dtype: Any) -> Tensor:
 
 @implements(np.sum)
 def total(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    a = _terms(a, dtype)
+    a = terms(a, dtype)
     if a.element is BOOL:
         return any_of(a, axis, keepdims=keepdims)
     return astype(reduced("sum", a, axis, keepdims, computed_in(a.element)), a.element)
@@ -47,7 +48,7 @@ def _float_result(a: Tensor, dtype: Any) -> Any:
 
 
 def _wide(a: Tensor, dtype: Any) -> Element:
-    """What a mean is taken in."""
+    """What a variance is taken in."""
     return computed_in(a.element) if a.element.is_float and dtype not in (F64, np.float64, float) else F64
 
 
@@ -57,7 +58,9 @@ def _count(a: Tensor, axis: Any) -> Any:
 
 @implements(np.mean)
 def mean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    wide = _wide(a, dtype)
+    """It is summed in f64, so that `x - x.mean()` is 0 for equal terms. A mean of squares is only a scale."""
+    factors = operands_of(a.value, "mul")
+    wide = _wide(a, dtype) if factors and factors[0] is factors[1] else F64
     sums = reduced("sum", astype(a, F64) if wide is F64 else a, axis, keepdims, wide)
     return astype(sums / _count(a, axis), _float_result(a, dtype))
 
@@ -140,7 +143,7 @@ def _along(a: Tensor, axis: int | None, of_rows: Callable[[Tensor], Tensor]) -> 
 
 @implements(np.cumsum)
 def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return _along(_terms(a, dtype), axis, lambda rows: a.graph.add(CumsumOp, rows))
+    return _along(terms(a, dtype), axis, lambda rows: a.graph.add(CumsumOp, rows))
 
 
 def _order(x: Tensor, descending: bool = False, first: int | None = None) -> Tensor:

@@ -42,7 +42,11 @@ def made_by(x: Tensor, kind: type[SwOp]) -> tuple[Any, Tensor]:
 
 
 @implements(np.reshape)
-def reshape(a: Tensor, shape: Any) -> Tensor:
+def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
+    if order == "F":
+        return transpose(reshape(transpose(a), listed(shape)[::-1]))
+    if order != "C":
+        raise a.graph.error(f'only the orders "C" and "F" can be traced, not {order!r}')
     graph, sizes = a.graph, tuple(map(symbol_of, _shape(a.graph, shape, least=-1)))
     count, rest = math.prod(a.symbols), -math.prod(sizes)
     if sizes.count(-1) == 1 and rest != 0:
@@ -163,7 +167,9 @@ def triu(m: Tensor, k: Any = 0) -> Tensor:
 
 
 @implements(np.pad)
-def pad(array: Tensor, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
+def pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    if mode != "constant":
+        raise array.graph.error(f'numpy.pad can be traced only with mode="constant", not {mode!r}')
     widths = _pad_widths(array, pad_width)
     is_static = all(isinstance(width, int) for pair in widths for width in pair)
     is_zero = isinstance(constant_values, int | float) and constant_values == 0
@@ -249,7 +255,9 @@ RULES |= {
     np.ones: partial(_new, 1.0),
     np.zeros_like: lambda a, dtype=None: full_like(a, 0.0, dtype),
     np.ones_like: lambda a, dtype=None: full_like(a, 1.0, dtype),
-    np.ravel: lambda a: reshape(a, -1),
+    np.empty: partial(_new, 0.0),
+    np.empty_like: lambda prototype, dtype=None: full_like(prototype, 0.0, dtype),
+    np.ravel: lambda a, order="C": reshape(a, -1, order),
     np.copy: lambda a, order="K": a,
     np.matrix_transpose: lambda x: swapaxes(x, -1, -2),
     np.shape: lambda a: a.shape,

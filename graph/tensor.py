@@ -58,6 +58,8 @@ class Symbolic(NDArrayOperatorsMixin):
     graph: Any
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" and getattr(ufunc, method) in RULES:
+            return self.__array_function__(getattr(ufunc, method), (), inputs, options)
         if method != "__call__" or options or ufunc not in RULES:
             name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
             given = f" with {', '.join(options)}=" if options else ""
@@ -70,7 +72,7 @@ class Symbolic(NDArrayOperatorsMixin):
         )
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        name = f"{function.__module__}.{function.__name__}"
+        name = f"{function.__module__ or 'numpy'}.{function.__name__}"
         if (rule := RULES.get(function)) is None:
             raise self.graph.error(f"{name} cannot be traced")
         if "like" in _signature(rule).parameters:
@@ -79,6 +81,9 @@ class Symbolic(NDArrayOperatorsMixin):
             _signature(rule).bind(*arguments, **options)
         except TypeError as error:
             raise self.graph.error(f"{name} cannot be traced with these arguments: {error}") from None
+        if not arguments:  # an array that is given by name may still get a view
+            options = dict(options)
+            arguments = (options.pop(next(iter(_signature(rule).parameters))),)
         return self.graph.apply(function, arguments, options)
 
     def _new_value(self, other: Any) -> Any:
@@ -123,23 +128,24 @@ class Tensor(Symbolic):
     T = property(lambda self: self.transpose())
     mT = property(lambda self: self.swapaxes(-1, -2))
 
-    def reshape(self, *shape: Any) -> Tensor:
-        return self.graph.apply(np.reshape, (self, shape[0] if len(shape) == 1 else shape), {})
+    def reshape(self, *shape: Any, **options: Any) -> Tensor:
+        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Tensor:
         return self.graph.apply(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
-    def copy(self) -> Tensor:
-        return self.graph.apply(np.copy, (self,), {"order": "C"})
+    def copy(self, order: str = "C") -> Tensor:
+        return self.graph.apply(np.copy, (self,), {"order": order})
 
-    def flatten(self) -> Tensor:
-        return self.copy().ravel()
+    def flatten(self, order: str = "C") -> Tensor:
+        return self.ravel(order).copy()
 
     astype, swapaxes, squeeze, repeat = map(_method, (np.astype, np.swapaxes, np.squeeze, np.repeat))
-    ravel, take, dot = map(_method, (np.ravel, np.take, np.dot))
+    ravel, take, dot, diagonal, trace = map(_method, (np.ravel, np.take, np.dot, np.diagonal, np.trace))
     sum, mean, var, std, clip, round = map(_method, (np.sum, np.mean, np.var, np.std, np.clip, np.round))
     max, min, argmax, any, all = map(_method, (np.max, np.min, np.argmax, np.any, np.all))
-    argmin, argsort, cumsum = map(_method, (np.argmin, np.argsort, np.cumsum))
+    argmin, argsort, prod = map(_method, (np.argmin, np.argsort, np.prod))
+    cumsum, cumprod = map(_method, (np.cumsum, np.cumprod))
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.graph.apply(operator.getitem, (self, index), {})
@@ -163,8 +169,8 @@ class Tensor(Symbolic):
     __setitem__ = _refusal("a traced array cannot be assigned to; use numpy.where or numpy.concatenate")
     __int__ = __float__ = __index__ = _refusal("a traced value is no Python number until the call")
     __array__ = _refusal(
-        "a traced value cannot become a NumPy array; "
-        "to index a captured array with it, write numpy.asarray(table, like=ids)[ids]"
+        "a traced value cannot become a NumPy array; to store it in a new one, make that with like=x, as in "
+        "numpy.zeros(shape, like=x); to index one with it, write numpy.asarray(table, like=ids)[ids]"
     )
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     )
     from shapewise.tracing.jit import jit
     from shapewise.tracing.packing import PackedWeights, pack_weights
+    from shapewise.tracing.scan import scan
 
 __all__ = [
     "Candidate",
@@ -48,6 +49,7 @@ __all__ = [
     "qmatmul",
     "record",
     "rms_norm",
+    "scan",
     "set_num_threads",
     "set_policy",
     "silu",
@@ -65,6 +67,7 @@ _HOMES = {
     "jit": "tracing.jit",
     "pack_weights": "tracing.packing",
     "record": "runtime.calls.recording",
+    "scan": "tracing.scan",
     "set_num_threads": "runtime.calls.settings",
     "set_policy": "passes.planning.policies",
 }

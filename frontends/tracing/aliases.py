@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from shapewise.graph import Graph, Size, Tensor
 from shapewise.graph.captures import StandIn
 from shapewise.graph.indexing import assigned
 from shapewise.graph.pointwise import astype
-from shapewise.graph.shapes import broadcast_to
+from shapewise.graph.shapes import broadcast_to, listed
 from shapewise.graph.tensor import RULES
 
 _TRANSPOSES = (np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose)
@@ -39,6 +40,7 @@ class TracedArray(Tensor):
         self.graph, self.shape, self.element = tensor.graph, tensor.shape, tensor.element
         self.is_dense, self.link = is_dense, link
         self._tensor: Tensor | None = self.graph.constant(tensor)
+        self._step = self.graph.step
         self._base_then = link and link.base.current
 
     @property
@@ -60,6 +62,8 @@ class TracedArray(Tensor):
         return self.link.base.owner if self.link else self
 
     def update(self, new: Tensor) -> None:
+        if self._step is not self.graph.step:
+            raise self.graph.error("the step of a scan cannot update an outer array; make that a state")
         self._tensor = self.graph.constant(new)
         if self.link is None:
             return
@@ -67,7 +71,9 @@ class TracedArray(Tensor):
         if derive is None:
             base.owner._tensor, self.link = None, None
         elif put_back is None:
-            raise self.graph.error("a broadcast view, or one of a captured array, is read-only here")
+            raise self.graph.error(
+                "a broadcast, a diagonal, an einsum or a view of a captured array is read-only here"
+            )
         else:
             base.update(put_back(base.current, self._tensor))
             self._base_then = base.current
@@ -76,15 +82,23 @@ class TracedArray(Tensor):
         out, *_ = options.get("out", [None])
         if not isinstance(out, TracedArray) or len(options) > 1:
             return super().__array_ufunc__(ufunc, method, *inputs, **options)
-        result = self.graph.constant(getattr(ufunc, method)(*inputs))
-        if not (result.element.is_float and out.element.is_float) and not np.can_cast(
-            result.dtype, out.dtype, "same_kind"
-        ):
+        return out._receive(ufunc, self.graph.constant(getattr(ufunc, method)(*inputs)))
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if not isinstance(out := options.get("out"), TracedArray | None):
+            raise self.graph.error("out= takes an argument, or an array that was made with like=")
+        others = {name: value for name, value in options.items() if name != "out"}
+        result = super().__array_function__(function, types, arguments, others)
+        return result if out is None else out._receive(function, result)
+
+    def _receive(self, function: Any, result: Tensor) -> "TracedArray":
+        are_floats = result.element.is_float and self.element.is_float
+        if not are_floats and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise self.graph.error(
-                f"numpy.{ufunc.__name__} gives {result.dtype}, which {out.dtype} cannot hold"
+                f"numpy.{function.__name__} gives {result.dtype}, which {self.dtype} cannot hold"
             )
-        out.update(broadcast_to(astype(result, out.element), out.shape))
-        return out
+        self.update(broadcast_to(astype(result, self.element), self.shape))
+        return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not _is_basic(key):
@@ -110,6 +124,8 @@ class AliasingGraph(Graph):
         finally:
             self._is_in_a_rule = False
         source = arguments[0] if arguments else None
+        if function is np.einsum and _gives_a_view(*arguments):
+            return TracedArray(result, False, Link(arguments[1], partial(RULES[function], source)))
         if isinstance(source, StandIn) and function is np.asarray:
             source = self.constant(source)
         if type(source) is Tensor and source.ndim:  # it was captured, so its views are read-only
@@ -138,6 +154,12 @@ def new_array(value: Any, is_dense: bool) -> Any:
     )
 
 
+def _gives_a_view(subscripts: str, x: Any, *others: Any) -> bool:
+    if others or not isinstance(x, TracedArray):
+        return False
+    return np.shares_memory(like := np.zeros((1,) * x.ndim), np.einsum(subscripts, like))
+
+
 def _is_dense(operand: Any) -> bool:
     if isinstance(operand, list | tuple):
         return all(map(_is_dense, operand))
@@ -163,15 +185,18 @@ def _view(
     elif function in _RESHAPES:
         sizes = [[n for n in x.symbols if n != 1] for x in (base, result)]
         is_view = base.is_dense or (sizes[0] == sizes[1] and function is not np.ravel)
+        is_view &= "F" not in [x for x in (*arguments, *options.values()) if isinstance(x, str)]
         link = Link(base, derive, lambda old, new: new.reshape(old.shape)) if is_view else Link(base)
-        return TracedArray(result, base.is_dense, link)
-    elif function is operator.getitem and _is_basic(key := arguments[0]) and result.ndim:
+        return TracedArray(result, base.is_dense and is_view, link)
+    elif function is operator.getitem and _is_basic(key := arguments[0]):
+        if not result.ndim and not any(item is ... for item in listed(key)):
+            return None
         takes_rows = not isinstance(key, tuple) and getattr(key, "step", None) is None
         link = Link(base, derive, lambda old, new: assigned(old, key, new))
         return TracedArray(result, base.is_dense and takes_rows, link)
     elif function is np.flip:
         link = Link(base, derive, lambda old, new: derive(new))
-    elif function is np.broadcast_to:
+    elif function in (np.broadcast_to, np.diagonal):
         link = Link(base, derive)
     else:
         return None

@@ -35,8 +35,6 @@ class _Function(Jitted):
     Sizes are dynamic, but for the axes that `static` gives: what a model fixes, and a 1 that broadcasts.
     """
 
-    _has_constants = False
-
     def __init__(self, build: Callable[..., Any], operands: str, options: str = "", **static: Axes) -> None:
         super().__init__(build, None, True, {})
         self._operands, self._static = operands.replace("?", "").split(), static

@@ -19,6 +19,7 @@ from shapewise.dialects.errors import error_at, location_of
 from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp, PadOp
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import DequantizeOp, GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import LOOPS, infer_shapes
 from shapewise.dialects.sizes import Shape
 from shapewise.machine.memory import require_memory
@@ -80,7 +81,7 @@ def trace(
         for op in ops:
             if op not in checked:
                 _check_ranges(op, shapes, values)
-            values[op.output] = _run(op, shapes[op.output], values, rounding)
+            _run_any(op, shapes, values, rounding)
             for operand in op.operands:
                 uses_left[operand] -= 1
                 if not uses_left[operand]:
@@ -129,6 +130,38 @@ def _run(op: SwOp, shape: Shape, values: dict[SSAValue, Computed], rounding: Rou
         for cache, new in ((op.keys, op.k), (op.values, op.v)):
             values[cache] = _with_errors_of(values[cache], values[new])
     return Computed(result, largest_sum if element.is_float else 0)
+
+
+def _run_any(
+    op: SwOp, shapes: Mapping[SSAValue, Shape], values: dict[SSAValue, Computed], rounding: Rounding
+) -> None:
+    if not isinstance(op, ScanOp):
+        values[op.output] = _run(op, shapes[op.output], values, rounding)
+        return
+    given = [values[value] for value in op.given]
+    states, outputs = given[: op.states], []
+    for result in op.results[op.states :]:
+        require_memory(math.prod(shapes[result]) * element_of(result).size, f"the scan at {location_of(op)}")
+        outputs.append(Computed(np.zeros(shapes[result], element_of(result).dtype)))
+    constants = {
+        x: Computed(array)
+        for inner in op.body.ops
+        for x in inner.results
+        if (array := constant_array(x)) is not None
+    }
+    for at in range(len(given[op.states].array)):
+        own = [
+            Computed(x.array[at, ...], x.largest_sum) if op.is_input(n) else x for n, x in enumerate(given)
+        ]
+        known = constants | dict(zip(op.body.block.args, [*states, *own[op.states :]]))
+        for inner in op.step:
+            _check_ranges(inner, shapes, known)
+            _run_any(inner, shapes, known, rounding)
+        states = [known[value] for value in op.yielded[: op.states]]
+        for number, value in enumerate(op.yielded[op.states :]):
+            outputs[number].array[at] = known[value].array
+            outputs[number] = _with_errors_of(outputs[number], known[value])
+    values.update(zip(op.results, states + outputs))
 
 
 def _with_errors_of(value: Computed, other: Computed) -> Computed:

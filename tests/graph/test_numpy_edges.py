@@ -51,6 +51,21 @@ OF_ROWS = {
     np.any: lambda x: x[:, :2].any(1),
     np.all: lambda x: x[:, :2].all(1),
     np.cumsum: lambda x: x.cumsum(1),
+    np.cumprod: lambda x: (np.cumprod(wide32(small(x)), 1), wide32(x[:2, :2]).cumprod()),
+    np.prod: lambda x: (wide32(small(x)).prod(1), np.prod(x[:, :0], (0, 1), keepdims=True)),
+    np.maximum.accumulate: lambda x: (np.maximum.accumulate(x, 1), np.minimum.accumulate(x)),
+    np.diff: lambda x: (np.diff(x), np.diff(x, 2, 0, append=x[:1]), np.diff(x, prepend=x[0, 0])),
+    np.roll: lambda x: (np.roll(x, 7), np.roll(x, (1, -2), (0, 1)), np.roll(x, x[0].argmax(), 1)),
+    np.diagonal: lambda x: (x.diagonal(), np.diagonal(x, -1), np.diagonal(x, 2, 1, 0), x.diagonal(40)),
+    np.trace: lambda x: wide32(small(x)).trace(1),
+    np.outer: lambda x: np.outer(x[:2], x[1]),
+    np.tensordot: lambda x: [
+        np.tensordot(wide32(small(x)), np.ones((6, 2), wide32(x).dtype), n) for n in (0, 1)
+    ],
+    np.linalg.norm: lambda x: [
+        np.linalg.norm(wide32(small(x)) % 1000 if x.dtype.kind in "iu" else wide32(small(x)), *how)
+        for how in [(), (2, 1), (1, 0, True), (0, 1), (3, 1), (-np.inf, 1), (1,), (np.inf,), ("fro",)]
+    ],
     np.argsort: lambda x: np.argsort(wide(x), None, "stable"),
     np.sort: lambda x: np.sort(wide(x), 0),
     np.clip: lambda x: (x.clip(1, 2), x.clip(2, 1), np.clip(x, x[0], None)),
@@ -80,9 +95,11 @@ ALSO_COVERED = [
     np.take_along_axis,
 ]
 ALSO_COVERED += [np.zeros_like, np.ones_like, operator.getitem]
+ALSO_COVERED += [np.minimum.accumulate, np.add.accumulate, np.multiply.accumulate]
 NEVER_READ_A_VALUE = [np.reshape, np.ravel, np.transpose, np.matrix_transpose, np.swapaxes, np.moveaxis]
 NEVER_READ_A_VALUE += [np.expand_dims, np.squeeze, np.broadcast_to, np.split, np.copy, np.shape, np.ndim]
 NEVER_READ_A_VALUE += [np.asarray, np.array, np.arange, np.full, np.zeros, np.ones, Weights.__getitem__]
+NEVER_READ_A_VALUE += [np.empty, np.empty_like]
 
 
 def small(x):
@@ -93,6 +110,11 @@ def small(x):
 def wide(x):
     """ml_dtypes has no einsum, and sorts NaN as it finds it."""
     return x.astype(np.float32) if x.dtype == BF16 else x
+
+
+def wide32(x):
+    """NumPy rounds each step of these to f16, and we only the last."""
+    return x.astype(np.float32) if x.dtype in FLOATS else x
 
 
 def is_refused_by_design(function, dtypes):
@@ -205,7 +227,7 @@ def test_beside_a_number(backend, dtype):
 
 @pytest.mark.parametrize(("backend", "dtype"), cases([np.dtype("f4"), np.dtype("i8")], TYPES))
 def test_of_rows(backend, dtype):
-    assert_as_numpy(backend, {rule.__name__: function for rule, function in OF_ROWS.items()}, rows_of(dtype))
+    assert_as_numpy(backend, {str(rule): function for rule, function in OF_ROWS.items()}, rows_of(dtype))
 
 
 def test_a_size_is_a_python_int():

@@ -86,7 +86,7 @@ def after_a_reshape_that_may_copy(x, y):
         (lambda x, y: add(y, x), lambda x: np.broadcast_to(x + 1, x.shape), "must be writable"),
         (lambda x, y: add(x.astype(np.int32), y), np.copy, "int32 cannot hold"),
         (lambda x, y: add(np.broadcast_to(x + 1, x.shape), y), np.copy, "read-only"),
-        (lambda x, y: add(np.asarray(TABLE, like=x)[1:], y[0]), np.copy, "captured array, is read-only"),
+        (lambda x, y: add(np.asarray(TABLE, like=x)[1:], y[0]), np.copy, "captured array is read-only"),
         (lambda x, y: add(x[0], y), np.copy, "rank 2"),
         (after_a_reshape_that_may_copy, np.copy, "may or may not have copied"),
     ],
