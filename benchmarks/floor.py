@@ -59,6 +59,11 @@ def peak_flops(threads: int) -> float:
     return 2 * _TASKS * steps * _SUMS * find_target().lanes / seconds
 
 
+def least_seconds(operations: float, moved_bytes: int, threads: int) -> float:
+    """At the peak of multiply-adds, or at the rate of a plain read from memory, whichever takes longer."""
+    return max(2 * operations / peak_flops(threads), moved_bytes / bandwidth(threads << 26, threads))
+
+
 def bandwidth(size_in_bytes: float, threads: int) -> float:
     """Bytes a second, when this many are read again and again."""
     lanes = find_target().lanes

@@ -1,6 +1,6 @@
 """What fusion is worth, and how well the default decides it. Prints Markdown, and exits with 1 on a miss.
 
-functions, models: the default against the best of the published heuristics, at small and large sizes.
+functions, literature, models: the default against the best published heuristic, at small and large sizes.
 kinds: a size at which each kind of fusion wins, and one at which it loses.
 bounds: the memory of a product that feeds a reduction, and the time that fusing takes.
 """
@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from engines import EXAMPLES
-from functions import SUITE
+from functions import FUNCTIONS, LITERATURE, Work
 from model_files import SMALL
 
 import shapewise as sw
@@ -33,9 +33,9 @@ POLICIES = {"default": "default", "never": "never"} | {
 MEAN_REGRET, WORST_REGRET = 1.03, 1.10
 
 
-def functions() -> Iterator[tuple[str, Subject]]:
-    for work in SUITE:
-        word, code = f"{EXAMPLES}/functions.py:{work.name}", work.function().__code__
+def functions(suite: list[Work]) -> Iterator[tuple[str, Subject]]:
+    for work in suite:
+        word, code = f"{EXAMPLES}/{work.file}.py:{work.name}", work.function().__code__
         yield work.name, read_subjects([word], {})[0]
         if work.shapes != [array.shape for array in work.function().example]:
             yield f"{work.name}, large", read_subjects([word], dict(zip(code.co_varnames, work.arrays())))[0]
@@ -141,7 +141,7 @@ def _fusing_seconds(ops: int) -> float:
 
 def bounds(seconds: float) -> bool:
     shares = []
-    for work in SUITE:
+    for work in FUNCTIONS:
         if work.name in ("late_interaction", "nearest_centre", "log_partition"):
             x, w = arrays = work.arrays()
             (function := sw.jit(work.function()))(*arrays)
@@ -157,7 +157,8 @@ def bounds(seconds: float) -> bool:
 
 
 SECTIONS = {
-    "functions": lambda seconds: league(functions(), seconds),
+    "functions": lambda seconds: league(functions(FUNCTIONS), seconds),
+    "literature": lambda seconds: league(functions(LITERATURE), seconds),
     "models": lambda seconds: league(models(), 6 * seconds),
     "kinds": kinds,
     "bounds": bounds,

@@ -1,7 +1,7 @@
 """Timing engines against each other.
 
 Each engine has its own process, suspended while another is timed, so that no spinning thread pool
-slows a rival. Rounds interleave, and a wrong answer disqualifies a variant.
+slows a rival. Each gets its best settings. Rounds interleave, and a wrong answer disqualifies a variant.
 """
 
 import multiprocessing
@@ -15,12 +15,23 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from engines import ENGINES, Variants
 
 ROUNDS = 5
 BURST_SECONDS = 0.08
+BEST_SETTINGS = {
+    # shapewise keeps its memory between calls. These let glibc keep the peers', so none pays for fresh pages.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
+    "MALLOC_TOP_PAD_": str(1 << 28),
+    "MALLOC_ARENA_MAX": "1",
+    "TORCHINDUCTOR_CPP_ENABLE_FLOATING_POINT_CONTRACT_FLAG": "fast",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+"""The environment of every engine's process."""
 Engine = Callable[[Any, int], Variants]
 """Takes a piece of work, which has an `answer` and a `tolerance`, and a number of threads."""
 
@@ -66,12 +77,20 @@ def _serve(label: str, engine: Engine, threads: int, pipe: Connection) -> None:
 
 
 class Worker:
-    def __init__(self, label: str, engine: Any, threads: int, serve: Callable[..., None] = _serve) -> None:
+    def __init__(
+        self,
+        label: str,
+        engine: Any,
+        threads: int,
+        serve: Callable[..., None] = _serve,
+        settings: Mapping[str, str] = BEST_SETTINGS,
+    ) -> None:
         context = multiprocessing.get_context("spawn")
         self.label = label
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=serve, args=(label, engine, threads, far_end))
-        self.process.start()
+        with patch.dict(os.environ, settings):
+            self.process.start()
         far_end.close()
 
     def ask(self, message: Any) -> Any:
@@ -84,10 +103,16 @@ class Worker:
 
 
 @contextmanager
-def workers(threads: int, engines: Mapping[str, Engine] | None = None) -> Iterator[list[Worker]]:
+def workers(
+    threads: int,
+    engines: Mapping[str, Engine] | None = None,
+    own_settings: Mapping[str, Mapping[str, str]] | None = None,
+) -> Iterator[list[Worker]]:
     """One for each engine. By default those of the kernels, and "alone": shapewise on one thread."""
     started = [] if engines else [Worker("alone", ENGINES["shapewise"], 1)]
-    started += [Worker(label, engine, threads) for label, engine in (engines or ENGINES).items()]
+    for label, engine in (engines or ENGINES).items():
+        settings = {**BEST_SETTINGS, **(own_settings or {}).get(label, {})}
+        started.append(Worker(label, engine, threads, settings=settings))
     try:
         yield started
     finally:
