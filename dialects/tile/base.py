@@ -43,7 +43,9 @@ class ClausesAttr(Data[tuple[tuple[str, tuple[Index, ...]], ...]]):
             def leaf() -> int:
                 return int(inner.parse_identifier().removeprefix("v"))
 
-            return word, tuple(inner.parse_comma_separated_list(inner.Delimiter.NONE, lambda: parse_formula(inner, leaf)))
+            return word, tuple(
+                inner.parse_comma_separated_list(inner.Delimiter.NONE, lambda: parse_formula(inner, leaf))
+            )
 
         return tuple(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, clause))
 
@@ -76,7 +78,9 @@ class TileOp(IRDLOperation):
         def number(value: SSAValue) -> int:
             return numbers.setdefault(value, len(numbers))
 
-        text = tuple((word, tuple(renamed(x, number) for x in given)) for word, given in clauses.items() if given)
+        text = tuple(
+            (word, tuple(renamed(x, number) for x in given)) for word, given in clauses.items() if given
+        )
         return cls.create(
             operands=list(numbers),
             result_types=types,
@@ -113,14 +117,18 @@ class TileOp(IRDLOperation):
             return parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument)
 
         def formulas() -> list[Index]:
-            return parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_formula(parser, leaf))
+            return parser.parse_comma_separated_list(
+                parser.Delimiter.NONE, lambda: parse_formula(parser, leaf)
+            )
 
         def leaf() -> Hashable:
             return parser.parse_operand(msg="expected a value, a number or a function")
 
         def region(number: int, given: list[tuple[Parser.UnresolvedArgument, Attribute | None]]) -> Region:
             implied = cls.argument_types(number, types, len(given)) + [IndexType()] * len(given)
-            return parser.parse_region([name.resolve(own or other) for (name, own), other in zip(given, implied)])
+            return parser.parse_region(
+                [name.resolve(own or other) for (name, own), other in zip(given, implied)]
+            )
 
         first = arguments() if cls.REGIONS and "" not in cls.CLAUSES else []
         clauses = {}

@@ -1,7 +1,7 @@
 """Building tile ops, with Python's operators on tiles and its `with` for regions.
 
-    with t.fold("key", 0, keys, 96, [zeros]) as fold:
-        fold.yields(t.reduce("sum", t.load(x[row, fold.index]), fold.index))
+with t.fold("key", 0, keys, 96, [zeros]) as fold:
+    fold.yields(t.reduce("sum", t.load(x[row, fold.index]), fold.index))
 """
 
 from __future__ import annotations
@@ -98,7 +98,9 @@ class TileBuilder:
         t, grid = cls(InsertPoint.before(op), op.location), op
         while not isinstance(grid, ops.GridOp) and (parent := grid.parent_op()):
             grid = parent
-        t._names = {name for inner in grid.walk() for x in (*inner.operands, *inner.results) for name in names_of(x)}
+        t._names = {
+            name for inner in grid.walk() for x in (*inner.operands, *inner.results) for name in names_of(x)
+        }
         t.order = list(names_of(op.results[0])) if op.results else []
         return t
 
@@ -116,7 +118,12 @@ class TileBuilder:
         return op
 
     def _add(
-        self, kind: type[ops.TileOp], clauses: dict[str, Any], result: Attribute, name: str | None, **named: Any
+        self,
+        kind: type[ops.TileOp],
+        clauses: dict[str, Any],
+        result: Attribute,
+        name: str | None,
+        **named: Any,
     ) -> Tile:
         return Tile(self, self.insert(kind.make(clauses, [result], **named), name).results[0])
 
@@ -126,7 +133,9 @@ class TileBuilder:
 
     def _new_axis(self, name: str, bound: int | None) -> Axis:
         name = re.sub(r"\W", "_", name)
-        name = next(n for n in (name, *(f"{name}{i}" for i in range(2, len(self._names) + 3))) if n not in self._names)
+        name = next(
+            n for n in (name, *(f"{name}{i}" for i in range(2, len(self._names) + 3))) if n not in self._names
+        )
         self._names.add(name)
         return Axis(name, bound)
 
@@ -144,13 +153,22 @@ class TileBuilder:
         return self._add(ops.IndexOp, {"": [index]}, ir_type, name)
 
     def range(
-        self, name: str, start: Index, stop: Index, bound: int | None = None, *, cut: Index = 0, padded: bool = False
+        self,
+        name: str,
+        start: Index,
+        stop: Index,
+        bound: int | None = None,
+        *,
+        cut: Index = 0,
+        padded: bool = False,
     ) -> Formula:
         if bound is None and isinstance(size := stop - start, int):
             bound = max(1, size)
         axis = self._new_axis(name, bound)
         clauses = {"": [start], "to": [stop], "cut": [] if cut == 0 else [cut]}
-        return self._add(ops.RangeOp, clauses, TileType.of([axis], I64.type), axis.name, padded=padded).formula
+        return self._add(
+            ops.RangeOp, clauses, TileType.of([axis], I64.type), axis.name, padded=padded
+        ).formula
 
     def constant(self, number: float, element: Element = F32, name: str | None = None) -> Tile:
         with np.errstate(over="ignore"):
@@ -171,7 +189,9 @@ class TileBuilder:
         elements = {x.element for x in operands[is_where:] if isinstance(x, Tile)}
         common = F32 if not elements or (len(elements) > 1 and elements <= set(FLOATS)) else elements.pop()
         tiles: list[Any] = list(operands[:is_where])
-        tiles += [x.to(common) if isinstance(x, Tile) else self.constant(x, common) for x in operands[is_where:]]
+        tiles += [
+            x.to(common) if isinstance(x, Tile) else self.constant(x, common) for x in operands[is_where:]
+        ]
         element = element or (BOOL if FUNCTIONS[kind].gives == (BOOL,) else common)
         axes = self._sorted([axis for x in sorted(tiles, key=lambda x: -len(x.axes)) for axis in x.axes])
         op = ElementwiseOp.create(
@@ -188,7 +208,11 @@ class TileBuilder:
         return None if list(usual) == list(wanted) else ", ".join(axis.name for axis in wanted)
 
     def hold(
-        self, tile: Tile, name: str | None = None, layout: Sequence[Formula] | None = None, transposes: bool = False
+        self,
+        tile: Tile,
+        name: str | None = None,
+        layout: Sequence[Formula] | None = None,
+        transposes: bool = False,
     ) -> Tile:
         """`layout` gives its axes in memory. With `transposes` it is read along the last of them but one."""
         axes = self._sorted(tile.axes) if layout is None else list(map(_axis, layout))
@@ -211,14 +235,22 @@ class TileBuilder:
         self.insert(ops.PrefetchOp.make({"": [access]}, loops=loops, **named))
 
     def reduce(
-        self, kind: str, tile: Tile, over: Formula, name: str | None = None, also: Sequence[Formula] = (), **named: Any
+        self,
+        kind: str,
+        tile: Tile,
+        over: Formula,
+        name: str | None = None,
+        also: Sequence[Formula] = (),
+        **named: Any,
     ) -> Tile:
         """The result has the ranges in `also`, even if the tile is the same all along them."""
         usual = list(dict.fromkeys([*tile.axes, _axis(over)]))
         loops = self._sorted([*usual, *map(_axis, also)])
         ir_type = TileType.of([axis for axis in loops if axis != _axis(over)], tile.element.type)
         named["loops"] = None if named.get("lazy") else self._loops(usual, loops)
-        return self._add(ops.ReduceOp, {"": [tile.formula], "over": [over]}, ir_type, name, kind=kind, **named)
+        return self._add(
+            ops.ReduceOp, {"": [tile.formula], "over": [over]}, ir_type, name, kind=kind, **named
+        )
 
     def dot(
         self,
@@ -255,7 +287,9 @@ class TileBuilder:
         self.insert(ops.YieldOp.make({"": [tile.formula for tile in tiles]}))
 
     @contextmanager
-    def grid(self, kernel: str, sizes: dict[str, Index], threads: int, work: Index, **named: Any) -> Iterator[list[Index]]:
+    def grid(
+        self, kernel: str, sizes: dict[str, Index], threads: int, work: Index, **named: Any
+    ) -> Iterator[list[Index]]:
         """Gives a coordinate for each of the sizes."""
         last = list(sizes)[-1:] if named.get("interleave") else []
         kept = {name: size for name, size in sizes.items() if size != 1 or name in last}
@@ -289,7 +323,10 @@ class TileBuilder:
         types = [] if combine else [TileType.of(tile.axes, tile.element.type) for tile in init]
         block = Block(arg_types=[index_type, *types])
         block.args[0].name_hint = name
-        body = Body(Formula.of(block.args[0]), [Tile(self, x).named(n) for x, n in zip(block.args[1:], [*names, *[None] * len(init)])])
+        body = Body(
+            Formula.of(block.args[0]),
+            [Tile(self, x).named(n) for x, n in zip(block.args[1:], [*names, *[None] * len(init)])],
+        )
         with self._inside(block):
             yield body
             self._yield(body.yielded)
@@ -303,7 +340,9 @@ class TileBuilder:
             with self._inside(joining):
                 self._yield(combine(tiles[: len(types)], tiles[len(types) :]))
         clauses = {"from": [start], "to": [stop], "init": [tile.formula for tile in init]}
-        op = self.insert(ops.FoldOp.make(clauses | {"splits": [] if splits == 1 else [splits]}, types, regions))
+        op = self.insert(
+            ops.FoldOp.make(clauses | {"splits": [] if splits == 1 else [splits]}, types, regions)
+        )
         body.results = [Tile(self, x).named(n) for x, n in zip(op.results, [*names, *[None] * len(init)])]
 
     @contextmanager
@@ -318,7 +357,10 @@ class TileBuilder:
             yield body
             self._yield(body.yielded)
         clauses = {"": [condition], "else": [tile.formula for tile in otherwise]}
-        types = [TileType.of(max(old.axes, new.axes, key=len), old.element.type) for old, new in zip(otherwise, body.yielded)]
+        types = [
+            TileType.of(max(old.axes, new.axes, key=len), old.element.type)
+            for old, new in zip(otherwise, body.yielded)
+        ]
         op = self.insert(ops.WhenOp.make(clauses, types, [Region(block)]))
         body.results = [Tile(self, result) for result in op.results]
 

@@ -1,48 +1,64 @@
-"""Inductor's scheduler on CPUs: cheap values are inlined, then pairs of kernels join in order of a score.
+"""Inductor on CPUs, without `max-autotune`: cheap values are inlined, then loop nests join by a score.
 
-It departs from Inductor in three ways. Every product counts as one of its templates, as under
-`max-autotune`. Saved bytes stand for the bytes that a pair shares. The limit of 64 counts ops, not nodes.
+It departs from Inductor in three ways. Attention and softmax are whole ops here. Saved bytes stand for the
+bytes that a pair shares. Loops are told by shapes, where Inductor compares indices.
 """
 
-HEAVY = {"exp", "log", "tanh"}
-TEMPLATES = ("product", "attention")
+import math
+
+from shapewise.ir import ReduceOp, TransposeOp, shape_of
+
+LOOPS, HEAVY = ("pointwise", "reduction"), {"exp", "log", "tanh"}
+MOST_OPS, MOST_READS, LEAST_LOOP = 50, 4, 8
 
 
-def is_inlined(fusion):
-    """A pointwise value with several users is stored only if it is heavy, long or reads much."""
-    producer = fusion.producer
-    is_light = HEAVY.isdisjoint(producer.ops) and len(producer.ops) <= 50 and len(producer.inputs) <= 4
-    return producer.kind == "pointwise" and fusion.consumer.kind not in TEMPLATES and is_light
+def is_inlined(fusion, shared_ops):
+    """A pointwise value is stored only if it is used again, and is heavy, long or reads many slices."""
+    producer, ops = fusion.producer, fusion.producer.members
+    if fusion.kind == "siblings" or fusion.duplicates != (len(producer.users) > 1) or producer.is_returned:
+        return False
+    if producer.reduced >= LEAST_LOOP or any(k.kind not in LOOPS for k in (producer, *producer.users)):
+        return False
+    is_costly = not HEAVY.isdisjoint(producer.ops) or len(producer.ops) > MOST_OPS
+    if ops[-1] not in shared_ops:
+        return not (is_costly and fusion.reuse > 1)
+    reads = {x for op in ops for x in op.operands if x.owner not in ops and shape_of(x.type)}
+    return not is_costly and len(reads) <= MOST_READS
+
+
+def share_outer_loops(producer, consumer):
+    """A reduction down columns runs its loops in another order than the rest."""
+    rank, loops = max(len(producer.shape), len(consumer.shape)), []
+    for kernel in (producer, consumer):
+        reduced = [op.source.owner for op in kernel.members if isinstance(op, ReduceOp)]
+        is_across = any(isinstance(view, TransposeOp) for view in reduced)
+        loops.append(["across"] * is_across + [1] * (rank - len(kernel.shape)) + list(kernel.shape))
+        while loops[-1][-1:] == [1]:
+            loops[-1].pop()
+    is_flat = math.prod(producer.shape) == math.prod(consumer.shape) and consumer.kind == "pointwise"
+    return is_flat or all(a == b for a, b in zip(*loops))
 
 
 def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
     if fusion.duplicates:
-        return None if is_inlined(fusion) else "only a light pointwise value is inlined"
-    if consumer.kind in TEMPLATES or len(fusion.ops) > 64 or not fusion.saved_bytes:
-        return "a template takes no prologue, and a pair must be small and share memory"
-    if producer.kind in TEMPLATES:
-        is_fit = (
-            fusion.kind == "epilogue" and consumer.kind == "pointwise" and consumer.shape == producer.shape
-        )
-        return None if is_fit else "a template takes only pointwise ops of its own shape"
-    return (
-        None
-        if producer.kind != consumer.kind or producer.reduced == consumer.reduced
-        else "their loops differ"
-    )
+        return "the value is heavy, long, reads much or is needed in memory"
+    if producer.kind not in LOOPS or consumer.kind not in LOOPS:
+        is_addmm = (producer.ops, consumer.ops) == (("matmul",), ("add",)) and len(producer.shape) == 2
+        return None if is_addmm and len(producer.users) == 1 else "a library call takes only an addition"
+    if not fusion.saved_bytes or fusion.extra_flops or not share_outer_loops(producer, consumer):
+        return "they share no memory, or no outer loop"
+    return None
 
 
 def partition(graph, target):
-    while allowed := [fusion for fusion in graph.fusions() if not objection(fusion)]:
+    shared_ops = {kernel.members[-1] for kernel in graph.kernels if len(kernel.users) > 1}
+    while allowed := [fusion for fusion in graph.fusions() if is_inlined(fusion, shared_ops)]:
         place = {kernel: number for number, kernel in enumerate(graph.kernels)}
-
-        def score(fusion, place=place):
-            producer, consumer = fusion.producer, fusion.consumer
-            nearness = place[producer] - place[consumer]
-            return producer.kind in TEMPLATES, producer.kind == consumer.kind, fusion.saved_bytes, nearness
-
-        graph = graph.apply(max(allowed, key=score), "it has the best score left")
+        graph = graph.apply(min(allowed, key=lambda fusion: place[fusion.producer]), "it is inlined")
+    while allowed := [fusion for fusion in graph.fusions() if not objection(fusion)]:
+        best = max(allowed, key=lambda f: (f.producer.kind == f.consumer.kind, f.saved_bytes))
+        graph = graph.apply(best, "it has the best score left")
     for fusion in graph.fusions():
         graph = graph.decline(fusion, objection(fusion))
     return graph

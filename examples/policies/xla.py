@@ -1,38 +1,59 @@
-"""XLA's instruction fusion on CPUs: from the last kernel back, each takes in the producers that it can.
+"""XLA on CPUs, in two phases. Each large reduction grows into a YNNPACK kernel. Then instruction fusion goes
+from the last kernel back, and each of the rest takes in the producers that it can.
 
-It departs from XLA in three ways. Attention is one op here, and takes no fusion. Views are free, so no
-rule is needed for them. A product counts as matrix by vector if its result has one row or one column.
+It departs from XLA in three ways. Attention and softmax are whole ops here. Views are free, so no rule is
+needed for them. A value's copies in one kernel are counted by their arithmetic.
 """
 
 import math
 
-EXPENSIVE = {"exp", "log", "tanh", "erf", "pow", "div", "sqrt", "sin", "cos", "gather", "softmax"}
-MOST_REDUCTIONS = 5
+LEAST_ELEMENTS, MOST_COPIES, MOST_REDUCTIONS = 4096, 15, 5
+IN_LIBRARY = {"matmul", "softmax", "reduce_sum", "reduce_max", "add", "sub", "mul", "div", "max", "min"}
+IN_LIBRARY |= {"neg", "abs", "exp", "log", "sqrt", "tanh", "erf", "round", "cast"}
+EXPENSIVE = {"exp", "log", "tanh", "erf", "pow", "div", "sqrt", "gather"}
+
+
+def reductions(kernel):
+    return sum(op in ("reduce_sum", "reduce_max", "softmax") for op in kernel.ops)
+
+
+def suits_library(kernel):
+    return IN_LIBRARY.issuperset(kernel.ops) and math.prod(kernel.shape) * kernel.reduced >= LEAST_ELEMENTS
+
+
+def is_library(kernel):
+    return reductions(kernel) and suits_library(kernel)
 
 
 def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
-    if fusion.kind in ("siblings", "products"):
-        return "a fusion has one result and one product"
-    for kernel in (producer, consumer):
-        is_by_vector = 1 in (math.prod(kernel.shape[:-1]), *kernel.shape[-1:])
-        if kernel.kind == "attention" or (kernel.kind == "product" and not is_by_vector):
-            return "a product fuses only if one side is a vector"
     is_shared = len(producer.users) > 1 or producer.is_returned
-    if is_shared != fusion.duplicates:
-        return "a fusion has one result, so a shared producer is copied"
+    if fusion.kind == "siblings" or is_shared != fusion.duplicates:
+        return "a kernel has one result, so a shared producer is copied or stored"
+    if is_library(producer) or is_library(consumer):
+        by_reciprocal = "div" in consumer.ops and fusion.reuse > 1  # XLA inverts the small side first
+        is_fit = suits_library(producer) and suits_library(consumer) and not (is_shared or by_reciprocal)
+        return None if is_fit else "a library kernel takes only large ops that it has, and no copies"
+    if producer.kind == "product":
+        return None if len(producer.shape) < 2 and consumer.ops == ("add",) else "a product takes no epilogue"
+    is_matrix_product = consumer.kind == "product" and len(consumer.shape) > 1
+    if is_matrix_product or {producer.kind, consumer.kind} & {"attention", "other"}:
+        return "only loops fuse, and products with a vector"
     is_expensive = producer.kind != "pointwise" or not EXPENSIVE.isdisjoint(producer.ops)
     if is_expensive and (fusion.duplicates or fusion.reuse > 1):
         return "an expensive producer is computed once"
-    reductions = sum(op.startswith("reduce") for op in producer.ops + consumer.ops)
-    return f"it would hold over {MOST_REDUCTIONS} reductions" if reductions > MOST_REDUCTIONS else None
+    is_large = fusion.extra_flops >= MOST_COPIES * max(1, producer.flops)
+    return "the code would grow too much" if is_large or reductions(consumer) > MOST_REDUCTIONS else None
 
 
 def partition(graph, target):
     while allowed := [fusion for fusion in graph.fusions() if not objection(fusion)]:
         place = {kernel: number for number, kernel in enumerate(graph.kernels)}
-        last = max(allowed, key=lambda fusion: (place[fusion.consumer], place[fusion.producer]))
-        graph = graph.apply(last, "the producer is cheap, or is computed once")
+        library = [fusion for fusion in allowed if is_library(fusion.producer) or is_library(fusion.consumer)]
+        last = max(library or allowed, key=lambda fusion: (place[fusion.consumer], place[fusion.producer]))
+        graph = graph.apply(
+            last, "the library runs both" if library else "the producer is cheap, or runs once"
+        )
     for fusion in graph.fusions():
         graph = graph.decline(fusion, objection(fusion))
     return graph

@@ -50,7 +50,10 @@ def _lower_block(b: Builder, block: Block) -> None:
 
 def _lower_grid(b: Builder, grid: ops.GridOp) -> None:
     outside, body = Places(b), list(grid.body.ops)
-    sizes, work = [b.max(0, outside.number(x)) for x in grid.clause("in")], outside.number(grid.clause("work")[0])
+    sizes, work = (
+        [b.max(0, outside.number(x)) for x in grid.clause("in")],
+        outside.number(grid.clause("work")[0]),
+    )
     fold = next((op for op in body if isinstance(op, ops.FoldOp)), None)
     if not fold or (grid.interleave == 1 and not fold.clause("splits") and not _warming(fold)):
         with b.parallel(grid.kernel, sizes, grid.threads, work) as point:
@@ -66,7 +69,11 @@ def _lower_grid(b: Builder, grid: ops.GridOp) -> None:
     ]
     *outer, last = sizes or [1]
     parts = (*outer, ceil_div(last, grid.interleave), splits)
-    with b.parallel(grid.kernel, parts, grid.threads, work * grid.interleave // splits) as (*point, part, split):
+    with b.parallel(grid.kernel, parts, grid.threads, work * grid.interleave // splits) as (
+        *point,
+        part,
+        split,
+    ):
         first = part * grid.interleave
         task = _Interleaved(b, grid, fold, [*point, first], b.min(grid.interleave, last - first))
         task.fold(split, splits)
@@ -97,7 +104,9 @@ def _needed_by(users: Iterable[Operation], among: Sequence[Operation]) -> list[O
 class _Interleaved(Task):
     """A task whose *members* are `count` points of the grid, from `first` on along its last axis."""
 
-    def __init__(self, b: Builder, grid: ops.GridOp, fold: ops.FoldOp, first: list[Size], count: Size) -> None:
+    def __init__(
+        self, b: Builder, grid: ops.GridOp, fold: ops.FoldOp, first: list[Size], count: Size
+    ) -> None:
         super().__init__(b)
         body, self._grid, self._fold, self._first, self._count = list(grid.body.ops), grid, fold, first, count
         self.before, self.after = body[: body.index(fold)], body[body.index(fold) + 1 :]
@@ -143,7 +152,10 @@ class _Interleaved(Task):
         differ = any(not self._varying.isdisjoint(_values_in(op, word)) for word in ("from", "to"))
         first, end = self._all_bounds(differ)
         share = ceil_div(b.max(end - first, 0), splits)
-        first, end = first + split * share, b.min(end, first + (split + 1) * share) if b.range(splits).high > 1 else end
+        first, end = (
+            first + split * share,
+            b.min(end, first + (split + 1) * share) if b.range(splits).high > 1 else end,
+        )
         for _ in self.members() if _warming(op) else ():
             self.enter_block(op, first, end - first)
             self.run(_needed_by(_warming(op), list(op.body.ops)))
@@ -169,11 +181,17 @@ class _Interleaved(Task):
         for _ in self.members():
             bounds, is_first = self.bounds(self._fold), b.equal(self._member, 0)
             for place, (bound, extreme) in enumerate(zip(bounds, (b.min, b.max))):
-                extremes.store_index(place, b.select(is_first, bound, extreme(bound, extremes.load_index(place))))
-        first, end = (b.clamp(extremes.load_index(place), *b.range(bound)) for place, bound in enumerate(bounds))
+                extremes.store_index(
+                    place, b.select(is_first, bound, extreme(bound, extremes.load_index(place)))
+                )
+        first, end = (
+            b.clamp(extremes.load_index(place), *b.range(bound)) for place, bound in enumerate(bounds)
+        )
         return first, end
 
-    def _sharing(self, unstaged: Variable, block: tuple[Size, Size], own: tuple[Size, Size]) -> Iterator[Operation]:
+    def _sharing(
+        self, unstaged: Variable, block: tuple[Size, Size], own: tuple[Size, Size]
+    ) -> Iterator[Operation]:
         """The body's ops. Loads that are the same for all members are held by the first that gets to them."""
         b, body = self.b, list(self._fold.body.ops)
         shared = [

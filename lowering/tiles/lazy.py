@@ -68,7 +68,9 @@ class Lazy(Places):
             return self._short_reduction(op, point, known)
         if (constant := constant_array(value)) is not None:
             return literal(self.b, constant.item(), element)
-        return self._indices(self.clause(op)[0] if isinstance(op, IndexOp) else Formula.of(value), point, element)
+        return self._indices(
+            self.clause(op)[0] if isinstance(op, IndexOp) else Formula.of(value), point, element
+        )
 
     def _pointwise(self, op: ElementwiseOp, point: Point, known: Known) -> Vec:
         if op.kind == "exp" and "softmax" in op.attributes:
@@ -85,7 +87,9 @@ class Lazy(Places):
             line, count = self.line(place, point)
         except NotAffine:
             return self._lane_by_lane(point, lambda one: self.read(place, one, element))
-        return widen(line.raw_splat(0) if identical(line.strides[0], 0) else load_spaced(line, count), element)
+        return widen(
+            line.raw_splat(0) if identical(line.strides[0], 0) else load_spaced(line, count), element
+        )
 
     def _lane_by_lane(self, point: Point, splat_at: Callable[[Point], Vec]) -> Vec:
         assert point.lane
@@ -112,7 +116,9 @@ class Lazy(Places):
         except NotAffine:
             return self._lane_by_lane(point, lambda one: self._indices(index, one, element))
         wide = in_registers(element)
-        return b.splat(base, wide) if identical(step, 0) else b.lane_numbers(wide) * step + b.splat(base, wide)
+        return (
+            b.splat(base, wide) if identical(step, 0) else b.lane_numbers(wide) * step + b.splat(base, wide)
+        )
 
     def _not_negative(self, base: Size, step: Size) -> Vec:
         """The constant goes with the lanes, so that neighbouring vectors share one broadcast of the rest."""

@@ -149,7 +149,9 @@ class Places:
 
     def _call(self, call: Call, point: Point, is_clamped: bool) -> Ramp:
         b, (first, *others) = self.b, call.arguments
-        names = names_of(first.atom) if not isinstance(first, int) and isinstance(first.atom, SSAValue) else ()
+        names = (
+            names_of(first.atom) if not isinstance(first, int) and isinstance(first.atom, SSAValue) else ()
+        )
         if call.name in ("first", "end"):
             span = self.spans[names[0]]
             return Ramp(span.start if call.name == "first" else span.end)

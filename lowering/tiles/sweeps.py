@@ -195,7 +195,9 @@ class SweepEmitter:
         short, (start, width) = self.outer[-1], self.extents[self.outer[-1]]
         points = rows.along(short, start, width), rows.moved(short, start)
         try:
-            strides = [self.tiles.line(into, at)[0].strides[0] for _, into in self.sweep.writes for at in points]
+            strides = [
+                self.tiles.line(into, at)[0].strides[0] for _, into in self.sweep.writes for at in points
+            ]
         except NotAffine:
             return False
         return bool(strides) and all(map(identical, strides, [1, width] * len(self.sweep.writes)))
@@ -256,7 +258,11 @@ class SweepEmitter:
     def _reduce_in_registers(self, run: Point) -> None:
         b, down = self.b, self.outer[-1]
         (top, height), (left, width) = self.extents[down], self.extents[self.lane]
-        ways = max(op.ways or 1 for op, _ in self.across) if all(op.kind == "sum" for op, _ in self.across) else 1
+        ways = (
+            max(op.ways or 1 for op, _ in self.across)
+            if all(op.kind == "sum" for op, _ in self.across)
+            else 1
+        )
         with self._each_point(self.outer[:-1], run) as row:
             points = [row.along(self.lane, left + at, count) for at, count in vectors(b, width) if width]
             monoids = [monoid(b, op) for op, _ in self.across]
@@ -267,11 +273,15 @@ class SweepEmitter:
                     for point, own in zip(points, totals):
                         known = self._vector(point := point.moved(down, top + step * ways + way), False)
                         for (op, _), (_, combine), total in zip(self.across, monoids, own):
-                            total.value = combine(total.value, self.tiles.vector(op.operands[0], point, known))
+                            total.value = combine(
+                                total.value, self.tiles.vector(op.operands[0], point, known)
+                            )
                 return [total.value for own in totals for total in own]
 
             places = [(point, one) for point in points for one in self.across]
-            for (point, (op, into)), total in zip(places, interleaved_sums(b, reduce, order_across_lanes(ways))):
+            for (point, (op, into)), total in zip(
+                places, interleaved_sums(b, reduce, order_across_lanes(ways))
+            ):
                 self._store(into, point, narrow(total, element_of(op.result)))
 
     def _start_across(self, one: Reduction, run: Point) -> None:
@@ -308,7 +318,9 @@ class SweepEmitter:
 def _is_loaded(value: SSAValue) -> bool:
     """Whether it is a load, perhaps cast."""
     op = value.owner
-    return isinstance(op, LoadOp) or (getattr(op, "kind", "") == "cast" and isinstance(op.operands[0].owner, LoadOp))  # type: ignore[union-attr]
+    return isinstance(op, LoadOp) or (
+        getattr(op, "kind", "") == "cast" and isinstance(op.operands[0].owner, LoadOp)
+    )  # type: ignore[union-attr]
 
 
 def _squares(b: Builder, size: Size, is_unrolled: bool) -> Iterator[tuple[Size, Size]]:

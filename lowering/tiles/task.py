@@ -30,7 +30,11 @@ from shapewise.lowering.tiles.sweeps import Reduction, Sweep, SweepEmitter, Writ
 def is_lazy(op: Operation) -> bool:
     if isinstance(op, ops.IndexOp):
         return op.result.type != IndexType()
-    return not isinstance(op, ops.TileOp) or isinstance(op, ops.LoadOp | ops.BitcastOp) or getattr(op, "lazy", False)
+    return (
+        not isinstance(op, ops.TileOp)
+        or isinstance(op, ops.LoadOp | ops.BitcastOp)
+        or getattr(op, "lazy", False)
+    )
 
 
 class Task(Lazy):
@@ -54,13 +58,17 @@ class Task(Lazy):
     def allocate(self, value: SSAValue) -> Held:
         return self.placed(self.room_for(value), names_of(value))
 
-    def run(self, block: Iterable[Operation], finish: Callable[[list[SSAValue]], None] = lambda values: None) -> None:
+    def run(
+        self, block: Iterable[Operation], finish: Callable[[list[SSAValue]], None] = lambda values: None
+    ) -> None:
         """`finish` is given what they yield."""
         with ExitStack() as unskipped:
             for op in block:
                 self.b.scopes.location = op.location
                 reads = op.operands[:1] if isinstance(op, ops.LoadOp) else ()
-                is_waiting = not self._waiting.isdisjoint(op.operands) or any(x in self._filling for x in reads)
+                is_waiting = not self._waiting.isdisjoint(op.operands) or any(
+                    x in self._filling for x in reads
+                )
                 if is_lazy(op):
                     self._waiting.update(op.results if is_waiting else ())
                 elif isinstance(op, ops.LoopsOp):
@@ -102,7 +110,9 @@ class Task(Lazy):
         loops = ops.loops_of(op)
         target = op.source if isinstance(op, ops.StoreOp) else None
         is_waiting = any(x in self._waiting for x in op.operands if x is not target)
-        if self._sweep and (is_waiting or self._sweep.axes != loops or op.transposes or self._sweep.transposes):
+        if self._sweep and (
+            is_waiting or self._sweep.axes != loops or op.transposes or self._sweep.transposes
+        ):
             self._end_sweep()
         sweep = self._sweep = self._sweep or Sweep(loops, transposes=op.transposes)
         if isinstance(op, ops.PrefetchOp):
@@ -128,7 +138,9 @@ class Task(Lazy):
     def assign(self, pairs: Iterable[tuple[SSAValue, Held]]) -> None:
         """All at once: each value is computed from what the places held before."""
         pairs = [(self.aliases.get(value, value), into) for value, into in pairs]
-        pairs = sorted((pair for pair in pairs if self.held.get(pair[0]) is not pair[1]), key=lambda p: -len(p[1].names))
+        pairs = sorted(
+            (pair for pair in pairs if self.held.get(pair[0]) is not pair[1]), key=lambda p: -len(p[1].names)
+        )
 
         def loops(pair: tuple[SSAValue, Held]) -> tuple[object, ...]:
             return pair[1].names, self._dot_behind(pair[0])
@@ -136,7 +148,9 @@ class Task(Lazy):
         groups = [(key, list(group)) for key, group in groupby(pairs, loops)]
         copies: list[tuple[SSAValue, Held, Held]] = []
         for number, ((names, dot), group) in enumerate(groups):
-            later = {buffer for _, other in groups[number + 1 :] for x, _ in other for buffer, _ in self.reads(x)}
+            later = {
+                buffer for _, other in groups[number + 1 :] for x, _ in other for buffer, _ in self.reads(x)
+            }
             later |= {buffer for x, _ in group for buffer, is_pointwise in self.reads(x) if not is_pointwise}
             writes = []
             for value, into in group:
@@ -173,7 +187,11 @@ class Task(Lazy):
 
     def _dot_behind(self, value: SSAValue) -> SSAValue | None:
         value = self.aliases.get(value, value)
-        if value in self._unmultiplied or not self._unmultiplied or not isinstance(value.owner, ElementwiseOp):
+        if (
+            value in self._unmultiplied
+            or not self._unmultiplied
+            or not isinstance(value.owner, ElementwiseOp)
+        ):
             return value if value in self._unmultiplied else None
         return next(filter(None, map(self._dot_behind, value.owner.inputs)), None)
 
@@ -196,7 +214,9 @@ class Task(Lazy):
         blocks = b.select(b.at_most(layout.depth, span.size), layout.blocks, span.size // layout.block)
         with ExitStack() as loops:
             for name, _ in free_axes(access):
-                point = point.moved(name, loops.enter_context(b.loop(self.spans[name].start, self.spans[name].end)))
+                point = point.moved(
+                    name, loops.enter_context(b.loop(self.spans[name].start, self.spans[name].end))
+                )
             place = self.held.get(value.atom) or self.clause(value.atom.owner)[0].atom
             try:
                 source = self.line(place, point.along(along, span.start, span.size))[0].after(-at)
@@ -210,7 +230,9 @@ class Task(Lazy):
         places = []
         for old, new in zip(op.values("else"), op.results):
             is_own = all(op.is_ancestor(use.operation) for use in old.uses) and old.owner.parent is op.parent
-            is_free = is_own and old in self.held and old.type == new.type and op.values("else").count(old) == 1
+            is_free = (
+                is_own and old in self.held and old.type == new.type and op.values("else").count(old) == 1
+            )
             places.append(self.held[old] if is_free else self.allocate(new))
         self.assign(zip(op.values("else"), places))
         held = dict(self.held)
@@ -267,5 +289,7 @@ def _only_updates_the_state(dot: ops.DotOp) -> bool:
     value = fold.combine.args[len(fold.results) + place]
     while isinstance(user := value.get_user_of_unique_use(), ElementwiseOp):
         value = user.result  # type: ignore[assignment]
-    is_yielded = isinstance(user, ops.YieldOp) and [x is value for x in user.values()] == [n == place for n in range(len(fold.results))]
+    is_yielded = isinstance(user, ops.YieldOp) and [x is value for x in user.values()] == [
+        n == place for n in range(len(fold.results))
+    ]
     return is_yielded and not others and fold.results[place].type == dot.result.type

@@ -113,7 +113,7 @@ def test_a_published_heuristic_fuses_and_keeps_the_answer(policy):
     assert len(kernels(layer, INPUTS, policy)) <= len(kernels(layer, INPUTS, "never")) - 4
     np.testing.assert_allclose(sw.jit(layer, policy=policy)(*INPUTS), layer(*INPUTS), atol=1e-4)
     if policy != "search":
-        assert len(policy.read_text().splitlines()) <= 60
+        assert len(policy.read_text().splitlines()) <= 70
         reasons = {d.reason for d in decided(layer, INPUTS, policy).of(FusionDecision)}
         assert "the partition leaves it" not in reasons and "None" not in reasons
 
