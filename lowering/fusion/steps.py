@@ -263,7 +263,8 @@ class Steps:
             if entry in seen:
                 continue
             seen.add(entry)
-            if node in self._inside and node not in available and node.kind not in ("gather", "iota"):
+            is_on_demand = node.kind not in ("gather", "iota", "product") and node not in available
+            if node in self._inside and is_on_demand and not self.is_loop(node):
                 pending += operand_positions(node, position)
             yield node, position
 

@@ -130,6 +130,11 @@ class Kernel:
     def estimate(self) -> float:
         return self.group.price.seconds
 
+    def facts(self) -> dict[str, Any]:
+        """All that a policy can see of it, for JSON."""
+        facts = {name: getattr(self, name) for name in _KERNEL_FACTS}
+        return facts | {"inputs": len(self.inputs), "users": len(self.users)}
+
 
 class Fusion(NamedTuple):
     move: Move
@@ -221,12 +226,8 @@ class Fusion(NamedTuple):
         """All that a policy can see of it and of its two sides, or the named part of that, for JSON."""
         if names:
             return {name: getattr(self, name) for name in names}
-        facts = self.facts(*_FUSION_FACTS)
-        for side in ("producer", "consumer"):
-            kernel = getattr(self, side)
-            facts[side] = {name: getattr(kernel, name) for name in _KERNEL_FACTS}
-            facts[side] |= {"inputs": len(kernel.inputs), "users": len(kernel.users)}
-        return facts
+        sides = {"producer": self.producer.facts(), "consumer": self.consumer.facts()}
+        return self.facts(*_FUSION_FACTS) | sides
 
 
 def fusion_key(facts: dict[str, Any]) -> str:
