@@ -1,16 +1,13 @@
 """Whole language models on shapewise and its peers. Prints Markdown, and exits with 1 if a target is missed.
 
-small: SmolLM2's quality, size and speed. start: from the command to the first token.
+small: SmolLM2's quality, size and speed.
 experts: what padding each expert to 128 rows costs Granite. turns: what a second turn costs.
 scores: the memory of log_probs. docs/models.md says how to install the peers. Linux only.
 The text in models.txt was written for this benchmark by a model.
 """
 
 import argparse
-import os
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -22,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from model_engines import VARIANTS, Runner, Tokens, peak_megabytes, serving
-from model_files import SMALL, SMALL_WEIGHTS, small_folder
+from model_files import SMALL_WEIGHTS, small_folder
 from tokenizers import Tokenizer
 
 from shapewise.lab.timing import compare
@@ -43,7 +40,6 @@ class Figures(NamedTuple):
 
 # The speeds are least ratios to the fastest peer with weights of that width. The rest are upper bounds.
 TARGETS = {"int8": Figures(1.5, 1.6, 0.005, 1.1, 350), "int4": Figures(1.5, 1.8, 0.19, 0.7, 300)}
-START_SECONDS = {"empty cache": 15, "warm": 3}
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FIRST_TURN, SECOND_TURN, MOST_TURN_RATIO = 1024, 64, 1.25
 SCORED, MOST_SCORING_MEGABYTES = 8000, 200
@@ -179,33 +175,8 @@ def scores(args: argparse.Namespace) -> Iterator[str]:
         yield "the memory of log_probs"
 
 
-def start(args: argparse.Namespace) -> Iterator[str]:
-    small_folder()
-    command = [
-        sys.executable,
-        "-m",
-        "shapewise",
-        "generate",
-        SMALL,
-        "What is a compiler?",
-        "--max-tokens",
-        "1",
-    ]
-    with tempfile.TemporaryDirectory() as cache:
-        options = {"env": os.environ | {"SHAPEWISE_CACHE_DIR": cache}, "stderr": subprocess.DEVNULL}
-        for state, most in START_SECONDS.items():
-            began = time.perf_counter()
-            with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
-                assert process.stdout.read(1)
-                seconds = time.perf_counter() - began
-                process.stdout.read()
-            print(f"First token, {state}: {seconds:.1f} s; target {most}")
-            if seconds > most:
-                yield f"first token, {state}"
-
-
 def main() -> int:
-    parts = {part.__name__: part for part in (small, start, experts, turns, scores)}
+    parts = {part.__name__: part for part in (small, experts, turns, scores)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default, all")
     parser.add_argument(

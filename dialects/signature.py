@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, MemRefType, ModuleOp, StringAttr
@@ -161,8 +162,16 @@ def _size_names(attribute: Attribute, shape: Shape) -> tuple[str, ...]:
     return tuple(names)
 
 
+_ARGUMENTS: WeakKeyDictionary[FuncOp, tuple[object, list[Argument]]] = WeakKeyDictionary()
+
+
 def arguments_of(function: FuncOp) -> list[Argument]:
-    return [argument for value in function.args if (argument := argument_for(value))]
+    """They are kept until the function's signature changes, since a model has hundreds and each pass asks."""
+    state = function.arg_attrs, [(value.type, value.name_hint) for value in function.args]
+    if (known := _ARGUMENTS.get(function)) is None or known[0] != state:
+        found = [argument for value in function.args if (argument := argument_for(value))]
+        known = _ARGUMENTS[function] = state, found
+    return list(known[1])
 
 
 def unified_shapes(arguments: Sequence[Argument], shapes: Sequence[Shape], sizes: Sizes) -> list[Shape]:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import llvmlite
 
+from shapewise.machine.host import is_posix
+
 MAX_BYTES = 256 << 20
 _SUFFIX = ".swobj"
 _DIGEST_BYTES = 32
@@ -63,6 +65,8 @@ def _compiler_version() -> str:
 
 def _private_folder() -> Path | None:
     """The cache holds code to run, so a folder that others can write to is not used."""
+    if not is_posix():
+        return None
     if chosen := os.environ.get("SHAPEWISE_CACHE_DIR"):
         folder = Path(chosen)
     else:

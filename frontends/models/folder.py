@@ -1,5 +1,6 @@
 """Reading a model as transformers saves it, from a folder or from the Hugging Face Hub."""
 
+import glob
 import io
 import json
 import os
@@ -15,6 +16,7 @@ import numpy as np
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, TensorNames, reading, unsupported
 from shapewise.models.families import FAMILIES
+from shapewise.runtime import cache
 from shapewise.storage.arrays import load_arrays
 
 _INDEX = "model.safetensors.index.json"
@@ -28,6 +30,9 @@ def download(name: str) -> Path:
     """Fetches what the hub's cache lacks, of the revision that it has."""
     import huggingface_hub as hub
 
+    if (known := cache.load(_state_in_cache(name))) is not None:
+        return Path(os.fsdecode(known))
+    is_whole = True
     try:
         with redirect_stderr(io.StringIO()):  # it draws progress bars even if nothing is missing
             folder = _config_folder(name)
@@ -36,17 +41,33 @@ def download(name: str) -> Path:
                 hub.snapshot_download(name, revision=folder.name, allow_patterns=_SMALL_FILES)
         except OSError as error:
             warnings.warn(f"only the cached files of {name} are used: {_hub_failure(error)}", stacklevel=4)
+            is_whole = False
         _without_tensors(folder)  # a model that we lack is refused before its weights are fetched
         if missing := _missing(folder):
             hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
         if missing := _missing(folder):
             raise ShapewiseError(_lacking(missing[0], hub.list_repo_files(name)))
+        if is_whole and not hub.constants.HF_HUB_OFFLINE:
+            cache.store(_state_in_cache(name), os.fsencode(folder))
         return folder
     except ShapewiseError as error:
         raise ShapewiseError(error.message, name) from None
     except Exception as error:
         # The hub's client raises its own errors, and those of HTTP and of the file system.
         raise ShapewiseError(f"{name!r} is no file or folder, and {_hub_failure(error)}") from None
+
+
+def _state_in_cache(name: str) -> list[str]:
+    """While it stays as it was after a download, the hub need not be asked, nor its slow client imported."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = glob.escape(os.path.join(os.path.abspath(HF_HUB_CACHE), f"models--{name.replace('/', '--')}"))
+    paths = (*glob.glob(f"{root}/refs/*"), *glob.glob(f"{root}/snapshots/**", recursive=True))
+    return [
+        name,
+        *_SMALL_FILES,
+        *sorted(f"{path} {os.path.getmtime(path)}" for path in paths if os.path.isfile(path)),
+    ]
 
 
 def _config_folder(name: str) -> Path:

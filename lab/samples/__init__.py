@@ -161,10 +161,13 @@ def _with_declared_strides(array: Array, argument: Argument) -> Array:
     rows = array.size // (array.shape[-1] if declared[-1] == array.itemsize else 1)
     require_memory(min(span, array.nbytes + rows * mmap.PAGESIZE), f"laying out argument '{argument.name}'")
     try:
-        memory = mmap.mmap(-1, span, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        if hasattr(mmap, "MAP_PRIVATE"):
+            memory = mmap.mmap(-1, span, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        else:  # Windows sets memory aside for the gaps too
+            memory = mmap.mmap(-1, span)
         strided = np.ndarray(array.shape, array.dtype, memory, strides=declared)
     except (OSError, OverflowError, ValueError):
-        message = f"its strides span {span:,} bytes, more address space than this process can have"
+        message = f"its strides span {span:,} bytes, more than this process can have"
         raise ShapewiseError(f"argument '{argument.name}': {message}") from None
     strided[...] = array
     return strided

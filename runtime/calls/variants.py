@@ -5,7 +5,7 @@ import pickle
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -22,6 +22,7 @@ from shapewise.dialects.sizes import UNKNOWN, Dim
 from shapewise.dialects.symbols import Symbol, SymbolicSizes, value_of
 from shapewise.lowering.kernels.problem import bucket
 from shapewise.machine.host import is_posix
+from shapewise.machine.memory import collecting_seldom
 from shapewise.machine.target import find_target
 from shapewise.passes.decisions import is_heard
 from shapewise.passes.planning.policies import Policy, is_built_in
@@ -79,7 +80,7 @@ class Variants:
         key = (policy, threads, *[layout.strides for layout in layouts], *self._sizes.buckets(layouts))
         if variant := self._by_bucket.get(key):
             return variant
-        with COMPILING:
+        with COMPILING, collecting_seldom():
             if variant := self._by_bucket.get(key):
                 return variant
             stored = self._stored_under(policy, threads, sorted(constants), *key[2:])
@@ -91,10 +92,12 @@ class Variants:
                     return remember(self._by_bucket, key, self._variant(code, arguments, _evicted))
             module = self.specialized(layouts, constants, policy, threads)
             code, arguments = fingerprint(module), signature.arguments_of(signature.entry_function(module))
-            entry = pickle.dumps((code, self.fingerprint.places, arguments)) if stored else b""
             variant = self._variant(code, arguments, lambda: lowered(module))
             if stored:
-                cache.store(stored, entry)
+                # An element is known by its identity, so the copies leave out those that were looked up.
+                cache.store(
+                    stored, pickle.dumps((code, self.fingerprint.places, list(map(replace, arguments))))
+                )
             return remember(self._by_bucket, key, variant)
 
     def _stored_under(self, policy: Policy, threads: int | None, *call: object) -> list[str] | None:

@@ -100,6 +100,13 @@ class _SuggestingParser(argparse.ArgumentParser):
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] not in COMMANDS:
         return _without_command(argv)
+    from shapewise.machine.memory import collecting_seldom  # late, since it brings NumPy
+
+    with collecting_seldom():
+        return _run_command(argv)
+
+
+def _run_command(argv: list[str]) -> int:
     module, summary = COMMANDS[argv[0]]
     command = import_module(f"shapewise.cli.{module}")
     description = f"{summary[0].upper()}{summary[1:]}."

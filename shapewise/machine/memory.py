@@ -1,9 +1,10 @@
 """Refusing work that cannot fit in memory, before the system has to."""
 
+import gc
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,17 @@ def require_memory(size_in_bytes: int, what: str) -> None:
         raise ShapewiseError(
             f"{what} needs {_readable(size_in_bytes)} of memory, but {_readable(available)} is available"
         )
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Importing and compiling make millions of objects that live on, which Python would scan many times."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def aligned_bytes(size: int, alignment: int = 64) -> Array:

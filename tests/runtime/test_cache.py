@@ -80,8 +80,8 @@ def test_a_warm_start_imports_no_pass(folder):
 
 def test_a_bucket_that_an_earlier_run_met_needs_no_pass(plannings):
     for sizes in ((1, 9, 100), (100, 11, 1, 200)):
-        function = sw.jit(lambda x: x.sum() * 2, dynamic={"x": [0]})
-        assert [function(np.ones(n, np.float32)) for n in sizes] == [2 * n for n in sizes]
+        function = sw.jit(lambda x: x * 2, dynamic={"x": [0]})
+        assert [function(np.ones(n, np.float32)).sum() for n in sizes] == [2 * n for n in sizes]
     assert len(plannings) == 4
 
 

@@ -47,8 +47,9 @@ def test_code_stays_near_its_constants_whatever_pages_are_free(tmp_path):
 
 def test_without_posix_all_but_native_code_works():
     run_python(f"""
-        import os, sys, numpy, logging, random, concurrent.futures.thread, pytest
+        import mmap, os, sys, numpy, logging, random, concurrent.futures.thread, pytest
         del os.register_at_fork, os.geteuid, os.sysconf, os.sched_getaffinity, os.fork
+        del mmap.MAP_PRIVATE, mmap.MAP_ANONYMOUS
         sys.modules["resource"] = None
         import shapewise as sw
         from shapewise.cli.main import main
@@ -57,6 +58,7 @@ def test_without_posix_all_but_native_code_works():
         path = {str(example("tiny_mha"))!r}
         assert main(["opt", path, "-p", "sw-pipeline", "-t", "asm"]) == main(["explain", path]) == 0
         assert main(["run", path, "--check", "--backend", "numpy"]) == 0
+        assert main(["run", {str(example("huge_stride"))!r}, "--check", "--backend", "numpy"]) == 0
         require_memory(100 << 20, "this")
         with pytest.raises(sw.ShapewiseError, match="needs a POSIX system"):
             sw.matmul(*numpy.ones((2, 3, 3), "f"))

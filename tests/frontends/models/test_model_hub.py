@@ -105,6 +105,14 @@ def test_what_a_cache_lacks_is_fetched_and_then_no_network_is_needed(hub, tmp_pa
     assert "6 prompt tokens" in done.err and "warning" not in done.err and not hub.asked
 
 
+def test_a_whole_download_is_not_asked_about_again_until_a_file_goes(hub, tmp_path):
+    hub.generate("small")
+    hub.asked.clear()
+    assert "6 prompt tokens" in hub.generate("small").err and not hub.asked
+    (tmp_path / "hub/models--us--small/snapshots" / COMMIT / "chat_template.jinja").unlink()
+    assert "6 prompt tokens" in hub.generate("small").err
+
+
 def test_a_mirror_that_names_a_newer_revision_than_it_serves(hub):
     done = hub.generate("stale-mirror")
     assert "6 prompt tokens" in done.err and "warning" not in done.err
