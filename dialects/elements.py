@@ -29,7 +29,7 @@ class Element:
     def dtype(self) -> np.dtype[Any]:
         if hasattr(np, self.dtype_name):
             return np.dtype(self.dtype_name)
-        import ml_dtypes  # late, because importing it takes longer than all the rest of a warm run
+        import ml_dtypes  # late, since most programs need none of its types
 
         return np.dtype(getattr(ml_dtypes, self.dtype_name))
 
