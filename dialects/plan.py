@@ -59,7 +59,7 @@ class Plan:
         return {field.name: getattr(self, field.name) for field in fields(Plan)}
 
 
-_LIMITS = {
+LIMITS = {
     "threads": MAX_THREADS,
     "tile_rows": 64,
     "block_rows": 1024,
@@ -86,7 +86,7 @@ class PlanAttr(RecordAttr):
     def check(cls, fields: Mapping[str, Any]) -> None:
         if fields.get("kernel", KERNELS[0]) not in KERNELS:
             raise ShapewiseError(unknown_name("kernel", fields["kernel"], KERNELS))
-        for name, limit in _LIMITS.items():
+        for name, limit in LIMITS.items():
             if not 1 <= fields.get(name, 1) <= limit:
                 raise ShapewiseError(f"{name} must be in 1..{limit}, not {fields[name]}")
 

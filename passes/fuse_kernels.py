@@ -146,6 +146,7 @@ def _partition(function: FuncOp, pricing: Pricing, policy: Policy, target: Targe
 def _plan_again(group: Group, policy: Policy, target: Target) -> Iterator[Decision]:
     if offer := group.pricing.candidates(group.members, group.outputs):
         lead, problem, candidates = offer
+        problem = replace(problem, ops=tuple(op_name(op, "reduce_") for op in group.ops))
         chosen = policy.choose(problem, target, candidates)
         yield Decision(lead, problem, chosen, candidates)
 

@@ -20,6 +20,7 @@ from shapewise.lowering.kernels.families import RULES, family_for
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target, find_target, record_target, target_of
 from shapewise.passes.decisions import report
+from shapewise.passes.fusing.graph import op_name
 from shapewise.passes.planning.candidates import Candidate, legal_plans, priced, usable_plan, weight_bytes
 from shapewise.passes.planning.describe import describe, planning_shapes, real_shapes
 from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
@@ -66,6 +67,8 @@ def _decide(
         )
     except ShapewiseError as error:
         raise ShapewiseError(error.message, error.location or location_of(op)) from error.__cause__
+    if op.pinned and any(getattr(chosen, name) != value for name, value in op.pinned.data):
+        raise error_at(op, f"the policy replaced a field that {op.pinned} fixes")
     if op.pinned or op.policy:
         chosen = chosen.because(f"{chosen.reason}; set by its {'plan' if op.pinned else 'policy'} attribute")
     return Decision(op, problem, chosen, candidates)
@@ -94,6 +97,7 @@ def plan_module(
             if (problem := describe(op, sizes)) not in offers:
                 plans = legal_plans(problem, target, threads or target.cores)
                 offers[problem] = priced(problem, target, plans, program_bytes)
+            problem = replace(problem, ops=(op_name(op, "reduce_"),))
             decisions.append(decision := _decide(op, problem, offers[problem], policy, target, threads))
             if op.pinned or op.policy:
                 op.attributes["kept"] = UnitAttr()

@@ -78,6 +78,12 @@ class WorkCounter:
                 self.computed[node] += elements
         return launches
 
+    def held_bytes(self) -> int:
+        """What one task keeps in scratch between its steps."""
+        axes = self.anatomy.loops.axes
+        held = self.anatomy.steps.held
+        return int(sum(math.prod(map(self._share, wide(axes[node]))) * node.element.size for node in held))
+
     def _row_passes(self) -> int:
         """How many tasks read each weight. An expert's are read by its own rows alone."""
         is_routed = isinstance(self.anatomy.lead_product.op, GroupedMatmulOp)

@@ -36,6 +36,8 @@ class Problem:
     """A size that the IR leaves open is rounded up to its bucket."""
     types: Mapping[str, str]
     options: Mapping[str, Any] = field(default_factory=dict)
+    ops: tuple[str, ...] = field(default=(), compare=False)
+    """All the ops of the kernel that a policy is asked about."""
 
     @property
     def key(self) -> str:

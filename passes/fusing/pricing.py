@@ -45,6 +45,7 @@ class Price(NamedTuple):
     """Whether a sum takes its terms in another order than it would alone."""
     computed: tuple[float, ...] = ()
     """For each of its nodes, the elements that sweeps compute."""
+    scratch_bytes: int = 0
 
 
 class Pricing:
@@ -155,8 +156,9 @@ class Pricing:
         launches = counter.launches()
         moved, flops = round(launches[0].footprint), round(counter.flops)
         computed = tuple(counter.computed[node] for node in anatomy.everything)
+        held = counter.held_bytes()
         seconds = [priced_seconds(launches, self.target, n, self._program_bytes) for n in thread_counts]
-        return [Price(moved, flops, each, computed=computed) for each in seconds]
+        return [Price(moved, flops, each, computed=computed, scratch_bytes=held) for each in seconds]
 
     def _with_own_kernel(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
         """Attention with its epilogue, or an op that does not fuse."""
@@ -206,8 +208,16 @@ class Pricing:
                 if plan.fused == own.fused and is_as_asked(problem, plan) == is_as_asked(problem, own)
             ]
             plans += self._with_fewer_rows(anatomy, plans[0])
+
+            def candidate(plan: Plan, price: Price | None = None) -> Candidate:
+                price = price or self._prices_under(anatomy, lead, plan, [plan.threads])[0]
+                held = price.scratch_bytes
+                return Candidate(
+                    **plan.as_dict(), estimate=price.seconds, scratch_bytes=held, priced_as=candidate
+                )
+
             found = [
-                Candidate(**replace(plan, threads=threads).as_dict(), estimate=price.seconds)
+                candidate(replace(plan, threads=threads), price)
                 for plan in dict.fromkeys(plans)
                 for threads, price in zip(counts, self._prices_under(anatomy, lead, plan, counts))
             ]

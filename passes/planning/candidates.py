@@ -1,21 +1,27 @@
 """The legal plans for a problem, each with the cost model's estimate."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Self
 
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.plan import Plan
+from shapewise.dialects.errors import unknown_name
+from shapewise.dialects.plan import LIMITS, Plan
 from shapewise.dialects.signature import MODEL_BYTES, arguments_of, tensor_functions
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lowering.kernels.families import family_for
-from shapewise.lowering.kernels.problem import Problem
+from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.machine.target import Target
 from shapewise.passes.planning.cost import estimate
 from shapewise.passes.planning.describe import Shapes, describe
+
+_TILES = ("tile_rows", "block_rows", "block_columns")
+_ADJUSTABLE = (*_TILES, "splits", "threads")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,12 @@ class Candidate(Plan):
     waste: float = 0
     """The share of its arithmetic that goes to padding."""
     reason: str = ""
+    scratch_bytes: int = 0
+    """The values that one task holds between its steps."""
+    priced_as: Callable[[Plan], "Candidate"] | None = field(default=None, compare=False, repr=False)
+    """Another plan for the same kernel. Raises ValueError."""
+    asked_for: Plan | None = field(default=None, compare=False, repr=False)
+    """Its plan, if `replace` made it."""
 
     @property
     def plan(self) -> Plan:
@@ -34,14 +46,55 @@ class Candidate(Plan):
         """The same candidate, with a reason that `explain` and the IR will show."""
         return replace(self, reason=str(reason))
 
+    def replace(self, **fields: Any) -> "Candidate":
+        """The same kernel with other tiles, blocks, splits or threads, priced anew. Raises ValueError."""
+        for name, value in fields.items():
+            if name not in _ADJUSTABLE:
+                is_known = name in self.as_dict()
+                advice = f"{name} cannot be replaced; take a candidate that has it"
+                raise ValueError(advice if is_known else unknown_name("field", name, _ADJUSTABLE))
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, Integral)
+                or not 1 <= int(value) <= LIMITS[name]
+            ):
+                raise ValueError(f"{name} must be an integer in 1..{LIMITS[name]}, not {value!r}")
+            if value != getattr(self, name) and name in _TILES and self.kernel == "rowwise":
+                raise ValueError(f"a rowwise kernel sizes its own tasks, so it has no {name}")
+            if value != getattr(self, name) and name == "splits" and self.kernel != "head":
+                raise ValueError(f"only the head kernel has splits, and this one is {self.kernel}")
+        assert self.priced_as
+        plan = replace(self.plan, **{name: int(value) for name, value in fields.items()})
+        return replace(self.priced_as(plan), asked_for=plan)
+
+    def is_among(self, candidates: "Sequence[Candidate]") -> bool:
+        """Whether it is one of them, or `replace` made it from one."""
+        is_derived = self.asked_for == self.plan and self.priced_as is candidates[0].priced_as
+        return is_derived or any(self.plan == candidate.plan for candidate in candidates)
+
 
 def priced(problem: Problem, target: Target, plans: list[Plan], program_bytes: int = 0) -> list[Candidate]:
     """The distinct plans, cheapest first."""
-    candidates = [
-        Candidate(**plan.as_dict(), **estimate(problem, target, plan, program_bytes)._asdict())
-        for plan in dict.fromkeys(plans)
-    ]
-    return sorted(candidates, key=lambda candidate: candidate.estimate)
+
+    def candidate(plan: Plan) -> Candidate:
+        cost, held = estimate(problem, target, plan, program_bytes), _held_elements(problem, plan)
+        return Candidate(**plan.as_dict(), **cost._asdict(), scratch_bytes=4 * held, priced_as=candidate)
+
+    return sorted(map(candidate, dict.fromkeys(plans)), key=lambda candidate: candidate.estimate)
+
+
+def _held_elements(problem: Problem, plan: Plan) -> int:
+    """Of an op alone: a product's sums; attention's queries, results and block of scores; a softmax's row."""
+    sizes = problem.sizes
+    if problem.is_product:
+        return min(plan.block_rows, sizes["m"]) * min(plan.block_columns, sizes["n"])
+    if problem.is_attention:
+        if not plan.fused:
+            return plan.block_rows * plan.block_columns
+        return (
+            plan.block_rows * (sizes["head_size"] + sizes["value_size"]) + plan.tile_rows * plan.block_columns
+        )
+    return sizes["columns"] if problem.op is Kind.SOFTMAX else 0
 
 
 def thread_counts(most: int) -> list[int]:

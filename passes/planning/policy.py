@@ -59,10 +59,13 @@ class Policy:
     def choose(self, problem: Problem, target: Target, candidates: Sequence[Candidate]) -> Candidate:
         with blaming(f"policy {self.name}", self.function, about=problem.op):
             choice = self.function(problem, target, list(candidates))
-        if not isinstance(choice, type(candidates[0])) or not any(choice.plan == c.plan for c in candidates):
+        if not isinstance(choice, type(candidates[0])) or not choice.is_among(candidates):
             raise ShapewiseError(
                 f"policy {self.name} must return one of the candidates for {problem.op}, not {choice!r}"
             )
+        if choice.threads > (most := max(candidate.threads for candidate in candidates)):
+            message = f"policy {self.name} asks for {choice.threads} threads for {problem.op}, which may have {most}"
+            raise ShapewiseError(message, _place_of(self.function))
         return choice.because(self._reason(choice.reason, "chosen"))
 
     def estimate(self, kernel: Kernel, target: Target) -> float:

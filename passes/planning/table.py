@@ -99,9 +99,8 @@ class Table:
 
     def text(self) -> str:
         """One entry a line, in the oldest format that can hold them."""
-        lists = {
-            "entries": [{**asdict(problem), "plan": plan.as_dict()} for problem, plan in self.plans.values()]
-        }
+        entries = [{**asdict(problem), "plan": plan.as_dict()} for problem, plan in self.plans.values()]
+        lists = {"entries": [{name: entry[name] for name in _Entry.__annotations__} for entry in entries]}
         if self.answers:
             lists["fusions"] = list(self.answers.values())
         header = {
