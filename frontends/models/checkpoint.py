@@ -31,6 +31,25 @@ class Router(NamedTuple):
     """Whether the chosen experts' shares add up to 1, or those of all do."""
 
 
+class Recurrence(NamedTuple):
+    """The sizes of a layer that has the gated delta rule in place of attention."""
+
+    key_heads: int
+    heads: int
+    """Each has values and a state of its own, and may share its keys and queries."""
+    key_size: int
+    value_size: int
+    taps: int
+    """The tokens that its convolution reads."""
+    tiles_keys: bool = False
+    """Whether head h has the keys h % key_heads, as in a GGUF file. Otherwise neighbours share theirs."""
+
+    @property
+    def channels(self) -> int:
+        """Of the queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+
 @dataclass(frozen=True)
 class Config:
     """All that the decoder needs to know of a model."""
@@ -49,11 +68,19 @@ class Config:
     ropes: tuple[Rope | None, ...]
     routers: tuple[Router | None, ...]
     """For each layer; None if it has one MLP."""
+    recurrences: tuple[Recurrence | None, ...]
+    """For each layer; None if it has attention."""
     activation: str
     biases: tuple[str, ...] = ()
     """How the names of the matrices that may have a bias end."""
     qk_norm: Literal["each head", "all heads"] | None = None
     qkv_clip: float | None = None
+    gates_attention: bool = False
+    """Whether the matrix of queries also gives a gate for each head's output."""
+    has_sinks: bool = False
+    """Whether each head has a learned score that takes a share of the softmax, and mixes in nothing."""
+    clamped_swiglu: tuple[float, float] | None = None
+    """In place of the activation: the slope of its sigmoid, and the limit of its inputs."""
     norms_outputs: bool = False
     """Whether what attention and the MLP give has an RMS norm too."""
     gain_offset: float = 0
@@ -67,6 +94,9 @@ class Config:
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise ShapewiseError(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
+        for key_heads, heads, *_ in filter(None, self.recurrences):
+            if heads % key_heads:
+                raise ShapewiseError(f"{heads} recurrent heads cannot share {key_heads} key heads evenly")
         for router in filter(None, self.routers):
             if router.chosen > router.experts:
                 raise ShapewiseError(f"a token cannot choose {router.chosen} of {router.experts} experts")
@@ -79,9 +109,9 @@ class FileTensor(NamedTuple):
     data: Array
     shape: tuple[int, ...]
     format: str | None = None
-    """That of GGUF blocks. None for floats."""
+    """That of blocks, by its name in GGUF. None for floats."""
     scales: Array | None = None
-    """Of FP8 weights, for each row and each block of inputs."""
+    """For each row and each block of inputs, of FP8 weights and of a folder's MXFP4."""
 
 
 class TensorNames(NamedTuple):
@@ -116,6 +146,9 @@ class Checkpoint(NamedTuple):
     """The outputs and the inputs that share a scale."""
     turns_neighbours: bool = False
     """Whether the rows of q and k are ordered for a RoPE that pairs neighbours, not halves."""
+    alternates_gate_and_up: bool = False
+    """Whether a matrix that holds both has their rows in turn, not one after the other."""
+    is_gguf: bool = False
 
 
 class Entries:

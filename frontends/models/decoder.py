@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import shapewise as sw
-from shapewise.models.checkpoint import Config, Rope, Router
-from shapewise.models.weights import Layer, Linear, ModelWeights
+from shapewise.models.checkpoint import Config, Recurrence, Rope, Router
+from shapewise.models.weights import Attention, DeltaRule, Layer, Linear, ModelWeights
 
 Values = Any
 """NumPy arrays, or what stands for them under `sw.jit`."""
@@ -17,6 +17,10 @@ _WORTH_A_LAYER = 128
 
 def scaled(x: Values, factor: float) -> Values:
     return x if factor == 1 else x * factor
+
+
+def sigmoid(x: Values) -> Values:
+    return 1 / (1 + np.exp(-x))
 
 
 def cos_and_sin(rope: Rope, positions: Values) -> Values:
@@ -29,6 +33,22 @@ def rotate(x: Values, cos: Values, sin: Values) -> Values:
     a, b = x[..., :half], x[..., half : 2 * half]
     unturned = [x[..., 2 * half :]] if 2 * half < x.shape[-1] else []
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, *unturned], axis=-1)
+
+
+def unit(x: Values) -> Values:
+    return x * (1 / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6))
+
+
+def delta_step(state: Values, token: Values) -> Values:
+    """The gated delta rule (Yang, Kautz and Hatamizadeh, 2024).
+
+    A head's state [key size, value size] maps keys to values. It fades, and corrects its error on this key.
+    """
+    q, k, v, decay, rate = token
+    state = state * decay[..., None, None]
+    error = v - (state * k[..., None]).sum(-2)
+    state = state + k[..., None] * (rate[..., None] * error)[..., None, :]
+    return state, (state * q[..., None]).sum(-2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +73,7 @@ class Decoder:
         y = y.reshape(batch, x.shape[0] // batch, -1, config.head_size).transpose(0, 2, 1, 3)
         return self.norm(y, gain) if config.qk_norm == "each head" else y
 
-    def attention(self, x: Values, w: Layer, turn: Values, cache: Values, window: int | None) -> Values:
+    def attention(self, x: Values, w: Attention, turn: Values, cache: Values, window: int | None) -> Values:
         batch = len(cache["offset"])
         q = self.heads(x, w.q, w.q_gain, batch)
         k = self.heads(x, w.k, w.k_gain, batch)
@@ -61,10 +81,42 @@ class Decoder:
         if turn:
             q, k = rotate(q, *turn), rotate(k, *turn)
         seen = (window - 1, 0) if window else None
-        mixed = sw.cached_attention(q, k, v, **cache, window=seen, scale=self.config.attention_scale)
-        return self.linear(mixed.transpose(0, 2, 1, 3).reshape(x.shape[0], -1), w.out)
+        scale = self.config.attention_scale
+        mixed = sw.cached_attention(q, k, v, **cache, window=seen, scale=scale, sinks=w.sinks)
+        mixed = mixed.transpose(0, 2, 1, 3).reshape(x.shape[0], -1)
+        return self.linear(mixed * sigmoid(self.linear(x, w.gate)) if w.gate else mixed, w.out)
+
+    def delta_rule(
+        self, x: Values, w: DeltaRule, sizes: Recurrence, recent: Values, state: Values, last: Values
+    ) -> Values:
+        """Its output, and the next `recent` and `state`. The padding after `last` leaves no trace."""
+        batch = len(state)
+        tokens, keys = x.shape[0] // batch, sizes.key_heads * sizes.key_size
+        seen = np.concatenate([recent, self.linear(x, w.qkv).reshape(batch, tokens, -1)], axis=1)
+        first, *others = (seen[:, i : i + tokens] * w.taps[i] for i in range(sizes.taps))
+        qkv = sw.silu(sum(others, first))
+        q, k = (qkv[..., at : at + keys].reshape(batch, tokens, -1, sizes.key_size) for at in (0, keys))
+        q, k, shared = unit(q) * sizes.key_size**-0.5, unit(k), sizes.heads // sizes.key_heads
+        q, k = (np.tile(y, (shared, 1)) if sizes.tiles_keys else y.repeat(shared, 2) for y in (q, k))
+        rate = sigmoid(sw.qmatmul(x, *w.rate))
+        decay = np.exp(w.log_decay * np.logaddexp(sw.qmatmul(x, *w.interval), 0))
+        if last is None:
+            recent = seen[:, tokens:]
+        else:
+            recent = seen[:, last + 1 + np.arange(sizes.taps - 1)]
+            is_padding = np.arange(tokens, like=x)[:, None] > last
+            decay, rate = np.where(is_padding, 1, decay), np.where(is_padding, 0, rate)
+        v = qkv[..., 2 * keys :].reshape(batch, tokens, sizes.heads, -1)
+        inputs = (q, k, v, decay.reshape(v.shape[:3]), rate.reshape(v.shape[:3]))
+        state, y = sw.scan(delta_step, state, tuple(y.swapaxes(0, 1) for y in inputs))
+        y = self.norm(y.swapaxes(0, 1), w.gain).reshape(x.shape[0], -1)
+        return self.linear(y * sw.silu(self.linear(x, w.gate)), w.out), (recent, state)
 
     def gated(self, gate: Values, up: Values) -> Values:
+        if self.config.clamped_swiglu:
+            slope, limit = self.config.clamped_swiglu
+            gate = np.minimum(gate, limit)
+            return gate * sigmoid(slope * gate) * (np.clip(up, -limit, limit) + 1)
         is_gelu = self.config.activation == "gelu_pytorch_tanh"
         return (sw.gelu(gate, approximate=True) if is_gelu else sw.silu(gate)) * up
 
@@ -82,38 +134,55 @@ class Decoder:
             shares, ids = sw.top_k(sw.softmax(scores), router.chosen)
 
         def product(rows: Values, matrices: Linear) -> Values:
-            return sw.grouped_matmul(rows, matrices.weights, ids.ravel(), activations=self.activations)
+            y = sw.grouped_matmul(rows, matrices.weights, ids.ravel(), activations=self.activations)
+            return y if matrices.bias is None else y + matrices.bias[ids.ravel()]
 
         rows = np.repeat(x, router.chosen, axis=0)
         y = product(self.gated(product(rows, w.gate), product(rows, w.up)), w.down)
         return (y.reshape(x.shape[0], router.chosen, -1) * shares[:, :, None]).sum(axis=1)
 
     def layer(self, x: Values, w: Layer, turn: Values, cache: Values, kind: Any, rows: Values) -> Values:
-        window, router = kind
-        y = self.attention(self.norm(x, w.attention_gain), w, turn, cache, window)
+        """Its output, and its next state if it is recurrent."""
+        (window, router, recurrence), h = kind, self.norm(x, w.attention_gain)
+        if isinstance(w.attention, DeltaRule):
+            y, state = self.delta_rule(h, w.attention, recurrence, **cache)
+        else:
+            y, state = self.attention(h, w.attention, turn, cache, window), None
         x = x + scaled(self.norm(y, w.out_gain), self.config.residual_scale)
         if rows is not None:
             x = x[rows]
         h = self.norm(x, w.mlp_gain)
         y = self.experts(h, w, router) if router else self.mlp(h, w)
-        return x + scaled(self.norm(y, w.down_gain), self.config.residual_scale)
+        return x + scaled(self.norm(y, w.down_gain), self.config.residual_scale), state
 
-    def hidden(
-        self, ids: Values, caches: Values, offsets: Values, rows: Values = None, beams: Values = None
+    def layers(
+        self, ids: Values, caches: Values, offsets: Values, last: Values, beams: Values, states: Values
     ) -> Values:
-        """The last layer's output for `ids` [batch, tokens], or for those of them that `rows` picks.
+        """The last layer's output for `ids` [batch, tokens], and the recurrent layers' next states.
 
-        Sequence b follows the `offsets[b]` tokens that are in the caches.
+        Sequence b follows the `offsets[b]` tokens that are in the caches and the states. A prompt's chunk,
+        which is a batch of one, ends at the token `last` [1], and gives only that token's output.
         """
         config, layer = self.config, sw.jit(self.layer, inline=False)  # compiled once for all equal layers
         positions = offsets[:, None] + np.arange(ids.shape[1], like=ids)
         turns = {rope: cos_and_sin(rope, positions) for rope in dict.fromkeys(config.ropes) if rope}
         x = scaled(np.asarray(self.weights.embedding, like=ids)[ids.ravel()], config.embedding_scale)
-        for i, (w, rope, (keys, values)) in enumerate(zip(self.weights.layers, config.ropes, caches)):
-            cache = {"keys": keys, "values": values, "offset": offsets, "beams": beams}
-            kind, is_last = (config.windows[i], config.routers[i]), i == len(caches) - 1
-            x = layer(x, w, turns[rope] if rope else None, cache, kind, rows if is_last else None)
-        return x
+        caches, states, following = iter(caches), iter(states), []
+        picks_early = ids.shape[1] >= _WORTH_A_LAYER
+        for i, (w, rope) in enumerate(zip(self.weights.layers, config.ropes)):
+            if config.recurrences[i]:
+                cache = dict(zip(("recent", "state"), next(states)), last=last)
+            else:
+                cache = dict(zip(("keys", "values"), next(caches)), offset=offsets, beams=beams)
+            kind = (config.windows[i], config.routers[i], config.recurrences[i])
+            rows = last if picks_early and i == len(config.ropes) - 1 else None
+            x, state = layer(x, w, turns[rope] if rope else None, cache, kind, rows)
+            following += [state] if state else []
+        return x if last is None or picks_early else x[last], following
+
+    def hidden(self, ids: Values, caches: Values, offsets: Values, states: Values = ()) -> Values:
+        x, states = self.layers(ids, caches, offsets, None, None, states)
+        return (x, states) if states else x
 
     def head(self, x: Values) -> Values:
         logits = scaled(
@@ -122,12 +191,17 @@ class Decoder:
         return np.tanh(logits / cap) * cap if (cap := self.config.logit_cap) else logits
 
     def step(
-        self, ids: Values, caches: Values, offsets: Values, rows: Values = None, beams: Values = None
+        self,
+        ids: Values,
+        caches: Values,
+        offsets: Values,
+        last: Values = None,
+        beams: Values = None,
+        states: Values = (),
     ) -> Values:
-        """The logits after each token, or only after those that `rows` picks."""
-        if rows is not None and ids.shape[1] < _WORTH_A_LAYER:
-            return self.head(self.hidden(ids, caches, offsets, None, beams)[rows])
-        return self.head(self.hidden(ids, caches, offsets, rows, beams))
+        """The logits after each token, or only after the `last`; and the next states, if there are any."""
+        x, states = self.layers(ids, caches, offsets, last, beams, states)
+        return (self.head(x), states) if states else self.head(x)
 
     def log_probs(self, x: Values, following: Values) -> Values:
         """Of the id that follows each row. Only reductions read the logits, so they need not be stored."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shapewise.models.checkpoint import Config, Entries, Rope, Router, unsupported
+from shapewise.models.checkpoint import Config, Entries, Recurrence, Rope, Router, unsupported
 from shapewise.models.rope import rope_of
 
 _MAX_LAYERS = 1024
@@ -47,6 +47,7 @@ def _plain(entries: Entries, ropes: Sequence[Rope | None] = ()) -> Config:
         windows=(None,) * len(_layers(entries)),
         ropes=tuple(ropes) or (_rope(entries),) * len(_layers(entries)),
         routers=(None,) * len(_layers(entries)),
+        recurrences=(None,) * len(_layers(entries)),
         activation=entries.only("hidden_act", "silu", "swish", "gelu_pytorch_tanh", what="the activation"),
     )
 
@@ -68,6 +69,11 @@ def _rope_parameters(entries: Entries) -> dict[str, Any]:
     return parameters
 
 
+def _partial_rope(entries: Entries, parameters: Mapping[str, Any]) -> Rope:
+    turned = int(_head_size(entries) * min(1, Entries(parameters).number("partial_rotary_factor", 1)))
+    return rope_of(parameters, turned, entries.size("max_position_embeddings"))
+
+
 def _rope(entries: Entries, parameters: Mapping[str, Any] | None = None) -> Rope:
     parameters = parameters or _rope_parameters(entries)
     Entries(parameters).only("partial_rotary_factor", 1)
@@ -78,17 +84,18 @@ def _window(entries: Entries) -> int | None:
     return entries.size("sliding_window") if entries.get("sliding_window") else None
 
 
-def _sliding(entries: Entries, by_default: Callable[[int], bool]) -> list[bool]:
-    """Whether each layer has the window."""
-    layers, kinds = _layers(entries), ("full_attention", "sliding_attention")
+def _are_of_kind(entries: Entries, wanted: str, by_default: Callable[[int], bool]) -> list[bool]:
+    """For each layer, whether it is of the family's other kind than full attention."""
+    layers, kinds = _layers(entries), ("full_attention", wanted)
     named = entries.each("layer_types", len(layers), [kinds[by_default(layer)] for layer in layers])
     if others := [kind for kind in named if kind not in kinds]:
         raise unsupported("the kind of layer", others[0], *kinds)
-    return [kind == "sliding_attention" for kind in named]
+    return [kind == wanted for kind in named]
 
 
 def _windows(entries: Entries, by_default: Callable[[int], bool]) -> tuple[int | None, ...]:
-    return tuple(_window(entries) if slides else None for slides in _sliding(entries, by_default))
+    sliding = _are_of_kind(entries, "sliding_attention", by_default)
+    return tuple(_window(entries) if slides else None for slides in sliding)
 
 
 def _attention_biases(entries: Entries) -> tuple[str, ...]:
@@ -136,6 +143,25 @@ def qwen3_moe(entries: Entries) -> Config:
     )
 
 
+def qwen3_5(entries: Entries) -> Config:
+    """Text has one position for all three sections of its RoPE, which is then the plain one."""
+    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    key_heads, heads, key_size, value_size, taps = (entries.size(f"linear_{key}") for key in sizes)
+    recurrence = Recurrence(key_heads, heads, key_size, value_size, taps)
+    rope = _partial_rope(entries, _rope_parameters(entries))
+    period = entries.size("full_attention_interval", 4)
+    recurs = _are_of_kind(entries, "linear_attention", lambda layer: bool((layer + 1) % period))
+    entries.only("hidden_act", "silu", "swish", what="the activation")
+    return replace(
+        _plain(entries, [None if does else rope for does in recurs]),
+        recurrences=tuple(recurrence if does else None for does in recurs),
+        biases=_attention_biases(entries),
+        qk_norm="each head",
+        gates_attention=True,
+        gain_offset=1,
+    )
+
+
 def olmoe(entries: Entries) -> Config:
     return replace(
         _plain(entries),
@@ -175,8 +201,7 @@ def phi3(entries: Entries) -> Config:
     parameters = _rope_parameters(entries)
     if (parameters.get("rope_type") or parameters.get("type")) in ("su", "yarn"):
         parameters["rope_type"] = "longrope"  # under its earlier names
-    turned = int(_head_size(entries) * min(1, Entries(parameters).number("partial_rotary_factor", 1)))
-    ropes = [rope_of(parameters, turned, entries.size("max_position_embeddings"))] * len(_layers(entries))
+    ropes = [_partial_rope(entries, parameters)] * len(_layers(entries))
     return replace(_plain(entries, ropes), windows=(_window(entries),) * len(ropes))
 
 
@@ -191,7 +216,9 @@ def gemma3(entries: Entries) -> Config:
     near = rope("sliding_attention", "rope_local_base_freq", {})
     far = rope("full_attention", "rope_theta", entries.get("rope_scaling", {}))
     period = entries.size("sliding_window_pattern", 6)
-    sliding = _sliding(entries, lambda layer: bool(_window(entries) and (layer + 1) % period))
+    sliding = _are_of_kind(
+        entries, "sliding_attention", lambda i: bool(_window(entries) and (i + 1) % period)
+    )
     return replace(
         _plain(entries, [near if slides else far for slides in sliding]),
         windows=tuple(_window(entries) if slides else None for slides in sliding),
@@ -206,16 +233,35 @@ def gemma3(entries: Entries) -> Config:
     )
 
 
+def gpt_oss(entries: Entries) -> Config:
+    parameters = _rope_parameters(entries)
+    if not entries.get("rope_scaling") and entries.get("rope_parameters") is None:
+        parameters.update(rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096)
+    return replace(
+        _plain(entries, [_rope(entries, parameters)] * len(_layers(entries))),
+        windows=_windows(entries, lambda layer: layer % 2 == 0),
+        routers=_routers(entries, "intermediate_size", True),
+        biases=(*_attention_biases(entries), "gate", "gate_proj", "up_proj", "down_proj"),
+        has_sinks=True,
+        clamped_swiglu=(entries.number("swiglu_alpha", 1.702), entries.number("swiglu_limit", 7)),
+    )
+
+
 _LLAMA: dict[str, Any] = {"max_position_embeddings": 2048, "rope_theta": 1e4}
 _MISTRAL = dict(_LLAMA, max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
 _MIXTRAL = dict(_MISTRAL, rope_theta=1e6, rms_norm_eps=1e-5, sliding_window=None, num_experts_per_tok=2)
 _QWEN = dict(_LLAMA, max_position_embeddings=32768, num_key_value_heads=32, sliding_window=4096)
+_QWEN3_5 = dict(_QWEN, num_attention_heads=16, num_key_value_heads=4, head_dim=256)
+_QWEN3_5.update(linear_num_key_heads=16, linear_num_value_heads=32, linear_conv_kernel_dim=4)
+_QWEN3_5.update(linear_key_head_dim=128, linear_value_head_dim=128, partial_rotary_factor=0.25)
 _OLMOE = dict(_LLAMA, max_position_embeddings=4096, rms_norm_eps=1e-5, num_experts_per_tok=8)
 _GRANITE = dict(_LLAMA, attention_multiplier=1, num_experts_per_tok=2)
 _SMOLLM3 = dict(_QWEN, rope_theta=2e6, num_key_value_heads=4, sliding_window=None, tie_word_embeddings=True)
 _PHI3 = dict(_LLAMA, max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5)
 _GEMMA3 = dict(_MISTRAL, vocab_size=262208, num_attention_heads=8, num_key_value_heads=4, head_dim=256)
 _GEMMA3.update(rope_theta=1e6, rope_local_base_freq=1e4, query_pre_attn_scalar=256, tie_word_embeddings=True)
+_GPT_OSS = dict(_MISTRAL, rope_theta=1.5e5, rms_norm_eps=1e-5, head_dim=64, sliding_window=128)
+_GPT_OSS.update(attention_bias=True, num_experts_per_tok=4)
 _MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _GRANITE_NAMES = {"block_sparse_moe": "mlp", "router": "gate", "router.layer": "gate"}
 _GRANITE_NAMES |= {"input_linear": "experts.gate_up_proj", "output_linear": "experts.down_proj"}
@@ -223,6 +269,24 @@ _GEMMA3_NAMES = {
     "post_attention_layernorm": "attention_output_norm",
     "pre_feedforward_layernorm": "post_attention_layernorm",
     "post_feedforward_layernorm": "mlp_output_norm",
+}
+_GPT_OSS_NAMES = {"router": "gate", "sinks": "sinks.weight"} | {
+    f"{matrix}{theirs}": f"{matrix}.{ours}"
+    for matrix in ("gate_up_proj", "down_proj")
+    for theirs, ours in (("_bias", "bias"), ("", "weight"), ("_blocks", "weight"))
+}
+_NORM_BEFORE_MLP = {"post_attention_norm": "post_attention_layernorm"}
+_QWEN3_5_NAMES = {name: f"{name}.weight" for name in ("A_log", "dt_bias")}
+_QWEN3_5_GGUF = _NORM_BEFORE_MLP | {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A.weight",
+    "ssm_dt.bias": "linear_attn.dt_bias.weight",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
 }
 
 FAMILIES = {

@@ -23,7 +23,7 @@ _INDEX = "model.safetensors.index.json"
 _TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _SMALL_FILES = ["config.json", "generation_config.json", _INDEX, *_TEMPLATES, *_TEXT_FILES]
-_UNUSED = ("rotary_emb.inv_freq", "vision_tower.", "multi_modal_projector.")
+_UNUSED = ("rotary_emb.inv_freq", "vision_tower.", "multi_modal_projector.", "visual.", "mtp.")
 
 
 def download(name: str) -> Path:
@@ -120,6 +120,9 @@ def read_folder(folder: Path) -> Checkpoint:
             if not any(part in name for part in _UNUSED):
                 ours = checkpoint.names.ours(name.replace("language_model.", ""))
                 tensors[ours] = FileTensor(name, array, array.shape)
+    if checkpoint.alternates_gate_and_up:
+        for name in [name for name in tensors if ".experts." in name and name.endswith("_proj")]:
+            tensors[name] = _gpt_oss_experts(tensors[name], tensors.pop(f"{name}_scales", None), folder)
     if not is_tied and "lm_head" not in tensors:
         raise ShapewiseError("'lm_head.weight' is missing, and tie_word_embeddings is not set", str(folder))
     if is_tied and (head := tensors.get("lm_head")):
@@ -127,6 +130,20 @@ def read_folder(folder: Path) -> Checkpoint:
         if np.array_equal(embedding.data, head.data):
             del tensors["lm_head"]
     return checkpoint
+
+
+def _gpt_oss_experts(tensor: FileTensor, scales: FileTensor | None, folder: Path) -> FileTensor:
+    """Floats are stored as [experts, inputs, outputs], and MXFP4 as [experts, outputs, blocks, 16 bytes]."""
+    if not tensor.name.endswith("_blocks"):
+        floats = tensor.data.mT if tensor.data.ndim == 3 else tensor.data
+        return tensor._replace(data=floats, shape=floats.shape)
+    if scales is None or len(tensor.shape) != 4 or tensor.shape != (*scales.shape, 16):
+        name = tensor.name.replace("_blocks", "_scales")
+        raise ShapewiseError(
+            f"tensor {name!r} must hold a scale for each 16 bytes of its blocks", str(folder)
+        )
+    shape = (*scales.shape[:2], 32 * scales.shape[2])
+    return tensor._replace(shape=shape, format="MXFP4", scales=scales.data)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -159,7 +176,9 @@ def _without_tensors(folder: Path) -> tuple[Checkpoint, bool]:
 
         return folder_tokenizer(folder, kind, *map(_read_json, (folder / name for name in _TEXT_FILES[1:])))
 
-    checkpoint = Checkpoint(config, {}, TensorNames(family.names), tokenizer, block)
+    checkpoint = Checkpoint(
+        config, {}, TensorNames(family.names), tokenizer, block, alternates_gate_and_up=kind == "gpt_oss"
+    )
     return checkpoint, bool(entries.get("tie_word_embeddings"))
 
 
@@ -171,10 +190,10 @@ def _text_config(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fp8_block(entries: Entries) -> tuple[int, int] | None:
-    if not (given := entries.get("quantization_config")):
+    if not (given := entries.get("quantization_config")) or given.get("quant_method") == "mxfp4":
         return None
     if given.get("quant_method") != "fp8":
-        raise unsupported("the tensor format", given.get("quant_method"), "floats", "fp8", "GGUF")
+        raise unsupported("the tensor format", given.get("quant_method"), "floats", "fp8", "mxfp4", "GGUF")
     options = Entries({"weight_block_size": [128, 128]} | given)
     options.only("activation_scheme", "dynamic")
     options.only("fmt", "e4m3")

@@ -24,6 +24,7 @@ _NAMES = {
     "blk": "model.layers",
     "attn_norm": "input_layernorm",
     "attn_output": "self_attn.o_proj",
+    "attn_sinks": "self_attn.sinks",
     "post_attention_norm": "attention_output_norm",
     "ffn_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.gate",
@@ -55,6 +56,11 @@ _KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
     "clip_qkv": "attention.clamp_kqv",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_value_head_dim": "ssm.state_size",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
 }
 """For each key of config.json that GGUF spells differently."""
 
@@ -99,7 +105,9 @@ def read_gguf(path: Path) -> Checkpoint:
         config = family.configure(_entries(architecture, own, tensors))
     # The file's gains include any offset, and each bias that it holds counts.
     config = replace(config, end_ids=gguf_end_ids(given), gain_offset=0, biases=("",))
-    return Checkpoint(config, tensors, names, partial(_tokenizer_of, path), None, family.turns_neighbours)
+    tiled = tuple(sizes and sizes._replace(tiles_keys=True) for sizes in config.recurrences)
+    config, tokenizer = replace(config, recurrences=tiled), partial(_tokenizer_of, path)
+    return Checkpoint(config, tensors, names, tokenizer, None, family.turns_neighbours, is_gguf=True)
 
 
 def _contents(reader: _Reader) -> dict[str, Any]:
@@ -145,11 +153,24 @@ def _entries(architecture: str, own: dict[str, Any], tensors: dict[str, FileTens
         raise ShapewiseError("tensor 'token_embd.weight' is missing")
     # A number that is zero is not set.
     given = {key: value for key, value in own.items() if type(value) not in (int, float) or value}
-    given = {"rope.freq_base": 1e4, "rope.freq_base_swa": 1e4} | given
+    given = {"rope.freq_base": 1e4} | given
     entries = Entries(given, _KEYS)
+    if architecture == "gpt-oss":
+        entries.only("rope_local_base_freq", given["rope.freq_base"])
+        entries.only("sliding_window_pattern", 2)
+        entries.size("sliding_window")
+        given["feed_forward_length"] = entries.size("moe_intermediate_size")
+    given.setdefault("rope.freq_base_swa", 1e4)
     entries.only("expert_gating_func", gguf.ExpertGatingFuncType.SOFTMAX.value, what="the router's gating")
     if architecture == "granite":
         entries.only("rope.scaling.finetuned", True)  # else it has no RoPE
+    if recurrent := entries.get("attention.recurrent_layers"):
+        kinds = ["linear_attention" if recurs else "full_attention" for recurs in recurrent]
+        given["layer_types"] = kinds[: len(kinds) - entries.get("nextn_predict_layers", 0)]
+    for _ in range(entries.get("nextn_predict_layers", 0)):  # these last layers only draft further tokens
+        given["block_count"] = last = entries.size("num_hidden_layers") - 1
+        for name in [name for name in tensors if name.startswith(f"model.layers.{last}.")]:
+            del tensors[name]
     width_of_head = entries.size("hidden_size") // entries.size("num_attention_heads")
     head_size = entries.size("head_dim", width_of_head)
     if architecture == "gemma3" and entries.get("num_hidden_layers") == 62:

@@ -17,7 +17,7 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.plan import checked_threads
 from shapewise.machine.memory import require_memory
-from shapewise.models.cache import Cache, reusable
+from shapewise.models.cache import Cache, Mark, States, joined, reusable
 from shapewise.models.checkpoint import MAX_DIMENSION, Checkpoint
 from shapewise.models.decoder import Decoder
 from shapewise.models.folder import download, read_folder
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 CHUNKS = (256, 64, 16)
 """The tokens in one call of a prefill. Each size is a compile, and the largest bounds the temporaries."""
+_PADDING = CHUNKS[0] // 4  # the most that a chunk has
 _SCORED_AT_ONCE = 64  # bounds the logits that `log_probs` may hold
 _MAX_BATCH = 4096
 
@@ -37,7 +38,10 @@ Ids = Sequence[int] | Array
 
 
 class Phase(NamedTuple):
-    """One call of a run. `function(*arguments)` gives logits, and does the same work each time."""
+    """One call of a run. `function(*arguments)` gives logits, and does the same work each time.
+
+    For a model with recurrent layers it gives a pair: the logits, and the next states.
+    """
 
     function: Any
     arguments: tuple[Any, ...]
@@ -181,17 +185,19 @@ class Model:
             for held in cache.ids[1:]:
                 held.clear()
             # For each position, the row of the cache that each beam came from. Row 0 alone reads the prompt.
-            table = np.zeros((len(cache.layers[0][0]), beams), np.int32)
+            table = np.zeros((self.context + _PADDING, beams), np.int32)
             offsets = np.full(beams, len(prompt) - 1)
+            first, states = self._prefill(prompt, cache, 0)
 
             def advance(parents: list[int], tokens: list[int]) -> Array:
-                table[offsets[0]] = np.resize(parents, beams)
+                nonlocal states
+                table[offsets[0]] = rows = np.resize(parents, beams)
                 offsets[:] += 1
                 self._require_room(offsets[0])
-                logits = self._step(np.resize(tokens, (beams, 1)), cache.layers, offsets, None, table)
+                ids, states = np.resize(tokens, (beams, 1)), [(a[rows], b[rows]) for a, b in states]
+                logits, states = _carrying(self._step, states, ids, cache.layers, offsets, None, table)
                 return logits[: len(tokens)]
 
-            first = self._prefill(prompt, cache.row(0))
             return best_continuation(first, advance, count, beams, self.config.end_ids)
 
     def phase(
@@ -210,13 +216,15 @@ class Model:
         if name == "prefill":
             size = _chunk_size(length) if chunk is None else _whole("chunk", chunk, 1, self.context)
             ids, cache = random.integers(self.config.vocabulary, size=(1, size)), self._new_cache(1)
-            return Phase(self._step, (ids, cache.layers, cache.offsets, np.array([size - 1])), size)
+            carried: tuple[Any, ...] = (None, cache.start.states) if cache.start.states else ()
+            return Phase(self._step, (ids, cache.layers, cache.offsets, np.array([size - 1]), *carried), size)
         # Pages that were never written are all one page, which would be too quick to read.
         cache = self._new_cache(batch)
         for keys, values in cache.layers:
             keys[:length] = values[:length] = random.random(keys[:length].shape, np.float32) - 0.5
         ids = random.integers(self.config.vocabulary, size=(batch, 1))
-        return Phase(self._step, (ids, cache.layers, np.full(batch, length)), batch)
+        carried = (None, None, joined([cache.start.states] * batch)) if cache.start.states else ()
+        return Phase(self._step, (ids, cache.layers, np.full(batch, length), *carried), batch)
 
     def _generate(
         self, prompts: list[list[int]], count: int, sampling: Sampling, ends: frozenset[int]
@@ -227,7 +235,9 @@ class Model:
         repeats = [prompts[:row].count(prompt) for row, prompt in enumerate(prompts)]
         randoms = [np.random.Generator(np.random.PCG64(sampling.seed).jumped(n)) for n in repeats]
         with self._cache(len(prompts)) as cache:
-            logits = np.concatenate([self._prefill(ids, cache.row(row)) for row, ids in enumerate(prompts)])
+            firsts, each_row = zip(*(self._prefill(ids, cache, row) for row, ids in enumerate(prompts)))
+            logits, states = np.concatenate(firsts), joined(each_row)
+            del each_row
             running = list(range(len(prompts)))
             for step in range(1, count + 1):
                 new = {row: sampling.choose(logits[row], cache.ids[row], randoms[row]) for row in running}
@@ -238,21 +248,30 @@ class Model:
                 self._require_room(max(len(cache.ids[row]) for row in running))
                 # A row that has ended stays in the batch, as each size is a compile. It does not advance.
                 ids = np.array([[new.get(row, 0)] for row in range(len(prompts))])
-                logits = self._step(ids, cache.layers, cache.offsets)
+                logits, states = _carrying(self._step, states, ids, cache.layers, cache.offsets)
                 for row in running:
                     cache.ids[row].append(new[row])
 
-    def _prefill(self, prompt: list[int], cache: Cache) -> Array:
-        """The logits [1, vocabulary] that follow a prompt."""
-        for ids, count in _chunks(prompt, cache, reusable(cache.ids[0], prompt)):
-            logits = self._step(ids, cache.layers, cache.offsets, np.array([count - 1]))
-        return logits
+    def _prefill(self, prompt: list[int], cache: Cache, row: int) -> tuple[Array, States]:
+        """The logits [1, vocabulary] and the states that follow a prompt."""
+        held, own = cache.ids[row], cache.row(row)
+        states = cache.rewind(row, reusable(held, prompt))
+        for ids, count in _chunks(prompt, held):
+            # Short of the end, since a chat's next turn may spell the start of this answer otherwise.
+            if len(prompt) - len(held) >= CHUNKS[-1]:
+                cache.marks[row] = Mark(len(held), states)
+            logits, states = _carrying(
+                self._step, states, ids, own.layers, own.offsets, np.array([count - 1])
+            )
+        return logits, states
 
     def _outputs(self, prompt: list[int]) -> Iterator[tuple[int, Array]]:
         """Each chunk's offset, and the last layer's output for it."""
         with self._cache(1) as cache:
-            for ids, _ in _chunks(prompt, cache, 0):
-                yield len(cache.ids[0]), self._hidden(ids, cache.layers, cache.offsets)
+            states = cache.rewind(0, 0)
+            for ids, _ in _chunks(prompt, cache.ids[0]):
+                x, states = _carrying(self._hidden, states, ids, cache.layers, cache.offsets)
+                yield len(cache.ids[0]), x
 
     @contextmanager
     def _cache(self, rows: int) -> Iterator[Cache]:
@@ -269,8 +288,7 @@ class Model:
             self._last_caches[:] = [cache]
 
     def _new_cache(self, rows: int) -> Cache:
-        padding = CHUNKS[0] // 4
-        return Cache.empty(self.config, self._decoder.weights.cache_types, rows, self.context + padding)
+        return Cache.empty(self.config, self._decoder.weights.cache_types, rows, self.context + _PADDING)
 
     def _require_room(self, offset: int) -> None:
         if offset == self.context:
@@ -296,17 +314,20 @@ class Model:
         return prompt.tolist()
 
 
+def _carrying(function: Any, states: States, *arguments: Any) -> tuple[Array, States]:
+    """Only a model with recurrent layers takes states, and gives the next ones beside its result."""
+    return function(*arguments, states=states) if states else (function(*arguments), states)
+
+
 def _chunk_size(tokens: int) -> int:
     return next((size for size in CHUNKS if tokens > 0.75 * size), CHUNKS[-1])
 
 
-def _chunks(prompt: list[int], cache: Cache, start: int) -> Iterator[tuple[Array, int]]:
-    """Each chunk's ids [1, size] from `start` on, and how many are no padding, which nothing attends to.
+def _chunks(prompt: list[int], held: list[int]) -> Iterator[tuple[Array, int]]:
+    """The ids [1, size] of each chunk that a row lacks, and how many of them are no padding.
 
-    The cache has one row, and is taken to hold each chunk once the next is asked for.
+    The row is taken to hold each chunk once the next is asked for. Only the last has padding.
     """
-    (held,) = cache.ids
-    del held[start:]
     while len(held) < len(prompt):
         size = _chunk_size(len(prompt) - len(held))
         ids = prompt[len(held) : len(held) + size]

@@ -22,17 +22,25 @@ _LLAMA3 = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT4O = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_ENDING}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _SPLITS = {
     **dict.fromkeys(("gpt-2", "olmo"), (_GPT2,)),
     **dict.fromkeys(("smollm", "refact"), (r"\p{N}", _GPT2)),
     **dict.fromkeys(("llama-bpe", "smaug-bpe", "dbrx"), (_LLAMA3,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_QWEN2,)),
+    "qwen35": (_QWEN35,),
     "tekken": (_TEKKEN,),
+    "gpt-4o": (_GPT4O,),
 }
 _WHOLE_WORDS_FIRST = ("llama-bpe", "tekken")  # these also start a text with BOS, unless the file says not
 # A file has room for one id of each kind, so llama.cpp knows other ends of a turn by their text.
@@ -120,9 +128,11 @@ def _ggml(given: Mapping[str, Any]) -> Entries:
 
 def gguf_end_ids(given: Mapping[str, Any]) -> frozenset[int]:
     entries = _ggml(given)
-    ends = frozenset(i for i, word in enumerate(entries.get("tokens", ())) if word in _ENDS)
+    found = {word: i for i, word in enumerate(entries.get("tokens", ())) if word in _ENDS}
     named = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-    return ends.union(*(entries.ids(f"{kind}_token_id") for kind in named))
+    ends = frozenset(found.values()).union(*(entries.ids(f"{kind}_token_id") for kind in named))
+    # For gpt-oss, <|end|> closes only one of a turn's messages, such as its reasoning.
+    return ends - {found.get("<|end|>")} if {"<|return|>", "<|call|>"} <= found.keys() else ends
 
 
 def gguf_tokenizer(given: Mapping[str, Any], place: str) -> Tokenizer:

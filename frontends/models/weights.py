@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from shapewise.dialects.elements import F8, FLOATS, Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.panels import ceil_div
 from shapewise.machine.memory import require_memory
-from shapewise.models.checkpoint import Checkpoint, FileTensor, unsupported
+from shapewise.models.checkpoint import Checkpoint, FileTensor, Recurrence, unsupported
 
 Progress = Callable[[int, int], object]
 """Called with the layers that are ready, and their number."""
@@ -25,14 +26,35 @@ class Linear(NamedTuple):
     bias: Array | None
 
 
-class Layer(NamedTuple):
-    attention_gain: Array
+class Attention(NamedTuple):
     q: Linear
     k: Linear
     v: Linear
     q_gain: Array | None
     k_gain: Array | None
+    sinks: Array | None
+    gate: Linear | None
     out: Linear
+
+
+class DeltaRule(NamedTuple):
+    qkv: Linear
+    taps: Array
+    """[taps, channels], the earliest token's first."""
+    rate: Linear
+    """How much of its error a head corrects."""
+    interval: Linear
+    """How much time a token takes, for each head."""
+    log_decay: Array
+    """Of each head's state, in a unit of that time."""
+    gain: Array
+    gate: Linear
+    out: Linear
+
+
+class Layer(NamedTuple):
+    attention_gain: Array
+    attention: Attention | DeltaRule
     out_gain: Array | None
     mlp_gain: Array
     router: Linear | None
@@ -49,7 +71,7 @@ class ModelWeights(NamedTuple):
     gain: Array
     head: Linear
     cache_types: list[np.dtype]
-    """For each layer."""
+    """For each layer that has attention."""
     nbytes: int
 
 
@@ -73,7 +95,11 @@ def pack_checkpoint(checkpoint: Checkpoint, precision: str | None, progress: Pro
     if packer.left:
         stray = min(tensor.name for tensor in packer.left.values())
         raise ShapewiseError(f"tensor {stray!r} is no part of the architecture that the config names")
-    types = [np.dtype(np.float16 if precision and _fits_f16(layer) else np.float32) for layer in layers]
+    types = [
+        np.dtype(np.float16 if precision and _fits_f16(layer.attention, layer.attention_gain) else np.float32)
+        for layer in layers
+        if isinstance(layer.attention, Attention)
+    ]
     return ModelWeights(embedding.weights, layers, gain, head, types, packer.nbytes)
 
 
@@ -82,11 +108,11 @@ def _least_bytes(tensor: FileTensor, precision: str | None) -> int:
     return tensor.data.size // (2 if precision == "int4" else 1) if is_rounded else tensor.data.nbytes
 
 
-def _fits_f16(layer: Layer) -> bool:
+def _fits_f16(attention: Attention, input_gain: Array) -> bool:
     """Whether its keys and values do, for any input. The norm before them bounds the input's length."""
-    width = len(layer.attention_gain)
-    noise = np.random.default_rng(0).standard_normal((8, width), np.float32) * layer.attention_gain
-    for (weights, bias), gain in ((layer.k, layer.k_gain), (layer.v, None)):
+    width = len(input_gain)
+    noise = np.random.default_rng(0).standard_normal((8, width), np.float32) * input_gain
+    for (weights, bias), gain in ((attention.k, attention.k_gain), (attention.v, None)):
         # An input that is aligned with a row gives sqrt(width) times what noise does.
         usual = np.abs(sw.qmatmul(noise, weights, activations="int8") if gain is None else gain).max()
         most = usual * math.sqrt(width) + (0 if bias is None else np.abs(bias).max())
@@ -106,40 +132,74 @@ class _Packer:
 
     def layer(self, number: int) -> Layer:
         config, router, at = self.config, self.config.routers[number], f"model.layers.{number}."
-        width = config.width
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        mlp, inner = ("mlp.experts.", router.mlp_width) if router else ("mlp.", config.mlp_width)
+        width, recurrence = config.width, config.recurrences[number]
+        mlp, inner = (at + "mlp.experts.", router.mlp_width) if router else (at + "mlp.", config.mlp_width)
         experts = (router.experts,) if router else ()
-        self._split(at + "self_attn.", "qkv", {"q": queries, "k": keys, "v": keys})
-        self._split(at + mlp, "gate_up", {"gate": inner, "up": inner}, experts)
+        alternate = self.checkpoint.alternates_gate_and_up
+        halves = [np.s_[::2], np.s_[1::2]] if alternate else _in_turn(inner, inner)
+        self._split(mlp, "gate_up", (*experts, 2 * inner), dict(zip(("gate", "up"), halves)))
+        return Layer(
+            attention_gain=self.gain(at + "input_layernorm", width),
+            attention=self._delta_rule(at, recurrence) if recurrence else self._attention(at),
+            out_gain=self.gain(at + "attention_output_norm", width) if config.norms_outputs else None,
+            mlp_gain=self.gain(at + "post_attention_layernorm", width),
+            # It is small, and its rounding would send tokens to other experts.
+            router=self.linear(at + "mlp.gate", (*experts, width), None) if router else None,
+            gate=self._rounded(mlp + "gate_proj", *experts, inner, width),
+            up=self._rounded(mlp + "up_proj", *experts, inner, width),
+            down=self._rounded(mlp + "down_proj", *experts, width, inner),
+            down_gain=self.gain(at + "mlp_output_norm", width) if config.norms_outputs else None,
+        )
 
-        def linear(name: str, *shape: int) -> Linear:
-            return self.linear(at + name, shape, self.precision)
+    def _attention(self, layer: str) -> Attention:
+        config, width, at = self.config, self.config.width, layer + "self_attn."
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        self._split(at, "qkv", (queries + 2 * keys,), dict(zip("qkv", _in_turn(queries, keys, keys))))
+        if config.gates_attention:  # each head's gate follows its query
+            rows = np.arange(2 * queries).reshape(config.heads, 2, -1)
+            self._split(at, "q", (2 * queries,), {"q": rows[:, 0].ravel(), "gate_q": rows[:, 1].ravel()})
 
         def qk_gain(name: str, size: int) -> Array | None:
             size = config.head_size if config.qk_norm == "each head" else size
             return self.gain(at + name, size) if config.qk_norm else None
 
-        return Layer(
-            attention_gain=self.gain(at + "input_layernorm", width),
-            q=linear("self_attn.q_proj", queries, width),
-            k=linear("self_attn.k_proj", keys, width),
-            v=linear("self_attn.v_proj", keys, width),
-            q_gain=qk_gain("self_attn.q_norm", queries),
-            k_gain=qk_gain("self_attn.k_norm", keys),
-            out=linear("self_attn.o_proj", width, queries),
-            out_gain=self.gain(at + "attention_output_norm", width) if config.norms_outputs else None,
-            mlp_gain=self.gain(at + "post_attention_layernorm", width),
-            # It is small, and its rounding would send tokens to other experts.
-            router=self.linear(at + "mlp.gate", (*experts, width), None) if router else None,
-            gate=linear(mlp + "gate_proj", *experts, inner, width),
-            up=linear(mlp + "up_proj", *experts, inner, width),
-            down=linear(mlp + "down_proj", *experts, width, inner),
-            down_gain=self.gain(at + "mlp_output_norm", width) if config.norms_outputs else None,
+        return Attention(
+            q=self._rounded(at + "q_proj", queries, width),
+            k=self._rounded(at + "k_proj", keys, width),
+            v=self._rounded(at + "v_proj", keys, width),
+            q_gain=qk_gain("q_norm", queries),
+            k_gain=qk_gain("k_norm", keys),
+            sinks=self._held(self._floats(at + "sinks", config.heads)) if config.has_sinks else None,
+            gate=self._rounded(at + "gate_q_proj", queries, width) if config.gates_attention else None,
+            out=self._rounded(at + "o_proj", width, queries),
         )
 
+    def _delta_rule(self, layer: str, sizes: Recurrence) -> DeltaRule:
+        width, values, at = self.config.width, sizes.heads * sizes.value_size, layer + "linear_attn."
+        if self.checkpoint.is_gguf:
+            taps = self._floats(at + "conv1d", sizes.channels, sizes.taps)
+            log_decay = self._floats(at + "A", sizes.heads)
+        else:
+            taps = self._floats(at + "conv1d", sizes.channels, 1, sizes.taps)[:, 0]
+            log_decay = -np.exp(self._floats(at + "A_log", sizes.heads))
+        # These two are small, and their errors would build up in the state.
+        rate, interval = (self.linear(at + f"in_proj_{name}", (sizes.heads, width), None) for name in "ba")
+        return DeltaRule(
+            qkv=self._rounded(at + "in_proj_qkv", sizes.channels, width),
+            taps=self._held(taps.T),
+            rate=rate,
+            interval=interval._replace(bias=self._held(self._floats(at + "dt_bias", sizes.heads))),
+            log_decay=self._held(log_decay),
+            gain=self._held(self._floats(at + "norm", sizes.value_size)),
+            gate=self._rounded(at + "in_proj_z", values, width),
+            out=self._rounded(at + "out_proj", width, values),
+        )
+
+    def _rounded(self, name: str, *shape: int) -> Linear:
+        return self.linear(name, shape, self.precision)
+
     def gain(self, name: str, size: int) -> Array:
-        return self._vector(name, size, self.config.gain_offset)
+        return self._held(self._floats(name, size) + self.config.gain_offset)
 
     def linear(self, name: str, shape: tuple[int, ...], precision: str | None) -> Linear:
         tensor = self._take(name, shape)
@@ -150,14 +210,14 @@ class _Packer:
         self.nbytes += packed.nbytes
         for pages in self._maps:  # they count as the process's memory until they are given back
             pages.madvise(mmap.MADV_DONTNEED)
-        if len(shape) == 3 or f"{name}.bias" not in self.left:
+        if f"{name}.bias" not in self.left:
             return Linear(packed, None)
-        bias = self._vector(f"{name}.bias", shape[0])
+        bias = self._held(self._floats(f"{name}.bias", *shape[:-1]))
         return Linear(packed, bias if name.endswith(self.config.biases) else None)  # as transformers does
 
     def _packed(self, tensor: FileTensor, precision: str | None) -> sw.PackedWeights:
         if tensor.format:
-            return sw.pack_weights(tensor.data, format=tensor.format)
+            return sw.pack_weights(tensor.data, tensor.scales, format=tensor.format)
         if tensor.scales is None or not self.checkpoint.fp8_block:
             return sw.pack_weights(tensor.data, quantize=precision)
         _, block = self.checkpoint.fp8_block
@@ -170,26 +230,27 @@ class _Packer:
             return sw.pack_weights(tensor.data, tensor.scales, block_shape=(1, block))
         return sw.pack_weights(tensor.data, tensor.scales, group_size=block)
 
-    def _vector(self, name: str, size: int, offset: float = 0) -> Array:
-        if (tensor := self._take(name, (size,))).format:
+    def _floats(self, name: str, *shape: int) -> Array:
+        if (tensor := self._take(name, shape)).format:
             raise unsupported(f"tensor {tensor.name!r}: the format", tensor.format, "floats for a vector")
-        vector = np.asarray(tensor.data, np.float32) + offset
-        vector.flags.writeable = False  # so that a call need not check it for changes
-        self.nbytes += vector.nbytes
-        return vector
+        return np.asarray(tensor.data, np.float32)
 
-    def _split(self, at: str, fused: str, parts: dict[str, int], experts: tuple[int, ...] = ()) -> None:
-        """A file may keep the matrices that read one input as one."""
-        rows = sum(parts.values())
-        is_usual = any(name.endswith(f"{fused}_proj") for name in self.checkpoint.tensors)
+    def _held(self, floats: Array) -> Array:
+        copy = np.array(floats, order="C")
+        copy.flags.writeable = False  # so that a call need not check it for changes
+        self.nbytes += copy.nbytes
+        return copy
+
+    def _split(self, at: str, fused: str, outputs: tuple[int, ...], parts: dict[str, slice | Array]) -> None:
+        """A file may keep the matrices that read one input as one. `parts` has the rows of each."""
+        is_usual = any(name.endswith(f".{fused}_proj") for name in self.checkpoint.tensors)
         if is_usual and not any(f"{at}{part}_proj" in self.left for part in (fused, *parts)):
             raise self._missing(f"{at}{fused}_proj")
-        for ending, shape in (("_proj", (*experts, rows, self.config.width)), ("_proj.bias", (rows,))):
+        for ending, shape in (("_proj", (*outputs, self.config.width)), ("_proj.bias", outputs)):
             if at + fused + ending in self.left:
-                whole, first = self._take(at + fused + ending, shape), 0
-                for part, count in parts.items():
-                    self.left[at + part + ending] = _rows(whole, np.s_[first : first + count])
-                    first += count
+                whole = self._take(at + fused + ending, shape)
+                for part, rows in parts.items():
+                    self.left[at + part + ending] = _rows(whole, rows, len(outputs) - 1)
 
     def _take(self, name: str, shape: tuple[int, ...]) -> FileTensor:
         if name not in self.left and len(shape) == 3 and self._has_single_experts:
@@ -231,9 +292,13 @@ class _Packer:
         return tensor._replace(scales=scales[..., np.arange(rows) // outputs, :].astype(np.float32))
 
 
-def _rows(tensor: FileTensor, outputs: slice | Array) -> FileTensor:
-    """Some outputs of a matrix, of each expert, or of a bias."""
-    index = (slice(None), outputs) if len(tensor.shape) == 3 else (outputs,)
+def _in_turn(*counts: int) -> list[slice]:
+    return [slice(*ends) for ends in pairwise((0, *accumulate(counts)))]
+
+
+def _rows(tensor: FileTensor, outputs: slice | Array, axis: int = 0) -> FileTensor:
+    """Some outputs of a matrix or of a bias. Those of experts are on axis 1."""
+    index = (*[slice(None)] * axis, outputs)
     data = tensor.data[index]
     shape = data.shape[: len(index)] + tensor.shape[len(index) :]
     return tensor._replace(
