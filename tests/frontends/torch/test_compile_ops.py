@@ -98,6 +98,11 @@ def test_dynamic_shapes(name):
         assert compiled.native_calls
 
 
+def test_a_running_sum_keeps_small_terms_beside_a_large_one():
+    x = torch.tensor([1e8, 1, -1e8, 3e38, 3e38, -3e38])
+    assert Compiled(lambda x: x.cumsum(0)).check(x)[2] == 1
+
+
 def test_an_op_stays_whole_unless_all_its_parts_are_native():
     compiled = Compiled(
         lambda x, y, i: (F.group_norm(x.double(), 1), x.logcumsumexp(0), x[y > 0].shape[0] * x)

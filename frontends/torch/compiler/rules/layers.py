@@ -139,7 +139,8 @@ def _with_mean(spread: Rule) -> Rule:
 
 
 def _running_sum(t: Translation, x: Tensor, dim: int, dtype: Any = None) -> Any:
-    return np.cumsum(x.astype(t.element), dim)
+    """PyTorch keeps that of f32 in f64, so small terms outlive a large one that cancels."""
+    return np.cumsum(x.astype(t.element), dim, np.float64 if t.element is F32 else None)
 
 
 def _extreme(value: Callable[..., Any], position: Callable[..., Any]) -> Rule:
