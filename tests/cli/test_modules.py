@@ -54,7 +54,7 @@ class Model(torch.nn.Module):
         self.linear, self.norm = torch.nn.Linear(width, 6), torch.nn.BatchNorm1d(6)
 
     def forward(self, x, shift):
-        return self.norm(self.linear(x)).relu() + shift + ADDED
+        return self.norm(self.linear(x.to(x.device))).relu() + shift + ADDED
 
 
 ADDED = {}

@@ -96,6 +96,8 @@ def _graph_of(function: Any, tensors: list[torch.Tensor]) -> fx.GraphModule:
 
 
 def _native_nodes(graph: fx.Graph) -> list[fx.Node]:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        graph.erase_node(node)  # `x.to(device)` leaves one, which held when it was traced
     graph.eliminate_dead_code()
     decompose(graph)
     for node, reason in (reasons := obstacles(graph)).items():
