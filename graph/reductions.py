@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from shapewise.dialects.elements import BOOL, F32, F64, I32, I64, U8, U32, U64, Element, computed_in
-from shapewise.dialects.glue import GatherOp
+from shapewise.dialects.glue import GatherOp, ReshapeOp
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ReduceOp
-from shapewise.dialects.rewriting import operands_of
 from shapewise.graph.pointwise import astype, elementwise, where
-from shapewise.graph.shapes import axes_of, moveaxis, reshape, squeeze
+from shapewise.graph.shapes import axes_of, made_by, moveaxis, reshape, squeeze
 from shapewise.graph.tensor import Size, Tensor, implements
 
 
@@ -48,7 +48,7 @@ def _float_result(a: Tensor, dtype: Any) -> Any:
 
 
 def _wide(a: Tensor, dtype: Any) -> Element:
-    """What a variance is taken in."""
+    """What a mean or a variance is taken in."""
     return computed_in(a.element) if a.element.is_float and dtype not in (F64, np.float64, float) else F64
 
 
@@ -58,11 +58,27 @@ def _count(a: Tensor, axis: Any) -> Any:
 
 @implements(np.mean)
 def mean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    """It is summed in f64, so that `x - x.mean()` is 0 for equal terms. A mean of squares is only a scale."""
-    factors = operands_of(a.value, "mul")
-    wide = _wide(a, dtype) if factors and factors[0] is factors[1] else F64
+    result = _mean_in(_wide(a, dtype), a, axis, keepdims, _float_result(a, dtype))
+    if a.ndim - 1 in _axes(a, axis):  # NumPy too takes more care along the last axis
+        a.graph.known["to subtract", result.value] = partial(_mean_in, F64, a, axis, keepdims, result.element)
+    return result
+
+
+def _mean_in(wide: Element, a: Tensor, axis: Any, keepdims: bool, dtype: Any) -> Tensor:
     sums = reduced("sum", astype(a, F64) if wide is F64 else a, axis, keepdims, wide)
-    return astype(sums / _count(a, axis), _float_result(a, dtype))
+    return astype(sums / _count(a, axis), dtype)
+
+
+@implements(np.subtract)
+def _subtract(a: Any, b: Any) -> Tensor:
+    """A mean that is subtracted is summed in f64, or a row of equal values would be left with its error."""
+    if isinstance(b, Tensor):
+        _, source = made_by(b, ReshapeOp)
+        if exact := b.graph.known.get(("to subtract", b.value)) or b.graph.known.get(
+            ("to subtract", source.value)
+        ):
+            b = reshape(exact(), b.shape)
+    return elementwise("sub", a, b)
 
 
 @implements(np.var)
@@ -70,7 +86,7 @@ def variance(
     a: Tensor, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
 ) -> Tensor:
     wide = astype(a, _wide(a, dtype))
-    centred = wide - mean(wide, axis, keepdims=True)
+    centred = wide - _mean_in(F64, wide, axis, True, wide.element)
     squares = total(centred * centred, axis, keepdims=keepdims)
     freedom = _count(a, axis) - ddof
     divisor = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)

@@ -10,6 +10,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.graph import Graph, Tensor, scans
 from shapewise.graph.pointwise import tensor_in
 from shapewise.graph.precision import narrowed
+from shapewise.graph.shapes import broadcast_to
 from shapewise.tracing.aliases import new_array
 from shapewise.tracing.jit import jit
 from shapewise.tracing.tracing import TRACING
@@ -82,7 +83,7 @@ def _next_state(graph: Graph, old: Tensor, returned: Any) -> Tensor:
     if (new.element, new.shape) != (old.element, old.shape):
         before, after = (f"{x.dtype}{list(x.shape)}" for x in (old, new))
         raise _fault(graph, f"changes its state from {before} to {after}")
-    return np.broadcast_to(new, old.shape)  # in case only one of them is dynamic
+    return broadcast_to(new, old.shape)  # in case only one of them is dynamic
 
 
 def _fault(graph: Graph, problem: str) -> ShapewiseError:

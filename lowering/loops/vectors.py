@@ -32,7 +32,7 @@ def _lane_list(lanes: tuple[int, ...]) -> Attribute:
 def splat(math: IndexMath, number: float | Index, element: Element, lanes: int) -> Vec:
     if element is BOOL:
         return splat(math, number, I32, lanes).to(BOOL)
-    if element is F64:
+    if element is F64 and not isinstance(number, Index):
         return splat(math, np.float64(number).view(np.int64).item(), I64, lanes).bits_as(F64)
     if isinstance(number, Index):
         scalar = math.value(number)

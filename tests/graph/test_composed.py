@@ -97,7 +97,13 @@ def test_refusal(function, message):
 def test_a_row_of_equal_values_has_no_variance():
     def statistics(x):
         ones = np.ones(x.shape[1], np.float32)
-        return sw.layer_norm(x, ones, 0 * ones), x.var(1), x - x.mean(1, keepdims=True), x.T.copy().std(0)
+        return (
+            sw.layer_norm(x, ones, 0 * ones),
+            x.var(1),
+            x - x.mean(1, keepdims=True),
+            x - x.mean(1)[:, None],
+            x.T.copy().std(0),
+        )
 
     for result in sw.jit(statistics)(np.float32([[100.7], [1000.1], [-3e7]]).repeat(4099, 1)):
         assert not result.any()
