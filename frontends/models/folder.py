@@ -1,12 +1,12 @@
 """Reading a model as transformers saves it, from a folder or from the Hugging Face Hub."""
 
-import glob
+import fnmatch
 import io
 import json
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ import numpy as np
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.models.checkpoint import Checkpoint, Entries, FileTensor, TensorNames, reading, unsupported
 from shapewise.models.families import FAMILIES
-from shapewise.runtime import cache
 from shapewise.storage.arrays import load_arrays
 
 _INDEX = "model.safetensors.index.json"
@@ -30,9 +29,8 @@ def download(name: str) -> Path:
     """Fetches what the hub's cache lacks, of the revision that it has."""
     import huggingface_hub as hub
 
-    if (known := cache.load(_state_in_cache(name))) is not None:
-        return Path(os.fsdecode(known))
-    is_whole = True
+    if folder := _wholly_cached(name):
+        return folder
     try:
         with redirect_stderr(io.StringIO()):  # it draws progress bars even if nothing is missing
             folder = _config_folder(name)
@@ -41,14 +39,11 @@ def download(name: str) -> Path:
                 hub.snapshot_download(name, revision=folder.name, allow_patterns=_SMALL_FILES)
         except OSError as error:
             warnings.warn(f"only the cached files of {name} are used: {_hub_failure(error)}", stacklevel=4)
-            is_whole = False
         _without_tensors(folder)  # a model that we lack is refused before its weights are fetched
         if missing := _missing(folder):
             hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
         if missing := _missing(folder):
             raise ShapewiseError(_lacking(missing[0], hub.list_repo_files(name)))
-        if is_whole and not hub.constants.HF_HUB_OFFLINE:
-            cache.store(_state_in_cache(name), os.fsencode(folder))
         return folder
     except ShapewiseError as error:
         raise ShapewiseError(error.message, name) from None
@@ -57,17 +52,18 @@ def download(name: str) -> Path:
         raise ShapewiseError(f"{name!r} is no file or folder, and {_hub_failure(error)}") from None
 
 
-def _state_in_cache(name: str) -> list[str]:
-    """While it stays as it was after a download, the hub need not be asked, nor its slow client imported."""
+def _wholly_cached(name: str) -> Path | None:
+    """By the hub's cached list of the revision's files. Its client takes a third of a second to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    root = glob.escape(os.path.join(os.path.abspath(HF_HUB_CACHE), f"models--{name.replace('/', '--')}"))
-    paths = (*glob.glob(f"{root}/refs/*"), *glob.glob(f"{root}/snapshots/**", recursive=True))
-    return [
-        name,
-        *_SMALL_FILES,
-        *sorted(f"{path} {os.path.getmtime(path)}" for path in paths if os.path.isfile(path)),
-    ]
+    root = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    with suppress(OSError, ValueError, KeyError, ShapewiseError):
+        folder = root / "snapshots" / (root / "refs/main").read_text()
+        files = _read_json(root / "trees" / f"{folder.name}.json")["files"]
+        wanted = [file for pattern in _SMALL_FILES for file in fnmatch.filter(files, pattern)]
+        if all((folder / file).exists() for file in wanted) and not _missing(folder):
+            return folder
+    return None
 
 
 def _config_folder(name: str) -> Path:

@@ -13,6 +13,7 @@ from onnx.backend import base
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError, printable, unknown_name
 from shapewise.graph.repeats import outline_repeats
+from shapewise.machine.memory import collecting_seldom
 from shapewise.onnx.files import load_model
 from shapewise.onnx.graph import OnnxGraph, OnnxNode
 from shapewise.onnx.rules import RULES
@@ -31,6 +32,7 @@ _KEPT_PROGRAMS = 16
 _NAMED_PLACES = 3
 
 
+@collecting_seldom()
 def _translated(graph: OnnxGraph, inputs: Mapping[str, Array]) -> tuple[Traced, ModelTranslation]:
     t = ModelTranslation(graph, inputs)
     for name, array in inputs.items():

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 import onnx
@@ -13,7 +14,10 @@ from shapewise.dialects.errors import ShapewiseError, printable
 
 def load_model(path: Path) -> onnx.ModelProto:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        # Mapped, since reading a large file takes as long as parsing it.
+        model = onnx.ModelProto.FromString(
+            np.memmap(path, mode="r").data if path.stat().st_size else path.read_bytes()
+        )
         for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
             _load_data(tensor, path)
     except OSError as error:

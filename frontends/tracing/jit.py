@@ -20,6 +20,7 @@ from shapewise.dialects.plan import checked_threads
 from shapewise.dialects.symbols import Guards
 from shapewise.graph import Graph
 from shapewise.graph.captures import Loan, StandIn
+from shapewise.machine.memory import collecting_seldom
 from shapewise.machine.target import find_target
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.runtime.arguments import as_array
@@ -286,7 +287,7 @@ class Jitted:
 
         if trace := known():
             return trace
-        with COMPILING:
+        with COMPILING, collecting_seldom():
             if trace := known():
                 return trace
             trace = self._new_trace(*self._bound(args, kwargs), slots, arrays, objects, context)
