@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from rich.filesize import decimal
 from xdsl.ir import Operation
 
 from shapewise.dialects.errors import location_of, printable
 from shapewise.lab.outline import Outline, Step, short_place
+from shapewise.lab.questions import questions
 from shapewise.lab.terminal import counted, duration, print_table, say
 from shapewise.passes.decisions import Note
 from shapewise.passes.fuse_kernels import FusionDecision
@@ -65,6 +67,7 @@ class Explanation:
             "fusions": list(map(fusion_json, self.fusions)),
             "kernels": sum((step.kernels for step in self.steps), Counter[str]()),
             "widened": [widening._asdict() for widening in self.widened],
+            "peak_bytes": self.outline.peak_bytes,
             "profile": self.outline.target.profile.name,
         }
 
@@ -156,10 +159,10 @@ def _print_lines(lines: Iterable[tuple[str, str]]) -> None:
         )
 
 
-def _fusion_lines(outline: Outline, decision: FusionDecision, label: str) -> Iterator[tuple[str, str]]:
+def _fusion_lines(outline: Outline, decision: FusionDecision) -> Iterator[tuple[str, str]]:
     text, fusion = f"{decision.kind} of {', '.join(decision.ops)}", decision.fusion
     saved = f" ({fusion.saved_bytes:,} bytes saved, {fusion.extra_flops:,} FLOPs repeated)" if fusion else ""
-    yield label, text + saved
+    yield decision.status, text + saved
     yield "", " to ".join(dict.fromkeys(short_place(outline.place_of(decision.members[i])) for i in (0, -1)))
 
 
@@ -167,6 +170,8 @@ def print_summary(policy: str, outline: Outline) -> None:
     statuses = Counter(fusion.status for fusion in outline.fusions)
     text = f"{outline.subject.name}, under {policy}: {counted(outline.kernel_count, 'kernel')}"
     text += f", estimated at {duration(outline.estimate)}." if outline.estimate else "."
+    if outline.calls:
+        text += f" Temporaries peak at {decimal(outline.peak_bytes)}."
     if statuses:
         text += " Fusions: {fused} taken, {declined} declined, {illegal} illegal.".format_map(statuses)
     say(text)
@@ -207,58 +212,25 @@ def print_explanation(outline: Outline, everything: bool) -> None:
         say("", "Fusions:")
     for fusion, *others in alike.values():
         more = f" (and {len(others)} more like it)" if others else ""
-        _print_lines([*_fusion_lines(outline, fusion, fusion.status), ("", fusion.reason + more)])
+        _print_lines([*_fusion_lines(outline, fusion), ("", fusion.reason + more)])
 
 
 def differences(outlines: Mapping[str, Outline]) -> dict[str, list[Explanation]]:
     """For each policy, the plans that not all share, and the fusions whose ops not all put in one kernel."""
+    disputed = [question for alike in questions(outlines) for question in alike if question.is_disputed]
+    given = {id(answer.decision) for question in disputed for answer in question.answers.values()}
     found = {policy: explanations(outline) for policy, outline in outlines.items()}
-    plans = Counter(
-        (key, e.decision.chosen.plan) for each in found.values() for key, e in _keyed(each).items()
-    )
     for policy, each in found.items():
         for explanation in each:
-            explanation.fusions = [
-                f for f in explanation.fusions if is_disputed(f, outlines[policy], outlines)
-            ]
-        shared = {key for (key, _), count in plans.items() if count == len(outlines)}
-        found[policy] = [e for key, e in _keyed(each).items() if e.fusions or key not in shared]
+            explanation.fusions = [fusion for fusion in explanation.fusions if id(fusion) in given]
+        found[policy] = [e for e in each if e.fusions or id(e.decision) in given]
     return found
 
 
-def _keyed(each: Sequence[Explanation]) -> dict[object, Explanation]:
-    """By what is the same under every policy."""
-    seen, keyed = Counter[object](), {}
-    for explanation in each:
-        seen[key := (explanation.place, explanation.decision.problem.op)] += 1
-        keyed[key, seen[key]] = explanation
-    return keyed  # type: ignore[return-value]
-
-
-def is_disputed(fusion: FusionDecision, own: Outline, outlines: Mapping[str, Outline]) -> bool:
-    names = [own.names[op] for op in fusion.members]
-    return len({outline.is_one_kernel(names) for outline in outlines.values()}) > 1
-
-
 def print_differences(outlines: Mapping[str, Outline]) -> None:
-    plans = {policy: _keyed(explanations(outline)) for policy, outline in outlines.items()}
-    blocks: list[list[tuple[str, str]]] = []
-    for key, first in {key: e for keyed in plans.values() for key, e in keyed.items()}.items():
-        chosen = {policy: keyed[key].decision.chosen for policy, keyed in plans.items() if key in keyed}
-        if len({candidate.plan for candidate in chosen.values()}) > 1:
-            blocks.append([("plan", f"sw.{first.decision.problem.op} at {short_place(first.place)}")])
-            blocks[-1] += [(policy, f"{c.plan}: {c.reason}") for policy, c in chosen.items()]
-    for own, fusion in {
-        f.id: (outline, f) for outline in outlines.values() for f in outline.fusions
-    }.values():
-        if is_disputed(fusion, own, outlines):
-            blocks.append(list(_fusion_lines(own, fusion, "fusion")))
-            for policy, outline in outlines.items():
-                is_joined = outline.is_one_kernel(own.names[op] for op in fusion.members)
-                unasked = "fused, by other steps" if is_joined else "not fused; it was not asked this"
-                said = (f"{f.status}: {f.reason}" for f in outline.fusions if f.id == fusion.id)
-                blocks[-1].append((policy, next(said, unasked)))
-    say(f"They differ in {counted(len(blocks), 'decision')}.")
-    for block in blocks:
-        say("")
-        _print_lines(block)
+    disputed = [alike for alike in questions(outlines) if alike[0].is_disputed]
+    say(f"They differ in {counted(len(disputed), 'decision')}.")
+    for question, *others in disputed:
+        more = f" (and {len(others)} more like it)" if others else ""
+        say("", f"{short_place(question.place)}: {question.title}{more}")
+        _print_lines((policy, f"{a.status}: {a.reason}") for policy, a in question.answers.items())

@@ -6,11 +6,12 @@
 import linecache
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import PurePath
 
+import numpy as np
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
@@ -35,6 +36,7 @@ from shapewise.runtime.calls.variants import lowered, with_callees
 
 _LABEL = "step"
 _OPS_SHOWN = 6
+_LEAST_REPEATED = 4  # fewer ops, as in x * x * x, are no layers
 
 
 @dataclass(eq=False)
@@ -58,10 +60,7 @@ class Step:
 
     @property
     def ops(self) -> str:
-        names = [op_name(op, "reduce_") for op in self.members if is_kernel(op)]
-        if len(names) > _OPS_SHOWN:
-            return f"{', '.join(names[: _OPS_SHOWN - 1])} and {len(names) - _OPS_SHOWN + 1} more"
-        return ", ".join(names) or "a copy"
+        return listed([op for op in self.members if is_kernel(op)]) or "a copy"
 
 
 class Outline:
@@ -94,6 +93,10 @@ class Outline:
         self.steps = list(dict.fromkeys(self.step_at(label) for _, label in launches))
         """In the order in which they first run."""
         self.step_of = {member: step for step in steps.values() for member in step.members}
+        self.ops_named: dict[str, list[Operation]] = {}
+        """An op that runs, with its copies."""
+        for op in filter(self.names.__contains__, self.step_of):
+            self.ops_named.setdefault(self.names[op], []).append(op)
 
     def _priced_steps(self) -> dict[Operation, Step]:
         steps, entry = {}, entry_function(self.module)
@@ -124,6 +127,15 @@ class Outline:
     def estimate(self) -> float:
         return sum(step.runs * step.price.seconds for step in self.steps if step.price)
 
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The most that the temporaries hold at once. A callee's lie on top of all its caller's."""
+        peaks = {each.function: each.graph.peak_bytes for each in self.decisions.of(Partition)}
+        for function in with_callees(entry := entry_function(self.module)) if self.calls else ():
+            callees = [callee_of(op) for op in function.body.block.ops if isinstance(op, CallOp)]
+            peaks[function] = peaks.get(function, 0) + max(map(peaks.__getitem__, callees), default=0)
+        return peaks[entry] if self.calls else 0
+
     def runs_of(self, op: Operation) -> int:
         return self.step_of[op].runs if op in self.step_of else 1
 
@@ -140,17 +152,62 @@ class Outline:
         linecache.checkcache(file)
         return linecache.getline(file, int(line)).strip() if file.endswith(".py") else ""
 
+    def _line_of(self, place: str) -> str:
+        """The same in equal layers. In ONNX, their names differ only in a number."""
+        return place if self.source_of(place) else re.sub(r"\d+", "", place)
+
     def alike_steps(self) -> list[list[Step]]:
-        """The same step of equal layers counts as one. In ONNX, their names differ only in a number."""
+        """The same step of equal layers counts as one."""
         alike: dict[object, list[Step]] = {}
         for step in self.steps:
-            place = step.place if self.source_of(step.place) else re.sub(r"\d+", "", step.place)
-            alike.setdefault((*step.kernels, place, step.price and step.price[:2]), []).append(step)
+            key = *step.kernels, self._line_of(step.place), step.price and step.price[:2]
+            alike.setdefault(key, []).append(step)
         return list(alike.values())
 
+    @cached_property
+    def _first_equals(self) -> dict[object, str]:
+        firsts: dict[object, str] = {}
+        for partition in self.decisions.of(Partition):
+            ops = partition.graph.grouping.flow.ops
+            looks = [(op_name(op), self._line_of(self.place_of(op)), *op.result_types) for op in ops]
+            firsts |= {self.names[op]: self.names[ops[at]] for op, at in zip(ops, _first_repeats(looks))}
+        return firsts
+
+    def likeness(self, op: Operation) -> str:
+        """What an op shares with its equals in other layers, and with no other op."""
+        return self._first_equals.get(self.names.get(op)) or f"{op.name} {self._line_of(self.place_of(op))}"
+
     def is_one_kernel(self, names: Iterable[str]) -> bool:
-        wanted = set(names)
-        return any(wanted <= {self.names.get(member) for member in step.members} for step in self.steps)
+        holders = ({self.step_of[op] for op in self.ops_named.get(name, ())} for name in names)
+        return bool(set.intersection(*holders))
+
+    def ops_for(self, other: "Outline", ops: Sequence[Operation]) -> list[Operation]:
+        """What runs here for those ops of an outline: they and their copies, or else what they became."""
+        if same := [own for op in ops for own in self.ops_named.get(other.names.get(op, ""), ())]:
+            return same
+        places = set(map(location_of, ops))
+        return [op for copies in self.ops_named.values() for op in copies if location_of(op) in places]
+
+
+def _first_repeats(looks: Sequence[Hashable]) -> list[int]:
+    """For each place, the first that it repeats. In `x a b a c a b a c y`, they are `0 1 2 3 4 1 2 3 4 9`."""
+    numbers: dict[Hashable, int] = {}
+    kinds = np.array([numbers.setdefault(look, len(numbers)) for look in looks])
+    periods = {int(gap) for kind in set(kinds) for gap in np.diff(np.flatnonzero(kinds == kind))}
+    firsts = list(range(len(looks)))
+    for period in sorted(periods):
+        repeats = period + np.flatnonzero(kinds[period:] == kinds[:-period])
+        for stretch in np.split(repeats, 1 + np.flatnonzero(np.diff(repeats) > 1)):
+            for at in stretch if len(stretch) >= max(period, _LEAST_REPEATED) else ():
+                firsts[at] = min(firsts[at], firsts[at - period])
+    return firsts
+
+
+def listed(ops: Sequence[Operation]) -> str:
+    names = [op_name(op, "reduce_") for op in ops]
+    if len(names) > _OPS_SHOWN:
+        return f"{', '.join(names[: _OPS_SHOWN - 1])} and {len(names) - _OPS_SHOWN + 1} more"
+    return ", ".join(names)
 
 
 def short_place(place: str) -> str:

@@ -5,7 +5,7 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 from shapewise.lab.compiled import Compiled
@@ -31,7 +31,9 @@ class Timed(NamedTuple):
 class Row(NamedTuple):
     """One kernel, with all its runs and those of its equals added up."""
 
-    name: str
+    kernel: str
+    ops: str
+    """Those that it fuses."""
     place: str
     runs: int
     seconds: float
@@ -39,6 +41,10 @@ class Row(NamedTuple):
     """Of one run. A step's helpers, such as the kernel that packs its weights, have none."""
     floor: float
     """The seconds that its arithmetic or its bytes need at the machine's peak, whichever is more."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel}: {self.ops}" if self.ops else self.kernel
 
     def figures(self) -> dict[str, str]:
         if not self.price:
@@ -64,17 +70,23 @@ def time_kernels(outline: Outline) -> list[Timed]:
     ]
 
 
-def rows_of(outline: Outline, timed: Sequence[Timed]) -> Iterator[Row]:
+def rows_of(outline: Outline, timed: Sequence[Timed], alike: Sequence[Sequence[Step]] = ()) -> Iterator[Row]:
+    """`alike` are the steps to add up, if not those of `alike_steps`."""
     footprint = max(outline.subject.model_bytes, sum(x.nbytes for x in outline.subject.inputs.values()))
-    for steps in outline.alike_steps():
+    for steps in alike or outline.alike_steps():
         own = [kernel for kernel in timed if kernel.step in steps]
         runs = Counter(kernel.name for kernel in own)
         seconds = {name: sum(kernel.seconds for kernel in own if kernel.name == name) for name in runs}
         for name in runs:
-            price = steps[0].price if seconds[name] == max(seconds.values()) else None
+            price = _mean_price(steps) if seconds[name] == max(seconds.values()) else None
             floor = _floor(price, footprint, outline.target) if price else 0
-            title = f"{name}: {steps[0].ops}" if price and len(steps[0].members) > 1 else name
-            yield Row(title, short_place(steps[0].place), runs[name], seconds[name], price, floor)
+            ops = steps[0].ops if price and len(steps[0].members) > 1 else ""
+            yield Row(name, ops, short_place(steps[0].place), runs[name], seconds[name], price, floor)
+
+
+def _mean_price(steps: Sequence[Step]) -> Price | None:
+    prices = [step.price[:3] for step in steps if step.price for _ in range(step.runs)]
+    return Price(*map(mean, zip(*prices))) if prices else None
 
 
 def _floor(price: Price, footprint: float, target: Target) -> float:

@@ -18,7 +18,7 @@ from shapewise.storage.files import check_writable, write_atomically
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("subject", metavar="SUBJECT", help=subjects.HELP)
+    add("subjects", nargs="+", metavar="SUBJECT", help=subjects.HELP)
     add("--policy", action="append", metavar="P", help="repeat it to see policies side by side")
     add("-o", "--output", type=Path, required=True, metavar="FILE.html", help="the page to write")
     budget = "measure no more decisions after so many seconds (default: 90)"
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         raise ShapewiseError("report needs pygraphviz and jinja2: pip install 'shapewise[report]'")
     check_writable(args.output)
     policies = options.policies_by_name(args.policy, args.threads)
-    start, listed = time.monotonic(), subjects.read(args, [args.subject], timed=True)
+    start, (listed, is_read) = time.monotonic(), measuring.read_each(args)
     deadlines = (start + args.budget * number / len(listed) for number in count(1))
 
     def measure(subject: Subject, journal: Journal) -> list[report.Section]:
@@ -41,4 +41,4 @@ def run(args: argparse.Namespace) -> int:
     sections, is_complete = measuring.measure_each(args, listed, measure)
     write_atomically(args.output, report.page(sections, measuring.machine(args)))
     say(f"wrote {args.output}")
-    return 0 if is_complete else 1
+    return 0 if is_read and is_complete else 1

@@ -114,6 +114,34 @@ def test_two_policies_give_only_their_differences(explain, tmp_path):
     assert "They differ in 0 decisions" in explain(*line, "--policy", str(tmp_path / "same.py"))
 
 
+def test_equal_layers_differ_once_and_a_policy_that_was_not_asked_gives_its_reason(explain, tmp_path):
+    layer = "x = np.tanh(x * x * x + 1) @ w"
+    (tmp_path / "f.py").write_text(
+        f"import numpy as np\ndef f(x, w):\n  for _ in range(3): {layer}\n  return x"
+    )
+    (tmp_path / "chains.py").write_text("fuse = lambda fusion, target: fusion.kind == 'chain'")
+    (tmp_path / "none.py").write_text(
+        "def partition(graph, target):\n"
+        "    for fusion in graph.fusions(): graph = graph.decline(fusion, 'never mind')\n"
+        "    return graph"
+    )
+    sizes = "--shape", "x=8x8", "--shape", "w=8x8", "--threads", "1"
+    policies = "--policy", f"{tmp_path}/chains.py", "--policy", f"{tmp_path}/none.py"
+    text = " ".join(explain(f"{tmp_path}/f.py:f", *sizes, *policies).split())
+    assert "They differ in 4 decisions" in text and text.count("(and 2 more like it)") == 4
+    assert (
+        "chain of mul, mul, add, tanh" in text and "none apart: part of it is declined (never mind)" in text
+    )
+    assert text.count("chains fused: by other steps none declined: never mind") == 3
+
+
+def test_the_temporaries_peak_is_what_lies_between_kernels(explain):
+    file, scores = EXAMPLES / "unaligned_head.mlir", 2 * 8 * 33 * 33 * 4
+    assert explain(file, "--policy", "unfused", "--json")[0]["peak_bytes"] == 2 * scores
+    assert "Temporaries peak at 139.4 kB." in explain(file, "--policy", "unfused")
+    assert "Temporaries peak at 0 bytes." in explain(file, "--policy", "fused")
+
+
 @pytest.mark.slow
 def test_the_kernels_and_plans_of_a_model_are_those_that_generate_runs(explain, tmp_path, monkeypatch):
     pytest.importorskip("gguf")
