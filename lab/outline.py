@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from pathlib import PurePath
 
 import numpy as np
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
@@ -25,7 +25,7 @@ from shapewise.lab.compiled import Compiled
 from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.llvm.shared import Shared
 from shapewise.machine.target import target_of
-from shapewise.passes.decisions import listening
+from shapewise.passes.decisions import Decisions, listening
 from shapewise.passes.fuse_kernels import FusionDecision, Partition
 from shapewise.passes.fusing.dataflow import is_kernel
 from shapewise.passes.fusing.graph import op_name
@@ -73,7 +73,8 @@ class Outline:
         fusions = self.decisions.of(FusionDecision)
         self.fusions = [f for f in fusions if not any(isinstance(op, CallOp) for op in f.members)]
         self.names = _lasting_names(self.decisions.of(Partition))
-        self.calls = _count_calls(entry_function(self.module)) if tensor_functions(self.module) else {}
+        self.calls = count_calls(entry_function(self.module)) if tensor_functions(self.module) else {}
+        self.peak_bytes = peak_bytes(self.module, self.decisions)
         steps = self._priced_steps()
 
         # Ops may share a line, so in a copy each step gets a location by which its kernels are known.
@@ -126,15 +127,6 @@ class Outline:
     @property
     def estimate(self) -> float:
         return sum(step.runs * step.price.seconds for step in self.steps if step.price)
-
-    @cached_property
-    def peak_bytes(self) -> int:
-        """The most that the temporaries hold at once. A callee's lie on top of all its caller's."""
-        peaks = {each.function: each.graph.peak_bytes for each in self.decisions.of(Partition)}
-        for function in with_callees(entry := entry_function(self.module)) if self.calls else ():
-            callees = [callee_of(op) for op in function.body.block.ops if isinstance(op, CallOp)]
-            peaks[function] = peaks.get(function, 0) + max(map(peaks.__getitem__, callees), default=0)
-        return peaks[entry] if self.calls else 0
 
     def runs_of(self, op: Operation) -> int:
         return self.step_of[op].runs if op in self.step_of else 1
@@ -220,13 +212,24 @@ def _lines(text: str) -> list[str]:
     return text.split("\n")
 
 
-def _count_calls(entry: FuncOp) -> dict[FuncOp, int]:
+def count_calls(entry: FuncOp) -> dict[FuncOp, int]:
     counts = Counter([entry])
     for function in reversed(with_callees(entry)):
         for op in function.body.block.ops:
             if isinstance(op, CallOp):
                 counts[callee_of(op)] += counts[function]
     return dict(counts)
+
+
+def peak_bytes(module: ModuleOp, decisions: Decisions) -> int:
+    """The most that the temporaries hold at once. A callee's lie on top of all its caller's."""
+    if not tensor_functions(module):
+        return 0
+    peaks = {each.function: each.graph.peak_bytes for each in decisions.of(Partition)}
+    for function in with_callees(entry := entry_function(module)):
+        callees = [callee_of(op) for op in function.body.block.ops if isinstance(op, CallOp)]
+        peaks[function] = peaks.get(function, 0) + max(map(peaks.__getitem__, callees), default=0)
+    return peaks[entry]
 
 
 def _lasting_names(partitions: Sequence[Partition]) -> dict[Operation, str]:
