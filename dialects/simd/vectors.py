@@ -58,8 +58,8 @@ WORDS = (I32, I64, U64)
 NUMBERS = (F32, F64, *WORDS)
 """What arithmetic takes. Integers wrap around."""
 
-AddOp = _lanewise("add", "vv", NUMBERS, "a + b, on f32, f64, i32, i64 or ui64.")
-SubOp = _lanewise("sub", "vv", NUMBERS, "a - b, on f32, f64, i32, i64 or ui64.")
+AddOp = _lanewise("add", "vv", (*NUMBERS, I16), "a + b, on f32, f64, i16, i32, i64 or ui64.")
+SubOp = _lanewise("sub", "vv", (*NUMBERS, I16), "a - b, on f32, f64, i16, i32, i64 or ui64.")
 MulOp = _lanewise("mul", "vv", NUMBERS, "a * b, on f32, f64, i32, i64 or ui64.")
 DivOp = _lanewise(
     "div", "vv", NUMBERS, "a / b, on f32, f64, i32, i64 or ui64. Integers truncate; a / 0 is 0."

@@ -15,7 +15,7 @@ import numpy as np
 
 from shapewise.dialects.elements import F32, I32, U8, Array, Element
 from shapewise.dialects.panels import OWN_FORMATS, Panels, ceil_div
-from shapewise.lowering.formats.format import QUAD, Factors, Format, Stored, quad_place
+from shapewise.lowering.formats.format import QUAD, Factors, Format, Multiples, Stored, quad_place
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.vectors import Vec
 
@@ -69,15 +69,8 @@ class Blocks(Format):
         """Those of the record's i-th input."""
 
     def meaning(self, **fields: Vec) -> Factors:
-        """The factors of a block, given its fields: floats as f32, and integers as i32.
-
-        Usually it has a `scale` and perhaps a `minimum`. In a K-quant, these are whole multiples of the
-        record's own: so many `steps` of `step`, and so many `drops` of `drop` below zero.
-        """
-        if "scale" in fields:
-            return Factors(fields["scale"], self.zero, fields.get("minimum"))
-        minimum = fields["drop"] * -1 * fields["drops"].to(F32) if "drop" in fields else None
-        return Factors(fields["step"] * fields["steps"].to(F32), self.zero, minimum)
+        """The factors of a block, given its fields: floats as f32, and integers as i32."""
+        return Factors(fields["scale"], self.zero, fields.get("minimum"))
 
     @cached_property
     def file_bytes(self) -> int:
@@ -150,13 +143,29 @@ class Blocks(Format):
         return word.shift_right(word.like(shift)) if self.block * count < I32.bits else word
 
     def factors(self, panel: Stored, lane: Size, block: Size) -> Factors:
+        return self.meaning(**self.read_fields(panel, lane, block))
+
+    def read_fields(self, panel: Stored, lane: Size, block: Size) -> dict[str, Vec]:
         values, offset = {}, 0
         for name, (element, places) in self.fields().items():
             own = offset + block % len(places) * element.size
             values[name] = self._read(panel, lane, block, own, element).to(F32 if element.is_float else I32)
             offset += element.size * len(places)
-        return self.meaning(**values)
+        return values
 
     def _read(self, panel: Stored, lane: Size, block: Size, offset: Size, element: Element) -> Vec:
         cell = panel.values[block // (self.inputs // self.block) * self.packed_bytes + offset]
         return cell.raw(lane * element.size, lanes=cell.b.lanes * element.size).bits_as(element)
+
+
+class Stepped(Blocks):
+    """A K-quant: the factors of its blocks are small whole multiples of their record's."""
+
+    inputs = stepped_inputs = 256
+
+    def multiples(self, **fields: Vec) -> Multiples:
+        return Multiples(**fields)
+
+    def meaning(self, **fields: Vec) -> Factors:
+        step, steps, drop, drops = self.multiples(**fields)
+        return Factors(step * steps.to(F32), self.zero, drop and drops and drop * -1 * drops.to(F32))

@@ -46,6 +46,15 @@ class Factors(NamedTuple):
         return code.fma(self.scale, offset) if offset else code * self.scale
 
 
+class Multiples(NamedTuple):
+    """A block's scale is `steps` times its record's `step`, and its minimum is `-drops` times `drop`."""
+
+    step: Vec
+    steps: Vec
+    drop: Vec | None = None
+    drops: Vec | None = None
+
+
 @dataclass(frozen=True)
 class Stored:
     """The arrays of packed weights, each [..., panel, step, lane]."""
@@ -77,6 +86,8 @@ class Format(ABC):
     """The code for each number that the planes can hold, if it is not that number."""
     codebook: tuple[float, ...] = ()
     """The float that each code stands for, if the levels are not whole numbers."""
+    stepped_inputs = 0
+    """Those of a record, if its blocks' factors are `Multiples`."""
 
     def __repr__(self) -> str:
         return self.name

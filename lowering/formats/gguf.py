@@ -1,8 +1,8 @@
 """The block formats of GGUF files. Each class here is one format, under the name that GGUF gives it."""
 
 from shapewise.dialects.elements import F16, F32, I8, U8
-from shapewise.lowering.formats.blocks import Bits, Blocks, Field, bits
-from shapewise.lowering.formats.format import Factors
+from shapewise.lowering.formats.blocks import Bits, Blocks, Field, Stepped, bits
+from shapewise.lowering.formats.format import Factors, Multiples
 from shapewise.lowering.loops.vectors import Vec
 
 
@@ -63,8 +63,8 @@ class Q5_1(Q4_1):
         return _striped(8, i, 4, 16) + bits(4, i, 1)
 
 
-class Q2_K(Blocks):
-    inputs, block, planes = 256, 16, (2,)
+class Q2_K(Stepped):
+    block, planes = 16, (2,)
 
     def fields(self) -> dict[str, Field]:
         return {"step": _half(80), "drop": _half(82), "both": Field(U8, [bits(i) for i in range(16)])}
@@ -72,13 +72,13 @@ class Q2_K(Blocks):
     def code_bits(self, i: int) -> Bits:
         return _striped(16, i, 2, 32)
 
-    def meaning(self, **fields: Vec) -> Factors:
+    def multiples(self, **fields: Vec) -> Multiples:
         both = fields.pop("both")
-        return super().meaning(**fields, steps=both & 15, drops=both.shift_right(4))
+        return Multiples(**fields, steps=both & 15, drops=both.shift_right(4))
 
 
-class Q3_K(Blocks):
-    inputs, block, planes, zero = 256, 16, (2, 1), 4
+class Q3_K(Stepped):
+    block, planes, zero = 16, (2, 1), 4
 
     def fields(self) -> dict[str, Field]:
         raised = [_striped(96, i, 4, 8) + _striped(104, i, 2, 4) for i in range(16)]
@@ -87,12 +87,11 @@ class Q3_K(Blocks):
     def code_bits(self, i: int) -> Bits:
         return _striped(32, i, 2, 32) + _striped(0, i, 1, 32)
 
-    def meaning(self, **fields: Vec) -> Factors:
-        return super().meaning(step=fields["step"], steps=fields["raised"] - 32)
+    def multiples(self, **fields: Vec) -> Multiples:
+        return Multiples(fields["step"], fields["raised"] - 32)
 
 
-class Q4_K(Blocks):
-    inputs = 256
+class Q4_K(Stepped):
     planes: tuple[int, ...] = (4,)
 
     def fields(self) -> dict[str, Field]:
@@ -113,8 +112,8 @@ class Q5_K(Q4_K):
         return _striped(48, i, 4, 32) + _striped(16, i, 1, 32)
 
 
-class Q6_K(Blocks):
-    inputs, block, planes, zero = 256, 16, (4, 2), 32
+class Q6_K(Stepped):
+    block, planes, zero = 16, (4, 2), 32
 
     def fields(self) -> dict[str, Field]:
         return {"step": _half(208), "steps": Field(I8, [bits(192 + i) for i in range(16)])}
@@ -130,9 +129,7 @@ class IQ4_NL(Q4_0):
     table = tuple(128 + n for n in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
 
-class IQ4_XS(IQ4_NL):
-    inputs = 256
-
+class IQ4_XS(Stepped, IQ4_NL):
     def fields(self) -> dict[str, Field]:
         raised = [_striped(4, i, 4, 1) + _striped(2, i, 2, 1) for i in range(8)]
         return {"step": _half(0), "raised": Field(U8, raised)}
@@ -140,8 +137,8 @@ class IQ4_XS(IQ4_NL):
     def code_bits(self, i: int) -> Bits:
         return _striped(8, i, 4, 16)
 
-    def meaning(self, **fields: Vec) -> Factors:
-        return super().meaning(step=fields["step"], steps=fields["raised"] - 32)
+    def multiples(self, **fields: Vec) -> Multiples:
+        return Multiples(fields["step"], fields["raised"] - 32)
 
 
 class MXFP4(Blocks):

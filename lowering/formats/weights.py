@@ -11,7 +11,17 @@ from math import ceil
 
 from shapewise.dialects.elements import F32, I8, I16, I32, U8, Element
 from shapewise.dialects.panels import Panels
-from shapewise.lowering.formats.format import QUAD, TABLE_SIZE, Factors, Format, Stored, byte_mask, quad_place
+from shapewise.lowering.formats.blocks import Stepped
+from shapewise.lowering.formats.format import (
+    QUAD,
+    TABLE_SIZE,
+    Factors,
+    Format,
+    Multiples,
+    Stored,
+    byte_mask,
+    quad_place,
+)
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size, identical, static
 from shapewise.lowering.loops.staging import columns_of
@@ -117,6 +127,11 @@ class PanelWeights:
 
     def factors(self, column: Size, block: Size) -> Factors:
         return self.format.factors(self._panel(column), column % self.width, block)
+
+    def multiples(self, column: Size, block: Size) -> Multiples:
+        chosen = self.format
+        assert isinstance(chosen, Stepped)
+        return chosen.multiples(**chosen.read_fields(self._panel(column), column % self.width, block))
 
     def quads(self, column: Size, block: Size, signed: bool = False) -> Callable[[Size], Vec]:
         """Gives each quad of a block's codes. They must be asked for in order, whole words to a loop step.

@@ -25,7 +25,9 @@ def dot(w: Writer, meaning: Dot, sums: Value, a: Value, b: Value) -> Value:
         return (_pairs if a.lanes == 2 * sums.lanes else _quads)(w, meaning, sums, a, b)
     if row.accumulates:
         return w.intrinsic(row.intrinsic, sums.type, sums, a, b)
-    return w.binary("add", sums, w.intrinsic(row.intrinsic, sums.type, a, b))
+    total = w.binary("add", sums, w.intrinsic(row.intrinsic, sums.type, a, b))
+    # The empty assembly keeps the steps in order. LLVM would make a tree of the additions, and spill it.
+    return w.get(total.type, f'call {total.type} asm sideeffect "", "=v,0"({total})')
 
 
 def _float_pairs(w: Writer, row: Instruction | None, sums: Value, a: Value, b: Value) -> Value:

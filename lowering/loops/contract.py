@@ -1,7 +1,7 @@
 """The one contraction microkernel: a tile of sums that stays in registers while its operands stream past."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size
@@ -12,7 +12,8 @@ from shapewise.machine.target import SUMS_IN_FLIGHT, Target
 
 UNROLL = 4
 Tile: TypeAlias = list[list[Vec]]
-Loader: TypeAlias = Callable[[int, Size], Vec]
+OperandT = TypeVar("OperandT")
+Loader: TypeAlias = Callable[[int, Size], OperandT]
 """Gives the operand of one row, or one column, of the tile at one step."""
 
 
@@ -28,10 +29,10 @@ def contract(
     b: Builder,
     initial: Tile,
     steps: Size,
-    left: Loader,
-    right: Loader,
+    left: Loader[OperandT],
+    right: Loader[OperandT],
     unroll: int = UNROLL,
-    combine: Callable[[Vec, Vec, Vec], Vec] = multiply_add,
+    combine: Callable[[OperandT, OperandT, Vec], Vec] = multiply_add,  # type: ignore[assignment]
     ahead: Callable[[Size], None] = lambda step: None,
 ) -> Tile:
     """`initial[row][column]` plus, over all steps, `left(row, step) * right(column, step)`.
@@ -41,7 +42,7 @@ def contract(
     sums = [[Variable(value) for value in row] for row in initial]
     rows, columns = range(len(sums)), range(len(sums[0]))
 
-    def accumulate(row: int, column: int, x: Vec, y: Vec) -> None:
+    def accumulate(row: int, column: int, x: OperandT, y: OperandT) -> None:
         sums[row][column].value = combine(x, y, sums[row][column].value)
 
     # The shorter side waits in registers, and the longer one passes through a single register.

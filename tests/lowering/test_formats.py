@@ -29,7 +29,7 @@ def test_a_format_that_lacks_a_part_is_named_with_it():
     classes = dict(
         inspect.getmembers(block_formats, lambda kind: inspect.isclass(kind) and issubclass(kind, Blocks))
     )
-    assert classes.keys() - {"Blocks"} == BLOCK_FORMATS.keys()
+    assert classes.keys() - {"Blocks", "Stepped"} == BLOCK_FORMATS.keys()
 
 
 @every_format

@@ -59,10 +59,12 @@ def _wide_plans(fused: bool, problem: Problem, target: Target, threads: int) -> 
         yield Plan(fused, 1, ProductKernel.BLOCKED, height, block_rows, block)
 
 
-def _staged_integer_plans(columns: int, target: Target, threads: int) -> Iterator[Plan]:
+def _staged_integer_plans(rows: int, columns: int, target: Target, threads: int) -> Iterator[Plan]:
     """Their rows do not follow the problem's, since each new plan is a compile."""
-    tile = 6 if target.registers > 16 else 4  # each sum has an integer part and a total
-    for block in {_even_block(columns, widest, threads) for widest in (_NARROW_BLOCK, 256)}:
+    # Each sum has an integer part and a total. Short tiles decode more often, so staging pays sooner.
+    tile, few, widest = (6, FEW_ROWS, 256) if target.registers > 16 else (4, 8, 512)
+    blocks = {_even_block(columns, most, threads) for most in (_NARROW_BLOCK, 256, widest)}
+    for block in sorted(blocks) if rows > few else ():
         yield Plan(True, 1, ProductKernel.DIRECT, tile, round_up(_STAGED_ROWS, tile), block)
 
 
@@ -101,7 +103,7 @@ def _plans(problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
     if can_fuse:
         yield from tilings(False, rows, target, blocked[-1:], direct[-1:])
     if _quantizes(problem):
-        yield from _staged_integer_plans(columns, target, threads) if rows > FEW_ROWS else ()
+        yield from _staged_integer_plans(rows, columns, target, threads)
     elif problem.op == Kind.QMATMUL and rows > 2 * target.tile_height(2):
         yield from (replace(plan, kernel=ProductKernel.DIRECT) for plan in wide if plan.block_rows > FEW_ROWS)
 

@@ -8,8 +8,9 @@ from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.lowering.kernels.product.decoded import Decoded
 from shapewise.lowering.kernels.product.floats import Blocked, Dotted, Paired, Swept
-from shapewise.lowering.kernels.product.integer import Integer, StagedInteger
+from shapewise.lowering.kernels.product.integer import Integer, native_dot
 from shapewise.lowering.kernels.product.multiplier import Multiplier
+from shapewise.lowering.kernels.product.staged import StagedInteger, WinogradInteger
 from shapewise.lowering.kernels.product.streamed import Streamed
 from shapewise.lowering.kernels.product.tiling import FEW_ROWS, RUNS_PER_STREAM, Operands, Order, Tiling
 from shapewise.machine.target import Target
@@ -74,7 +75,8 @@ def product_schedule(operands: Operands, target: Target, plan: Plan) -> ProductS
     few: type[Multiplier[Any]] = Integer if operands.may_quantize else _DIRECT[operands.order]
     main = few if plan.kernel == ProductKernel.DIRECT else Blocked
     if operands.may_quantize and plan.kernel != ProductKernel.BLOCKED:
-        main = StagedInteger if block_rows > FEW_ROWS else Integer
+        staged = StagedInteger if native_dot(operands.format, target) else WinogradInteger
+        main = staged if block_rows > FEW_ROWS else Integer
     elif main is Streamed and operands.block and block_rows > FEW_ROWS:
         main = Decoded
     elif plan.kernel == ProductKernel.PAIRED and operands.may_pair:
