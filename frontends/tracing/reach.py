@@ -38,7 +38,7 @@ _HIDING_ITEMS = ("builtins", "collections", "itertools")
 """Their iterators, views and other containers."""
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _OF_DATACLASSES = ("__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__")
-_WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func")
+_WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func", "registry")
 _MISSING = object()
 
 
@@ -192,6 +192,7 @@ class Reach:
     def _visit_array(self, value: Any) -> None:
         if isinstance(value, np.ndarray):
             self.arrays.append(value)
+            self.is_open |= value.dtype.hasobject
             return
         self._identify(value)
         try:
@@ -219,7 +220,7 @@ class Reach:
             self._scopes[id(function)] = vars(function), None, set()
         if is_pure(module := scope.get("__name__")) or _is_library(module, self._homes):
             self._identify(function)
-            self._visit(getattr(function, "__wrapped__", None), False)
+            self._visit(tuple(getattr(function, name, None) for name in _WRAPPED), False)
             may_run = self._ran is None or (code.co_filename, code.co_firstlineno) in self._ran
             self.is_open |= function.__name__ in _OPEN_IN_NUMPY if is_pure(module) else may_run
             return
@@ -263,7 +264,7 @@ class Reach:
         )
         if is_record:
             self._attributes.update(field.name for field in dataclasses.fields(value))
-        elif kind.__eq__ is object.__eq__ or kind.__hash__ is None:
+        elif kind.__eq__ in (object.__eq__, weakref.ref.__eq__) or kind.__hash__ is None:
             self._identify(value)
         elif not isinstance(value, tuple):
             self.key += static_key(value)
@@ -282,11 +283,12 @@ class Reach:
                     self._watch(partial(getattr, value, name), partial(object.__setattr__, value, name))
             if owner.__module__ in _HIDING_ITEMS and "__iter__" in vars(owner):
                 self.is_open |= not isinstance(value, tuple | range)
-        if type(own := getattr(value, "__dict__", None)) is dict:
-            self._collections.append(own)
-            self._scopes[id(value)] = own, None, set()
         if is_pure(kind.__module__) and (callable(value) or hasattr(kind, "__get__")):
             self._visit(tuple(getattr(value, name, None) for name in _WRAPPED), False)
+            self._attributes |= _ANY_ATTRIBUTE & {kind.__name__}
+        elif type(own := getattr(value, "__dict__", None)) is dict:
+            self._collections.append(own)
+            self._scopes[id(value)] = own, None, set()
         if isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):  # of a class in C
             self.is_open |= not is_pure(value.__objclass__.__module__)
 

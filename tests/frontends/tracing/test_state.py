@@ -1,12 +1,15 @@
 """Functions that change what they reach, or use what cannot be watched, beside plain NumPy."""
 
 import copy
+import functools
 import itertools
+import operator
 import os
 import random
 import time
 import types
 import warnings
+import weakref
 from collections import ChainMap
 from datetime import datetime
 
@@ -168,6 +171,18 @@ def test_files_the_environment_and_other_mappings(tmp_path, monkeypatch):
         np.save(path, gains["gain"])
         monkeypatch.setenv("GAIN", str(gains["gain"]))
         assert all(np.array_equal(function(X), X * gains["gain"]) for function in functions)
+
+
+@pytest.mark.filterwarnings("ignore:.*each call traces it")
+def test_an_object_that_is_reached_in_a_roundabout_way():
+    state = State()
+    held, weak, get = np.array([state]), weakref.ref(state), operator.attrgetter("n")
+    dispatched = functools.singledispatch(lambda value: 0)
+    dispatched.register(int, lambda value: state.n)
+    readers = [lambda: held[0].n, lambda: weak().n, lambda: get(state), lambda: dispatched(1)]
+    functions = [jit(lambda x, read=read: x * read()) for read in readers]
+    for state.n in (2, 3):
+        assert [function(np.float32([1]))[0] for function in functions] == [state.n] * 4
 
 
 def test_a_generator_that_is_not_used_needs_no_second_trace():
