@@ -13,10 +13,9 @@ from shapewise.dialects.elements import Array, element_for
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.pointwise import ReduceOp
 from shapewise.dialects.signature import LOOPS, entry_function
-from shapewise.lab import checking, profiling
+from shapewise.lab import checking
 from shapewise.lab.checking import Comparison
 from shapewise.lab.compiled import Compiled, checker
-from shapewise.lab.outline import Outline
 from shapewise.lab.samples import make_inputs
 from shapewise.lab.subjects import Subject
 from shapewise.lab.terminal import say
@@ -55,12 +54,15 @@ def run(args: argparse.Namespace) -> int:
         if args.output:
             save_arrays(args.output, saved)
         if args.profile or args.trace:
+            from shapewise.lab import profiling  # late, since these two bring all the passes
+            from shapewise.lab.outline import Outline
+
             outline = Outline(compiled)
             rows = list(profiling.rows_of(outline, profiling.time_kernels(outline)))
             profiling.print_profile(outline, rows)
             profiles += rows
-    if args.trace:
-        write_atomically(args.trace, profiling.chrome_trace(profiles))
+            if args.trace:
+                write_atomically(args.trace, profiling.chrome_trace(profiles))
     if failed:
         say(f"error: the check failed for {', '.join(failed)}", file=sys.stderr)
     return int(bool(failed))
