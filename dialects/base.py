@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects import builtin
-from xdsl.dialects.builtin import MemRefType, TensorType
+from xdsl.dialects.builtin import FunctionType, MemRefType, TensorType
 from xdsl.ir import Attribute, OpResult, SSAValue
 from xdsl.irdl import IRDLOperation, OptOperandDef, VariadicDef
 from xdsl.parser import Parser
@@ -15,10 +15,11 @@ from xdsl.utils.exceptions import VerifyException
 
 from shapewise.dialects.elements import Element, element_of
 from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
-from shapewise.dialects.options import Option, flag, one_of, option, plan_attribute, to_attribute
+from shapewise.dialects.options import check_options, flag, one_of, option, plan_attribute, to_attribute
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
+from shapewise.dialects.tile.types import TileType
 
 Shapes = Mapping[str, Shape]
 
@@ -34,7 +35,9 @@ class OpError(VerifyException, ShapewiseError):
 def check_type(ir_type: Attribute) -> None:
     """Refuse types that no op takes: other containers, foreign layouts, absurd sizes."""
     element_of(ir_type)
-    if isinstance(ir_type, builtin.ContainerType) and not isinstance(ir_type, TensorType | MemRefType):
+    if isinstance(ir_type, builtin.ContainerType | TileType) and not isinstance(
+        ir_type, TensorType | MemRefType
+    ):
         raise ShapewiseError(f"type {ir_type} is not supported; use a ranked tensor")
     encoding = getattr(ir_type, "encoding", builtin.NoneAttr())
     if not isinstance(encoding, builtin.NoneAttr) and not panels_of(ir_type):
@@ -118,7 +121,7 @@ class SwOp(IRDLOperation):
         """Check the container, element and rank of an operand, if it is present, or of the "result"."""
         if (value := getattr(self, name) if hasattr(self, name) else self.named_operands[name]) is None:
             return
-        if not isinstance(value.type, kind):
+        if not isinstance(value.type, kind) and not isinstance(self.output.type, TileType):
             raise ShapewiseError(
                 f"{name} must be a {'memref' if kind is MemRefType else 'tensor'}, not {value.type}"
             )
@@ -144,7 +147,7 @@ class SwOp(IRDLOperation):
             )
 
     def check_operands(self) -> None:
-        self._check_attributes()
+        check_options(self)
         for name, value in (*self.named_operands.items(), ("result", self.output)):
             check_type(value.type)
             if panels_of(value.type) and name not in self.PACKABLE:
@@ -152,24 +155,13 @@ class SwOp(IRDLOperation):
         self.check_types()
 
     def verify_(self) -> None:
+        if (parent := self.parent_op()) and parent.dialect_name() == "tile":
+            return  # the grid verifies it
         try:
             self.check_operands()
         except ShapewiseError as error:
             raise self.failure(error.message) from None
         self.result_shape(Sizes(), lambda value: shape_of(value.type))
-
-    @classmethod
-    @cache
-    def _attribute_names(cls) -> set[str]:
-        names = {n for base in cls.__mro__ for n, member in vars(base).items() if type(member) is Option}
-        return names - {"pinned"} | {"plan"}
-
-    def _check_attributes(self) -> None:
-        known = self._attribute_names()
-        for name in self.attributes:
-            if name not in known:
-                raise ShapewiseError(unknown_name("attribute", name, known))
-            getattr(self, name)
 
     @classmethod
     @cache
@@ -211,7 +203,11 @@ class SwOp(IRDLOperation):
                 clauses[name] = parser.resolve_operand(operand, parser.parse_type())
         attributes = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
-        types = parser.parse_function_type()
+        if isinstance(types := parser.parse_type(), TileType):
+            known = [parser.ssa_values.get(x.operand_name, ())[x.index : x.index + 1] for x in operands]
+            types = FunctionType.from_lists([value[0].type if value else types for value in known], [types])
+        if not isinstance(types, FunctionType):
+            parser.raise_error(f"{cls.name}: expected (operand types) -> result type", start)
         fixed, is_variadic = cls.arity()
         wanted = max(fixed, len(operands) if is_variadic else min(len(operands), fixed + len(cls.POSITIONAL)))
         if not len(operands) == len(types.inputs) == wanted or len(types.outputs) != 1:
@@ -237,4 +233,7 @@ class SwOp(IRDLOperation):
                     printer.print_attribute(value.type)
         printer.print_op_attributes(self.attributes)
         printer.print_string(" : ")
-        printer.print_function_type([value.type for value in operands], self.result_types)
+        if isinstance(self.output.type, TileType):
+            printer.print_attribute(self.output.type)
+        else:
+            printer.print_function_type([value.type for value in operands], self.result_types)

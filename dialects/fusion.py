@@ -11,8 +11,8 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure
 
 from shapewise.dialects.base import OpError, SwOp
-from shapewise.dialects.errors import ShapewiseError, location_of, unknown_name
-from shapewise.dialects.options import one_of, option
+from shapewise.dialects.errors import ShapewiseError, location_of
+from shapewise.dialects.options import check_options, one_of, option
 
 
 @irdl_op_definition
@@ -47,10 +47,7 @@ class FusionOp(IRDLOperation):
             raise OpError(f"{self.name}: {error.message}", location_of(self)) from None
 
     def _check(self) -> None:
-        for name in self.attributes:
-            if name not in ("kinds", "reason"):
-                raise ShapewiseError(unknown_name("attribute", name, ("kinds", "reason")))
-            getattr(self, name)
+        check_options(self)
         block = self.body.block
         if block.args or not self.members or len(self.members) + 1 != len(block.ops):
             raise ShapewiseError("its region holds sw ops and then sw.yield, and takes no arguments")

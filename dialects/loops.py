@@ -64,6 +64,8 @@ def _fault(op: Operation, in_kernel: bool, sizing: set[Operation]) -> str | None
     types = (*op.operand_types, *op.result_types)
     if not isinstance(op, LOOP_OPS):
         return "not an op of the loop level"
+    if any(getattr(value.owner, "name", "").startswith("tile.") for value in op.operands):
+        return "takes a buffer, not a view of the tile level"
     if isinstance(op, INDEX_OPS) and types[0] not in simd.INDEX_TYPES:
         return "takes i32 or i64"
     match op:
@@ -152,8 +154,9 @@ def verify_loops(function: func.FuncOp) -> None:
     _verify_calls(function)
     sizing = sizing_ops(function)
     for top in function.body.block.ops:
+        tiles = {inner for op in top.walk() if op.name == "tile.grid" for inner in op.walk()}
         kernels = {inner for op in top.walk() if isinstance(op, simd.ParallelOp) for inner in op.body.walk()}
-        for op in top.walk():
+        for op in (op for op in top.walk() if op not in tiles and op.dialect_name() != "tile"):
             try:
                 fault = _fault(op, op in kernels, sizing)
             except ShapewiseError as error:

@@ -1,13 +1,14 @@
 """Attributes of ops, read and written as Python values."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast
 
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 from xdsl.irdl import IRDLOperation
 
-from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.plan import Plan, PlanAttr
 
 T = TypeVar("T")
@@ -17,6 +18,8 @@ _F32_MAX = 3.4028234e38
 
 class Option(property):
     """Marks a property as one of the op's attributes."""
+
+    name = ""
 
 
 def option(name: str, read: Callable[[Attribute], T], default: D) -> T | D:
@@ -30,7 +33,27 @@ def option(name: str, read: Callable[[Attribute], T], default: D) -> T | D:
         except ValueError as wanted:
             raise ShapewiseError(f"{name} must be {wanted}, not {attribute}") from None
 
-    return cast("T | D", Option(get))
+    declared = Option(get)
+    declared.name = name
+    return cast("T | D", declared)
+
+
+@cache
+def _option_names(op_type: type) -> set[str]:
+    return {
+        member.name
+        for base in op_type.__mro__
+        for member in vars(base).values()
+        if isinstance(member, Option)
+    }
+
+
+def check_options(op: IRDLOperation) -> None:
+    """That each of its attributes is one that its class declares, and can be read."""
+    for name in op.attributes:
+        if name not in (known := _option_names(type(op))):
+            raise ShapewiseError(unknown_name("attribute", name, known))
+        getattr(op, name)
 
 
 def finite_number(attribute: Attribute) -> float:

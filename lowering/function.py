@@ -1,4 +1,4 @@
-"""Lowering one function: its arguments, its sizes and their checks, its ops, and its results."""
+"""Lowering one function to buffers and tiles: its arguments, its sizes and their checks, its ops, and its results."""
 
 from dataclasses import replace
 
@@ -6,8 +6,6 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, MemRefType, StringAttr, UnitAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.rewriter import Rewriter
-from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from shapewise.dialects import signature
 from shapewise.dialects.elements import element_of
@@ -17,7 +15,7 @@ from shapewise.dialects.sizes import ir_shape
 from shapewise.lowering.checked_sizes import CheckedSizes
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import argument_view, temporary
-from shapewise.lowering.loops.builder import Builder
+from shapewise.lowering.loops.builder import Builder, erase_unused
 from shapewise.lowering.loops.copying import copy
 from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import row_major
@@ -63,10 +61,7 @@ def lower_function(function: FuncOp, target: Target) -> FuncOp:
         for i, a in enumerate(arguments)
     ]
     lowered.arg_attrs = ArrayAttr(map(DictionaryAttr, described)) if described else None
-    # The builder is eager: a transpose, for one, builds columns that nobody stores. One sweep finds them.
-    for op in list(block.walk(reverse=True, region_first=True)):
-        if op.results and is_trivially_dead(op):
-            Rewriter.erase_op(op)
+    erase_unused(block)
     return lowered
 
 

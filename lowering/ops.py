@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -21,9 +21,10 @@ from shapewise.dialects.signature import infer_shapes, returned
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.checked_sizes import CheckedSizes
 from shapewise.lowering.fusion.anatomy import anatomy_of
-from shapewise.lowering.fusion.kernel import WithEpilogue, lower_kernel
+from shapewise.lowering.fusion.kernel import epilogue, tile_kernel
 from shapewise.lowering.fusion.nodes import TILED_OPS, Nodes
 from shapewise.lowering.fusion.steps import Illegal, Untileable
+from shapewise.lowering.kernels.attention.heads import Epilogue
 from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import temporary
@@ -118,11 +119,11 @@ class OpLowering:
         outputs = {nodes[value]: values.define(result) for value, result in zip(yielded, op.results)}
         if anatomy is None:
             (anchor,) = [member for member in members if isinstance(member, HeadsOp)]
-            _emit(WithEpilogue(values, nodes.of(members), outputs), anchor)
+            _emit(values, anchor, partial(epilogue, values, nodes.of(members), outputs))
             return
         threads = max((member.plan.threads for member in members if member.plan), default=1)
         name = op.name.removeprefix("sw.") if len(members) == 1 else "chain"
-        lower_kernel(values, name, anatomy, {}, outputs, {n: n.op.plan for n in anatomy.products}, threads)
+        tile_kernel(values, name, anatomy, {}, outputs, {n: n.op.plan for n in anatomy.products}, threads)
 
     def _one_by_one(self, op: Operation, values: Values, function: FuncOp) -> None:
         if isinstance(op, FusionOp):
@@ -176,10 +177,10 @@ class OpLowering:
         self._routines.run(what, views, build)
 
 
-def _emit(values: Values, op: SwOp) -> None:
+def _emit(values: Values, op: SwOp, *epilogue: Epilogue) -> None:
     emit = RULES[type(op)].emit
     assert emit and op.plan
-    emit(values, op, op.plan)
+    emit(values, op, op.plan, *epilogue)
 
 
 def _members(op: Operation) -> list[SwOp]:

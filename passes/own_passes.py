@@ -1,7 +1,7 @@
-"""sw-own-passes: apply the `passes` of a policy, and hold each to leaving a valid program."""
+"""sw-own-passes and sw-own-tile-passes: apply those of a policy, and hold each to leaving a valid program."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from shapewise.dialects.errors import ShapewiseError, blaming, location_of
-from shapewise.dialects.signature import arguments_of, entry_function, tensor_functions
+from shapewise.dialects.signature import arguments_of, entry_function, functions, tensor_functions
+from shapewise.dialects.tile.ops import has_tiles
 from shapewise.passes.planning.policies import load_policy
 from shapewise.passes.verifier import verify_program
 
@@ -51,6 +52,25 @@ def _interface(module: ModuleOp) -> object:
     return [(argument.name, argument.type) for argument in arguments_of(entry)], entry.function_type.outputs
 
 
+def _apply_each(passes: Sequence[ModulePass], context: Context, module: ModuleOp) -> None:
+    for stage in passes:
+        before, had_tensors = _interface(module), bool(tensor_functions(module))
+        apply_pass(stage, context, module)
+        with after_pass(stage):
+            verify_program(module)
+            if bool(tensor_functions(module)) == had_tensors and _interface(module) != before:
+                raise ShapewiseError("the program's arguments and results must stay as they were")
+
+
+@contextmanager
+def after_pass(stage: ModulePass) -> Iterator[None]:
+    """What is found wrong inside is blamed on the pass."""
+    try:
+        yield
+    except ShapewiseError as error:
+        raise ShapewiseError(f"after pass {stage.name}: {error.message}", error.location) from None
+
+
 @dataclass(frozen=True)
 class OwnPassesPass(ModulePass):
     name = "sw-own-passes"
@@ -58,12 +78,14 @@ class OwnPassesPass(ModulePass):
     policy: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for stage in load_policy(self.policy).passes if tensor_functions(op) else ():
-            before = _interface(op)
-            apply_pass(stage, ctx, op)
-            try:
-                verify_program(op)
-                if tensor_functions(op) and _interface(op) != before:
-                    raise ShapewiseError("the program's arguments and results must stay as they were")
-            except ShapewiseError as error:
-                raise ShapewiseError(f"after pass {stage.name}: {error.message}", error.location) from None
+        if tensor_functions(op):
+            _apply_each(load_policy(self.policy).passes, ctx, op)
+
+
+@dataclass(frozen=True)
+class OwnTilePassesPass(OwnPassesPass):
+    name = "sw-own-tile-passes"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if any(map(has_tiles, functions(op))):
+            _apply_each(load_policy(self.policy).tile_passes, ctx, op)

@@ -1,17 +1,19 @@
 """sw-pipeline: the one list of passes, which `opt`, calls, the lab and `export` all run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.machine.target import Target
 from shapewise.passes.canonicalize import CanonicalizeTensorsPass
 from shapewise.passes.decompose import DecomposePass
 from shapewise.passes.fuse_kernels import FuseKernelsPass
 from shapewise.passes.lower_to_loops import LowerToLoopsPass
-from shapewise.passes.own_passes import OwnPassesPass
+from shapewise.passes.lower_to_tiles import LowerToTilesPass
+from shapewise.passes.own_passes import OwnPassesPass, OwnTilePassesPass
 from shapewise.passes.pack_weights import PackWeightsPass
 from shapewise.passes.pad_heads import PadHeadsPass
 from shapewise.passes.plan import PlanPass
@@ -30,6 +32,8 @@ def stages(policy: PolicySpec, threads: int | None, target: Target | str | None)
         PadHeadsPass(),
         PackWeightsPass(),
         FuseKernelsPass(policy, threads, replan=True),
+        LowerToTilesPass(),
+        OwnTilePassesPass(policy),  # type: ignore[arg-type]
         LowerToLoopsPass(),
         WidenIndicesPass(),
     ]
@@ -55,8 +59,16 @@ def run_pipeline(
 class PipelinePass(PlanPass):
     name = "sw-pipeline"
 
+    through: str | None = None
+    """The name of the last pass to run, if not all."""
+
     def stages(self) -> list[ModulePass]:
-        return stages(self.policy, self.threads, self.target)
+        passes = stages(self.policy, self.threads, self.target)
+        names = [stage.name for stage in passes]
+        if self.through not in (None, *names):
+            raise ShapewiseError(f"{self.name}: {unknown_name('pass', self.through, names)}")
+        return passes[: names.index(self.through) + 1] if self.through else passes
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        run_pipeline(op, self.policy, self.threads, self.target)
+        for stage in replace(self, policy=load_policy(self.policy, self.threads)).stages():  # type: ignore[arg-type]
+            stage.apply(ctx, op)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from xdsl.dialects.builtin import MemRefType, ModuleOp, NoneAttr, TensorType
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects import signature
 from shapewise.dialects.base import SwOp, check_type
@@ -31,6 +31,7 @@ _ARGUMENT_ATTRIBUTES = (
 
 def verify_ops(module: ModuleOp) -> None:
     """What `module.verify()` checks, for ops of any dialect."""
+    _check_order(module, set())
     for op in module.walk(region_first=True):
         if op.dialect_name() == "tensor" and any(UNKNOWN in shape_of(t) for t in op.result_types):
             continue  # xDSL multiplies each ? in as a size; converting the op checks it
@@ -41,6 +42,21 @@ def verify_ops(module: ModuleOp) -> None:
                 op.verify(verify_nested_ops=False)
             for block in (block for region in op.regions for block in region.blocks if block.is_empty):
                 block.verify()
+
+
+def _check_order(parent: Operation, outside: set[SSAValue]) -> None:
+    """xDSL does not check that a value is defined before it is used. Branches between blocks are let pass."""
+    for region in (region for region in parent.regions if len(region.blocks) == 1):
+        own = set(region.block.args)
+        outside |= own
+        for op in region.block.ops:
+            if not outside.issuperset(op.operands) and not isinstance(parent, ModuleOp):
+                raise error_at(op, "it uses a value before that is defined, or outside its region")
+            if all(len(inner.blocks) <= 1 for inner in op.regions):
+                _check_order(op, outside)
+            own.update(op.results)
+            outside.update(op.results)
+        outside -= own
 
 
 def is_linalg(function: FuncOp) -> bool:
@@ -66,7 +82,9 @@ def verify_program(module: ModuleOp) -> None:
             _check_arguments(function)
             if signature.LOOPS in function.attributes:
                 from shapewise.dialects.loops import verify_loops
+                from shapewise.dialects.tile.verifier import verify_tiles
 
+                verify_tiles(function)
                 verify_loops(function)
             else:
                 _check_tensor_function(function)

@@ -15,9 +15,10 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from shapewise.dialects import simd
-from shapewise.dialects.errors import location_of
+from shapewise.dialects.errors import error_at, location_of
 from shapewise.dialects.loops import constant_value
 from shapewise.dialects.signature import LOOPS, argument_for, functions
+from shapewise.dialects.tile.ops import has_tiles
 from shapewise.lowering.loops.ranges import Range, Ranges
 from shapewise.passes.decisions import report
 
@@ -98,6 +99,8 @@ class _Widener:
 def widen(module: ModuleOp) -> list[Widening]:
     widener = _Widener()
     for function in functions(module):
+        if has_tiles(function):
+            raise error_at(function, "its tiles have no indices to widen yet; run sw-lower-to-loops first")
         for op in list(function.walk()) if LOOPS in function.attributes else ():
             widener.visit(op)
     for value in widener.extended:

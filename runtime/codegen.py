@@ -20,7 +20,7 @@ from shapewise.runtime.native import NativeCode
 def _emit(function: FuncOp, target: Target) -> tuple[str, Manifest]:
     from shapewise.lowering.llvm.module import emit_module  # late, since a warm run needs no emitter
 
-    if LOOPS not in function.attributes:
+    if LOOPS not in function.attributes or any(op.name == "tile.grid" for op in function.walk()):
         raise error_at(function, "only loops become LLVM; run sw-pipeline first")
     return emit_module(function, target)
 

@@ -5,7 +5,11 @@ from pkgutil import resolve_name
 
 from xdsl.universe import Universe
 
-DIALECTS = {"sw": "shapewise.dialects.sw:SW", "simd": "shapewise.dialects.simd:SIMD"}
+DIALECTS = {
+    "sw": "shapewise.dialects.sw:SW",
+    "tile": "shapewise.dialects.tile.dialect:TILE",
+    "simd": "shapewise.dialects.simd:SIMD",
+}
 FROM_LINALG = "sw-from-linalg"
 PASSES = {
     FROM_LINALG: "shapewise.linalg.convert:FromLinalgPass",
@@ -17,6 +21,8 @@ PASSES = {
     "sw-pad-heads": "shapewise.passes.pad_heads:PadHeadsPass",
     "sw-pack-weights": "shapewise.passes.pack_weights:PackWeightsPass",
     "sw-fuse-kernels": "shapewise.passes.fuse_kernels:FuseKernelsPass",
+    "sw-lower-to-tiles": "shapewise.passes.lower_to_tiles:LowerToTilesPass",
+    "sw-own-tile-passes": "shapewise.passes.own_passes:OwnTilePassesPass",
     "sw-lower-to-loops": "shapewise.passes.lower_to_loops:LowerToLoopsPass",
     "sw-widen-indices": "shapewise.passes.widen_indices:WidenIndicesPass",
     "sw-pipeline": "shapewise.passes.pipeline:PipelinePass",

@@ -19,8 +19,9 @@ from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
-from shapewise.dialects.options import to_attribute
-from shapewise.dialects.tile.formulas import Index, parse_formula, renamed, spell
+from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.options import check_options, to_attribute
+from shapewise.dialects.tile.formulas import Index, atoms, parse_formula, renamed, spell
 
 Clauses = Mapping[str, Sequence[Index]]
 ONE, OPTIONAL, ANY = range(1, 2), range(2), range(1000)
@@ -101,6 +102,29 @@ class TileOp(IRDLOperation):
     @property
     def result(self) -> SSAValue:
         return self.results[0]
+
+    def check_form(self) -> None:
+        """Its clauses, results, regions and attributes, as many and as they are named."""
+        given = dict(self.text.data)
+        if not all(
+            0 <= atom < len(self.operands)
+            for f in sum(given.values(), ())
+            for atom in atoms(f)
+            if isinstance(atom, int)
+        ):
+            raise ShapewiseError("a formula names an operand that it does not have")
+        for word in {*given, *self.CLAUSES}:
+            if len(given.get(word, ())) not in (counts := self.CLAUSES.get(word, range(1))):
+                wanted = f"at most {counts[-1]}" if len(counts) > 1 else counts[0]
+                raise ShapewiseError(
+                    f"{f'`{word}`' if word else 'it'} takes {wanted} operand(s) or formula(s)"
+                )
+        if len(self.results) not in self.RESULTS:
+            raise ShapewiseError(f"it has {self.RESULTS[0]} result(s)")
+        is_complete = bool(self.REGIONS) <= len(self.regions) <= len(self.REGIONS)
+        if not is_complete or any(len(region.blocks) != 1 for region in self.regions):
+            raise ShapewiseError(f"its regions, of one block each, are: {', '.join(self.REGIONS) or 'none'}")
+        check_options(self)
 
     @classmethod
     def argument_types(cls, region: int, results: Sequence[Attribute], count: int) -> list[Attribute]:

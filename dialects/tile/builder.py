@@ -60,6 +60,9 @@ class Tile:
     def where(self, if_true: Operand, if_false: Operand) -> Tile:
         return self.t.map("where", self, if_true, if_false)
 
+    def fma(self, factor: Operand, addend: Operand) -> Tile:
+        return self.t.map("add", self * factor, addend, fused=True)
+
     def to(self, element: Element) -> Tile:
         return self if element is self.element else self.t.map("cast", self, element=element)
 
@@ -119,13 +122,13 @@ class TileBuilder:
 
     def _add(
         self,
-        kind: type[ops.TileOp],
+        op_type: type[ops.TileOp],
         clauses: dict[str, Any],
         result: Attribute,
         name: str | None,
         **named: Any,
     ) -> Tile:
-        return Tile(self, self.insert(kind.make(clauses, [result], **named), name).results[0])
+        return Tile(self, self.insert(op_type.make(clauses, [result], **named), name).results[0])
 
     def _sorted(self, axes: Sequence[Axis]) -> list[Axis]:
         places = {name: place for place, name in enumerate(self.order)}
@@ -300,9 +303,7 @@ class TileBuilder:
         self._names, self.order = set(), []
         with self._inside(block):
             yield [coordinates.get(name, 0) for name in sizes]
-        for op in list(block.walk(reverse=True, region_first=True)):
-            if op.results and not op.regions and not any(result.first_use for result in op.results):
-                Rewriter.erase_op(op)
+        _erase_unused(block)
         clauses = {"in": list(kept.values()), "work": [work]}
         self.insert(ops.GridOp.make(clauses, (), [Region(block)], kernel=kernel, threads=threads, **named))
 
@@ -367,3 +368,14 @@ class TileBuilder:
 
 def _axis(index: Formula) -> Axis:
     return axes_of(index.atom)[0]
+
+
+def _erase_unused(block: Block) -> None:
+    """A range is also used by each tile that has its axis."""
+    axes: set[Axis] = set()
+    for op in list(block.walk(reverse=True, region_first=True)):
+        is_named = isinstance(op, ops.RangeOp) and axes_of(op.result)[0] in axes
+        if op.results and not op.regions and not op.results[0].first_use and not is_named:
+            Rewriter.erase_op(op)
+        else:
+            axes.update(axis for result in op.results for axis in axes_of(result))

@@ -5,10 +5,11 @@ result is held in the task's scratch.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import ClassVar
 
 from xdsl.dialects.builtin import IndexType
-from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, traits_def
 from xdsl.traits import IsTerminator, NoTerminator, Pure
 
@@ -16,7 +17,7 @@ from shapewise.dialects.options import flag, integer_from, one_of, option
 from shapewise.dialects.panels import Panels, PanelsAttr
 from shapewise.dialects.plan import PRODUCT_KERNELS
 from shapewise.dialects.tile.base import ANY, ONE, OPTIONAL, TileOp
-from shapewise.dialects.tile.formulas import Call
+from shapewise.dialects.tile.formulas import Call, Index, atoms
 from shapewise.dialects.tile.types import free_axes, names_of
 
 TWO, NONE = range(2, 3), range(1)
@@ -58,7 +59,8 @@ class GridOp(TileOp):
 
     name = "tile.grid"
     CLAUSES: ClassVar = {"in": ANY, "work": ONE}
-    RESULTS, REGIONS = NONE, ("body",)
+    RESULTS: ClassVar = NONE
+    REGIONS: ClassVar = ("body",)
     kernel = option("kernel", one_of(), "kernel")
     threads = option("threads", integer_from(1), 1)
     interleave = option("interleave", integer_from(1), 1)
@@ -90,7 +92,6 @@ class RangeOp(TileOp):
     CLAUSES: ClassVar = {"": ONE, "to": ONE, "cut": OPTIONAL}
     padded = option("padded", flag, False)
     """Held tiles are computed up to its bound, so they need no partial vector. Memory is never overrun."""
-    traits = traits_def(Pure())
 
 
 class AccessOp(TileOp):
@@ -127,7 +128,7 @@ class LoadOp(AccessOp):
 class StoreOp(AccessOp, LoopsOp):
     name = "tile.store"
     CLAUSES: ClassVar = {"": TWO}
-    RESULTS = NONE
+    RESULTS: ClassVar = NONE
 
 
 @irdl_op_definition
@@ -136,7 +137,7 @@ class PrefetchOp(AccessOp, LoopsOp):
 
     name = "tile.prefetch"
     CLAUSES: ClassVar = {"": ONE}
-    RESULTS = NONE
+    RESULTS: ClassVar = NONE
     level = option("level", integer_from(1), 2)
     spread = option("spread", flag, False)
     """The next dot asks for it bit by bit, as it goes through its own operand."""
@@ -218,7 +219,7 @@ class QuantizeOp(AccessOp):
 
     name = "tile.quantize"
     CLAUSES: ClassVar = {"": TWO, "over": ONE, "at": OPTIONAL}
-    RESULTS = NONE
+    RESULTS: ClassVar = NONE
     depth = option("depth", integer_from(1), 1)
     group_size = option("group_size", integer_from(1), 1)
     per_word = option("per_word", integer_from(4), 4)
@@ -239,7 +240,8 @@ class FoldOp(TileOp):
 
     name = "tile.fold"
     CLAUSES: ClassVar = {"from": ONE, "to": ONE, "init": ANY, "splits": OPTIONAL}
-    RESULTS, REGIONS = ANY, ("body", "combine")
+    RESULTS: ClassVar = ANY
+    REGIONS: ClassVar = ("body", "combine")
 
     @classmethod
     def argument_types(cls, region: int, results: Sequence[Attribute], count: int) -> list[Attribute]:
@@ -260,7 +262,8 @@ class WhenOp(TileOp):
 
     name = "tile.when"
     CLAUSES: ClassVar = {"": ONE, "else": ANY}
-    RESULTS, REGIONS = ANY, ("body",)
+    RESULTS: ClassVar = ANY
+    REGIONS: ClassVar = ("body",)
 
     @property
     def body(self) -> Block:
@@ -273,15 +276,49 @@ class SkipOp(TileOp):
 
     name = "tile.skip"
     CLAUSES: ClassVar = {"if": ONE}
-    RESULTS = NONE
+    RESULTS: ClassVar = NONE
 
 
 @irdl_op_definition
 class YieldOp(TileOp):
     name = "tile.yield"
     CLAUSES: ClassVar = {"": ANY}
-    RESULTS = NONE
+    RESULTS: ClassVar = NONE
     traits = traits_def(IsTerminator())
+
+
+def is_lazy(op: Operation) -> bool:
+    if isinstance(op, IndexOp):
+        return op.result.type != IndexType()
+    return not isinstance(op, TileOp) or isinstance(op, LoadOp | BitcastOp) or getattr(op, "lazy", False)
+
+
+def is_first_fold(fold: FoldOp) -> bool:
+    grid = fold.parent_op()
+    return isinstance(grid, GridOp) and fold is next(op for op in grid.body.ops if isinstance(op, FoldOp))
+
+
+def first_prefetches(fold: FoldOp) -> list[PrefetchOp]:
+    return [op for op in fold.body.ops if isinstance(op, PrefetchOp) and op.first]
+
+
+def is_shared(fold: FoldOp) -> bool:
+    """Whether the grid's first fold does more than run where it stands."""
+    return (
+        bool(fold.clause("splits") or first_prefetches(fold))
+        or getattr(fold.parent_op(), "interleave", 1) > 1
+    )
+
+
+def values_in(formulas: Sequence[Index]) -> list[SSAValue]:
+    return [atom for formula in formulas for atom in atoms(formula) if isinstance(atom, SSAValue)]
+
+
+def has_tiles(function: Operation) -> bool:
+    """They stand in a function's own block, or in a routine's."""
+    tops = [op for block in function.regions[0].blocks for op in block.ops]
+    inner = (op for top in tops for region in top.regions for block in region.blocks for op in block.ops)
+    return any(isinstance(op, TileOp) for op in chain(tops, inner))
 
 
 def loops_of(op: LoopsOp) -> tuple[str, ...]:

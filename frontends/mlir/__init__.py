@@ -24,6 +24,7 @@ _DIALECTS = {
     "cf": "xdsl.dialects.cf:Cf",
     "linalg": "shapewise.mlir.linalg_syntax:LINALG",
     "sw": "shapewise.dialects.sw:SW",
+    "tile": "shapewise.dialects.tile.dialect:TILE",
     "simd": "shapewise.dialects.simd:SIMD",
 }
 

@@ -1,191 +1,130 @@
-"""Computing nodes on demand, a vector at a time.
+"""Building the tiles of nodes on demand.
 
-Asking for a node at some lanes asks for its operands at the lanes that those come from, down to what lies in
-memory or in scratch. `Body.sources` is the one place that maps an index through a view.
+Asking for a node at some indices asks for its operands at the indices that those come from, down to what lies
+in memory or in scratch. So views leave no op: `y[1:] + y[:-1]` at `%i` builds y at `%i + 1` and at `%i`.
 """
 
-import math
-import operator
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
 
 from shapewise.dialects.glue import IotaOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import FUNCTIONS, SoftmaxOp
 from shapewise.dialects.sizes import is_one
-from shapewise.lowering.fusion.axes import reshape_groups
+from shapewise.dialects.tile.builder import Tile
+from shapewise.dialects.tile.formulas import Formula, Index, clamp, select
+from shapewise.lowering.fusion.axes import Axes, Axis, reshape_groups
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node
-from shapewise.lowering.kernels.ports import line_through
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.copying import load_spaced
-from shapewise.lowering.loops.elementary import softmax_exp
-from shapewise.lowering.loops.indices import Size, identical, size_key
-from shapewise.lowering.loops.pointwise import compute, in_registers, literal, widen
-from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View, row_major
+from shapewise.lowering.tiles.kernels import Kernels, formula, formulas
 
-_MOST_UNROLLED = 4
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """`count` elements from `point` on, `step` apart along `axis`. With no axis, all lanes are that point."""
-
-    point: tuple[Size, ...]
-    axis: int | None
-    count: Size
-    step: Size = 1
-
-    @property
-    def key(self) -> Hashable:
-        return self.axis, *map(size_key, (self.step, *self.point))
+Point = tuple[Index, ...]
+"""An index for each axis of a node."""
+Reader = Callable[[Point], Tile]
 
 
-Known = dict[tuple[Node, Hashable], Vec]
-"""What has been computed for the present vector."""
-
-
-def apply(node: Node, operands: list[Vec]) -> Vec:
-    if node.kind == "exp" and isinstance(node.op, SoftmaxOp):
-        return softmax_exp(*operands)
-    return compute(node.kind, operands, node.computes_on, node.element)
-
-
-def monoid(b: Builder, reduction: Node) -> tuple[Vec, Callable[[Vec, Vec], Vec]]:
-    """What a reduction starts from, and how it joins two vectors."""
-    element = reduction.element
-    if reduction.kind == "reduce_sum":
-        return b.splat(0, in_registers(element)), operator.add
-    least = literal(b, -math.inf if element.is_float else element.limits[0], element)
-    return least, lambda total, term: compute("max", [total, term], element, element)
+def pointwise(t: Kernels, node: Node, operands: Sequence[Tile]) -> Tile:
+    is_weight = node.kind == "exp" and isinstance(node.op, SoftmaxOp)
+    return t.map(node.kind, *operands, element=node.element, softmax=is_weight).named(node.name)
 
 
 class Body:
-    def __init__(self, values: Values, nodes: Collection[Node], views: dict[Node, View]) -> None:
+    def __init__(self, t: Kernels, values: Values, nodes: Collection[Node], views: dict[Node, View]) -> None:
         """Of the nodes, those in `views` are read from there. Any other is one of the function's values."""
-        self.b, self.values, self.nodes, self.views = values.b, values, nodes, views
+        self.t, self.values, self.nodes, self.views = t, values, nodes, views
+        self.held: dict[Node, Reader] = {}
+        self.known: dict[tuple[Node, Point], Tile] = {}
 
-    def shape(self, node: Node) -> tuple[Size, ...]:
-        return node.shape_in(self.values.shapes)
+    def shape(self, node: Node) -> Point:
+        return formulas(node.shape_in(self.values.shapes))
 
     def view(self, node: Node) -> View:
         assert node.value
         return self.views.get(node) or self.values[node.value]
 
-    def simplest(self, node: Node, lanes: Lanes) -> Lanes:
-        if lanes.axis is not None and not is_one(node.shape[lanes.axis]):
-            return lanes
-        return Lanes(
-            tuple(0 if is_one(n) else at for n, at in zip(node.shape, lanes.point)), None, lanes.count, 0
+    def axes_read(self, node: Node | None, place: int, operand: Node) -> Axes:
+        """The loops that an operand of a node varies along or, without that node, its own."""
+        return (None,) * len(operand.shape)
+
+    def in_whole(self, axis: Axis | None, index: Index) -> Index:
+        """An index in the whole of an axis, from one in a task's range of it."""
+        return index
+
+    def in_memory(self, axes: Axes, point: Point) -> Point:
+        return tuple(map(self.in_whole, axes, point))
+
+    def get(self, node: Node, point: Point, axes: Axes | None = None) -> Tile:
+        """A node that is not the kernel's own has `axes` only where it is read."""
+        axes = self.axes_read(None, 0, node) if axes is None else axes
+        point = tuple(0 if is_one(size) else index for size, index in zip(node.shape, point))
+        is_loaded = node not in self.held and (node in self.views or node not in self.nodes)
+        key = node, self.in_memory(axes, point) if is_loaded else point
+        if key not in self.known:
+            if node.kind == "constant":
+                self.known[key] = self.t.constant(node.number, node.element)
+            elif is_loaded:
+                self.known[key] = self.t.load(self.t.broadcast(self.view(node), key[1]), node.name)
+            else:
+                self.known[key] = (
+                    self.held[node](point) if node in self.held else self._compute(node, point, axes)
+                )
+        return self.known[key]
+
+    def operand(self, node: Node, place: int, point: Point) -> Tile:
+        return self.get(node.operands[place], point, self.axes_read(node, place, node.operands[place]))
+
+    def _compute(self, node: Node, point: Point, axes: Axes) -> Tile:
+        t = self.t
+        if node.kind in REDUCTIONS:
+            (length,) = self.shape(node.operands[0])[-1:]
+            terms = t.range("term", 0, length)
+            term = self.operand(node, 0, (*point[:-1], terms)).to(node.element)
+            return t.reduce(node.kind.removeprefix("reduce_"), term, terms, node.name, lazy=True)
+        if node.kind == "gather":
+            return self._gather(node, self.in_memory(axes, point))
+        if isinstance(node.op, IotaOp):
+            first = formula(node.op.first([self.values.shapes[value] for value in node.op.operands]))
+            return t.indices(first + self.in_memory(axes, point)[0], node.element, node.name)
+        places = range(len(node.operands))
+        operands = [self.operand(node, place, self._sources(node, place, point, axes)) for place in places]
+        return pointwise(t, node, operands) if node.kind in FUNCTIONS else operands[0]
+
+    def _sources(self, node: Node, place: int, point: Point, axes: Axes) -> Point:
+        """The point of an operand that this point of a node is computed from."""
+        operand = node.operands[place]
+        theirs, sizes = self.axes_read(node, place, operand), self.shape(operand)
+        if isinstance(node.op, TransposeOp):
+            return tuple(point[node.op.permutation.index(own)] for own in range(len(point)))
+        if node.kind == "reshape":
+            return self._before_reshape(node, point, axes, theirs)
+        added = len(node.shape) - len(operand.shape)
+        linked = zip(point[added:], axes[added:], theirs)
+        point = tuple(at if own is other else self.in_whole(own, at) for at, own, other in linked)
+        if isinstance(node.op, SliceOp):
+            return tuple(
+                first + at * step for first, at, step in zip(node.op.start(sizes), point, node.op.spacing)
+            )
+        # A dynamic size may turn out to be 1.
+        broadcast = zip(point, sizes, operand.shape, node.shape[added:])
+        return tuple(
+            at if own == whole else at * select(size <= 1, 0, 1) for at, size, own, whole in broadcast
         )
 
-    def get(self, node: Node, lanes: Lanes, known: Known) -> Vec:
-        lanes = self.simplest(node, lanes)
-        if (key := (node, lanes.key)) not in known:
-            known[key] = self._evaluate(node, lanes, known)
-        return known[key]
+    def _before_reshape(self, node: Node, point: Point, axes: Axes, theirs: Axes) -> Point:
+        """Axes that it joins lie row-major in scratch, so the last of them takes the whole index."""
+        sizes, source = self.shape(node), [0] * len(theirs)
+        for old, new in reshape_groups(node.operands[0].shape, node.shape):
+            old, new = (
+                [i for i in side if not own[i] or own[i].role != "outer"]
+                for side, own in ((old, theirs), (new, axes))
+            )  # type: ignore[union-attr]
+            for last in old[-1:]:
+                strides = row_major([sizes[index] for index in new])  # type: ignore[misc]
+                source[last] = sum(point[index] * stride for index, stride in zip(new, strides))  # type: ignore[operator,assignment]
+        return tuple(source)
 
-    def _evaluate(self, node: Node, lanes: Lanes, known: Known) -> Vec:
-        if node.kind == "constant":
-            return literal(self.b, node.number, node.element)
-        if node in self.views or node not in self.nodes:
-            return widen(read(self.view(node), lanes), node.element)
-        if node.kind in REDUCTIONS:
-            return self._short_reduction(node, lanes, known)
-        if node.kind == "gather":
-            return self._gather(node, lanes)
-        if isinstance(node.op, IotaOp):
-            element = in_registers(node.element)
-            first = node.op.first([self.values.shapes[value] for value in node.op.operands])
-            start = self.b.splat(first + lanes.point[0], element)
-            return start if lanes.axis is None else self.b.lane_numbers(element) * lanes.step + start
-        operands = [self.get(operand, self.sources(node, operand, lanes), known) for operand in node.operands]
-        return apply(node, operands) if node.kind in FUNCTIONS else operands[0]
-
-    def sources(self, node: Node, operand: Node, lanes: Lanes) -> Lanes:
-        """The lanes of an operand that these lanes of a node are computed from."""
-        point, axis = lanes.point, lanes.axis
-        match node.op:
-            case TransposeOp(permutation=order):
-                moved = tuple(point[order.index(own)] for own in range(len(point)))
-                return replace(lanes, point=moved, axis=None if axis is None else order[axis])
-            case SliceOp(spacing=steps):
-                starts = node.op.start(self.shape(operand))
-                moved = tuple(start + at * step for start, at, step in zip(starts, point, steps))
-                return replace(lanes, point=moved, step=lanes.step * steps[axis or 0] if steps else 0)
-        if node.kind == "reshape":
-            return self._before_reshape(node, operand, lanes)
-        return self._before_broadcast(node, operand, lanes)
-
-    def _before_broadcast(self, node: Node, operand: Node, lanes: Lanes) -> Lanes:
-        b, added = self.b, len(node.shape) - len(operand.shape)
-        # A dynamic size may turn out to be 1.
-        moves = [
-            1 if symbol == whole else b.select(b.equal(size, 1), 0, 1)
-            for size, symbol, whole in zip(self.shape(operand), operand.shape, node.shape[added:])
-        ]
-        point = tuple(at * move for at, move in zip(lanes.point[added:], moves))
-        if lanes.axis is None or lanes.axis < added:
-            return Lanes(point, None, lanes.count, 0)
-        return Lanes(point, lanes.axis - added, lanes.count, lanes.step * moves[lanes.axis - added])
-
-    def _before_reshape(self, node: Node, operand: Node, lanes: Lanes) -> Lanes:
-        """If lanes can run past the end of an axis of the operand, that lies row-major in scratch."""
-        source, result = self.shape(operand), self.shape(node)
-        point: list[Size] = [0] * len(source)
-        axis, step = None, lanes.step
-        for old, new in reshape_groups(operand.shape, node.shape):
-            strides = dict(zip(new, row_major([result[index] for index in new])))
-            flat = sum(lanes.point[index] * stride for index, stride in strides.items())
-            for index, at in zip(old, self.b.unravel(flat, [source[index] for index in old])):
-                point[index] = at
-            if lanes.axis in strides and old:
-                axis, step = old[-1], step * strides[lanes.axis]
-        return Lanes(tuple(point), axis, lanes.count, step)
-
-    def _short_reduction(self, node: Node, lanes: Lanes, known: Known) -> Vec:
-        """Its terms are taken in order, for a vector of rows at once."""
-        (source,), (neutral, combine) = node.operands, monoid(self.b, node)
-
-        def term(at: Size, known: Known) -> Vec:
-            return self.get(source, replace(lanes, point=(*lanes.point[:-1], at)), known)
-
-        length = source.shape[-1]
-        total = Variable(term(0, known) if length and node.kind == "reduce_max" else neutral)
-        first = int(node.kind == "reduce_max")
-        if length <= _MOST_UNROLLED:
-            for at in range(first, length):
-                total.value = combine(total.value, term(at, known))
-        else:
-            with self.b.loop(first, length) as place:
-                total.value = combine(total.value, term(place, dict(known)))
-        return compute("cast", [total.value], node.element, node.element)
-
-    def _gather(self, node: Node, lanes: Lanes) -> Vec:
-        b, (table, ids) = self.b, map(self.view, node.operands)
-        rank, rows = len(ids.shape), table.shape[0]
-        line = line_through(ids, lanes.point[:rank], lanes.axis if lanes.axis in range(rank) else None)
-
-        def row(lane: Size) -> View:
-            # The guard has checked the id; the clamp lets range analysis know.
-            given = b.clamp(line.load_index(lane * lanes.step), -rows, rows - 1)
-            return table[b.select(given < 0, given + rows, given)]
-
-        if lanes.axis not in range(rank):
-            axis = None if lanes.axis is None else lanes.axis - rank
-            return widen(read(row(0), replace(lanes, point=lanes.point[rank:], axis=axis)), node.element)
-        each = Lanes(lanes.point[rank:], None, 1)
-        found = [
-            widen(read(row(b.min(lane, lanes.count - 1)), each), node.element) for lane in range(b.lanes)
-        ]
-        while len(found) > 1:
-            half = len(found) // 2
-            picks = [lane + b.lanes * (lane // half % 2) for lane in range(b.lanes)]
-            found = [low.shuffle(picks, high) for low, high in zip(found[:half], found[half:])]
-        return found[0]
-
-
-def read(view: View, lanes: Lanes) -> Vec:
-    line = line_through(view, lanes.point, lanes.axis)
-    line = replace(line.spaced(lanes.step), shape=(view.b.lanes,))
-    return line.raw_splat(0) if identical(line.strides[0], 0) else load_spaced(line, lanes.count)
+    def _gather(self, node: Node, point: Point) -> Tile:
+        t, (table, ids) = self.t, map(self.view, node.operands)
+        rank, rows = len(ids.shape), formula(table.shape[0])
+        # The guard has checked the id; the clamp lets range analysis know.
+        given: Formula | int = t.index("id", clamp(t.broadcast(ids, point[:rank]), -rows, rows - 1))
+        return t.load(t.memory(table)[select(given < 0, given + rows, given), *point[rank:]], node.name)

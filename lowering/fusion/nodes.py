@@ -19,6 +19,7 @@ from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp, QuantizeOp
 from shapewise.dialects.signature import symbolic_shapes
 from shapewise.dialects.sizes import Shape
+from shapewise.lowering.loops.elementary import LOWEST
 
 VIEW_OPS = (ReshapeOp, TransposeOp, SliceOp, BroadcastOp)
 PRODUCT_OPS = (MatmulOp, QMatmulOp, GroupedMatmulOp)
@@ -26,7 +27,6 @@ TILED_OPS = (ElementwiseOp, ReduceOp, SoftmaxOp, IotaOp, GatherOp, ConcatOp, Qua
 """The ops whose kernels are generated here."""
 VIEWS = ("reshape", "transpose", "slice", "broadcast")
 REDUCTIONS = ("reduce_sum", "reduce_max")
-_LOWEST = -3.4028234663852886e38
 
 _FREE = dict.fromkeys([*VIEWS, "input", "constant", "concat", "product", "other"], 0)
 _COSTLY = {"div": 8, "sqrt": 10, "exp": 14, "log": 22, "tanh": 26, "erf": 26, "sin": 30, "cos": 30, "pow": 70}
@@ -55,6 +55,10 @@ class Node:
     """What a constant holds."""
     in_memory: tuple[Node, ...] = ()
     """What it reads that its own kernel cannot compute."""
+
+    @property
+    def name(self) -> str | None:
+        return self.value and self.value.name_hint
 
     def shape_in(self, shapes: Mapping[SSAValue, Shape]) -> Shape:
         if self.value is None:
@@ -143,7 +147,7 @@ class Nodes:
             return node
 
         # The maximum is finite, so that a row of -inf never computes inf - inf.
-        top = per_row("max", per_row("reduce_max", x), _LOWEST)
+        top = per_row("max", per_row("reduce_max", x), LOWEST)
         total = per_row("reduce_sum", weights := each("exp", each("sub", x, top)))
         scale = per_row("div", 1, total)
         if not op.plain:

@@ -1,33 +1,31 @@
 """Kernels with products: their tasks, and where each product finds its rows and its weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 
-from shapewise.dialects.elements import F8, F32, I32
-from shapewise.dialects.panels import panels_of, round_up
+from shapewise.dialects.elements import F8, F32, element_of
+from shapewise.dialects.panels import panels_of
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, quantized_layout
-from shapewise.lowering.formats.weights import DenseWeights, PanelWeights, Weights
-from shapewise.lowering.fusion.axes import Space, amount, wide
+from shapewise.dialects.tile.builder import Tile
+from shapewise.dialects.tile.formulas import Formula, Index, clamp, least, select, unravel
+from shapewise.lowering.formats.weights import PanelWeights
+from shapewise.lowering.fusion.axes import Axes, Space, amount, wide
+from shapewise.lowering.fusion.body import Point
 from shapewise.lowering.fusion.grid import Grid
 from shapewise.lowering.fusion.nodes import Node
-from shapewise.lowering.fusion.sweeps import run_steps
 from shapewise.lowering.fusion.task import Share, Task
-from shapewise.lowering.kernels.family import types_of
-from shapewise.lowering.kernels.product.accumulation import Part, sum_part
-from shapewise.lowering.kernels.product.activations import quantize_row, quantized_words, widen_row
-from shapewise.lowering.kernels.product.describe import as_x_and_w, asks_for_int8, is_all_bf16, operands_of
+from shapewise.lowering.kernels.product.activations import quantized_words
+from shapewise.lowering.kernels.product.describe import asks_for_int8
 from shapewise.lowering.kernels.product.experts import groups_of
 from shapewise.lowering.kernels.product.ops import packed_weights, weight_matrices
-from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, ProductSchedule, product_schedule
-from shapewise.lowering.kernels.values import rows_of
-from shapewise.lowering.loops.buffers import scratch
-from shapewise.lowering.loops.indices import Size, identical, product
-from shapewise.lowering.loops.staging import Rows
+from shapewise.lowering.kernels.product.schedule import LEAST_ROWS
+from shapewise.lowering.loops.indices import identical, product
 from shapewise.lowering.loops.views import View, row_major
+from shapewise.lowering.tiles.kernels import formula, formulas
 
-Numbered = Callable[[Task, Space, Size], Task]
+Numbered = Callable[[Task, Space, Index], Task]
 """Gives a task its share of a space, from its number there."""
 _FEW_COLUMNS = 256
 
@@ -35,13 +33,12 @@ _FEW_COLUMNS = 256
 class Products:
     def __init__(self, task: Task, grid: Grid, threads: int) -> None:
         """The task has no share yet."""
-        self.b, self.values, self.anatomy = task.values.b, task.values, task.anatomy
+        self.t, self.values, self.anatomy = task.t, task.values, task.anatomy
         self._task, self._grid, self._threads = task, grid, threads
-        self._stored = {node: self._find_weights(node) for node in self.anatomy.products}
-        self._schedules = {node: self._schedule(node) for node in self.anatomy.products}
-        self._expert: Size = 0
-        self._past_experts: Size = 0
-        """Positive in a task whose rows are padding."""
+        self._weights = {node: self._find_weights(node) for node in self.anatomy.products}
+        self._expert: Index = 0
+        self._is_real: Index = 1
+        """It is not in a task whose rows are padding."""
 
     def _find_weights(self, node: Node) -> PanelWeights | View:
         """Packed weights, or matrices [*batch, N, K]."""
@@ -58,136 +55,177 @@ class Products:
         batch = node.shape_in(self.values.shapes)[: len(self.anatomy.rows_and_columns(node)[0])]
         return matrices.broadcast((*batch, *matrices.shape[-2:]))
 
-    def _weights(self, node: Node, batch: list[Size]) -> Weights:
-        if isinstance(stored := self._stored[node], View):
-            return DenseWeights(stored[batch or [0] * (len(stored.shape) - 2)])
-        return stored
-
-    def _schedule(self, node: Node) -> ProductSchedule:
-        operands = operands_of(self.b, self._weights(node, []), asks_for_int8(node.op))
-        operands = replace(operands, may_pair=is_all_bf16(as_x_and_w(types_of(node.op))))
-        return product_schedule(operands, self.b.target, self._grid.plan_for(node, self.b.target))
-
     def emit(self, numbered: Numbered) -> None:
         """The column blocks of the branches lie side by side."""
-        b, branches = self.b, self.anatomy.branches
+        branches = self.anatomy.branches
         ends = [0, *accumulate(self._grid.cuts[branch.columns].tasks for branch in branches)]
         is_routed = isinstance(self.anatomy.lead_product.op, GroupedMatmulOp)
         with self._by_expert(ends[-1]) if is_routed else self._by_rows(ends[-1], numbered) as (task, block):
-            run_steps(task, self.anatomy.steps.of[None])
+            task.run(self.anatomy.steps.of[None])
             for branch, first, end in zip(branches, ends, ends[1:]):
-                with b.when(len(branches) == 1 or (block >= first) & (block < end)):
-                    own = numbered(task, branch.columns, b.max(0, block - first))
-                    run_steps(own, self.anatomy.steps.of[branch], self._multiply)
+                with self.t.when(1 if len(branches) == 1 else (block >= first) & (block < end)):
+                    own = numbered(
+                        task, branch.columns, clamp(block - first, 0, end - first - 1) if ends[2:] else block
+                    )
+                    own.run(self.anatomy.steps.of[branch], self._multiply)
 
     @contextmanager
-    def _by_rows(self, blocks: Size, numbered: Numbered) -> Iterator[tuple[Task, Size]]:
+    def _by_rows(self, blocks: Index, numbered: Numbered) -> Iterator[tuple[Task, Index]]:
         """Gives a task that has its rows, and the number of its column block."""
         rows = self._grid.cuts[self.anatomy.rows]
-        with self.b.parallel("matmul", (rows.tasks, blocks), self._threads, self._work(rows.length)) as point:
-            yield numbered(self._task, self.anatomy.rows, point[0]), point[1]
+        with self.t.grid(
+            "matmul", {"i": rows.tasks, "j": blocks}, self._threads, self._work(rows.length)
+        ) as (down, across):
+            yield numbered(self._task, self.anatomy.rows, down), across
 
     @contextmanager
-    def _by_expert(self, blocks: Size) -> Iterator[tuple[Task, Size]]:
+    def _by_expert(self, blocks: Index) -> Iterator[tuple[Task, Index]]:
         """Experts take turns, so that those bound by memory run beside those bound by arithmetic."""
-        b, most = self.b, self._grid.cuts[self.anatomy.rows].most
-        groups = groups_of(self.values, self.anatomy.lead_product.op)
-        with b.parallel("experts", (blocks, groups.total), self._threads, self._work(most)) as (block, turn):
+        t, most = self.t, self._grid.cuts[self.anatomy.rows].most
+        groups = groups_of(t, self.values, self.anatomy.lead_product.op)
+        with t.grid("experts", {"j": blocks, "turn": groups.total}, self._threads, self._work(most)) as (
+            block,
+            turn,
+        ):
             # Each block starts at another expert, or threads would meet the same ones in step.
-            group = (block * groups.total // b.max(1, blocks) + turn) % max(1, groups.total)
-            self._expert, self._past_experts = b.min(group, groups.experts - 1), group - groups.experts + 1
-            count = groups.count(group)
-            with b.loop(0, count, most) as first:
-                share = Share(0, b.min(most, count - first), most, lambda row: groups.row(group, first + row))
+            group = t.index("group", (block * groups.total // (blocks or 1) + turn) % max(1, groups.total))
+            self._expert, self._is_real = least(group, groups.experts - 1), group < groups.experts
+            count = t.index("count", groups.count(group))
+            with t.fold("i", 0, (count + (most - 1)) // most) as rows:
+                share = Share(0, rows.index * most, count, most, lambda row: groups.row(group, row))
                 yield self._task.given(self.anatomy.rows, share, {}), block
 
-    def _work(self, granules: Size) -> Size:
+    def _work(self, granules: Index) -> Index:
         """The multiply-adds of one task, roughly."""
-        b, anatomy, works = self.b, self.anatomy, []
-        for node, schedule in self._schedules.items():
-            if node in anatomy.branches[0].nodes:
-                rows = (
-                    schedule.block_rows
-                    if anatomy.is_transposed(node)
-                    else granules * amount(anatomy.rows.granule)
-                )
-                rows = b.max(LEAST_ROWS, b.min(rows, schedule.block_rows))
-                works.append(self._weights(node, []).depth * schedule.block_columns * rows)
-        return sum(works)
+        anatomy, total = self.anatomy, 0
+        for node in filter(anatomy.branches[0].nodes.__contains__, anatomy.products):
+            plan, weights = self._grid.plan_for(node, self.values.b.target), self._weights[node]
+            rows = plan.block_rows if anatomy.is_transposed(node) else granules * amount(anatomy.rows.granule)
+            depth = formula(weights.shape[-1]) if isinstance(weights, View) else weights.depth
+            total += depth * plan.block_columns * clamp(rows, LEAST_ROWS, max(LEAST_ROWS, plan.block_rows))  # type: ignore[assignment]
+        return total
 
     def _multiply(self, task: Task, node: Node) -> None:
-        b, anatomy, schedule = self.b, self.anatomy, self._schedules[node]
+        t, anatomy, weights = self.t, self.anatomy, self._weights[node]
         batch_axes, row_axes, column_axes = anatomy.rows_and_columns(node)
-        first, rows = self._stretch(task, anatomy.rows)
-        if (space := anatomy.branch_of(node).columns).is_whole:
-            column, columns = 0, product(map(task.size_of, wide(column_axes)))
+        granule, space = amount(anatomy.rows.granule), anatomy.branch_of(node).columns
+        row, first = task.share_range(anatomy.rows, granule), task.shares[anatomy.rows].base * granule
+        if space.is_whole:
+            column = task.range_of(column_axes[0]) if wide(column_axes) else t.range("column", 0, 1)  # type: ignore[arg-type]
         else:
-            column, columns = self._stretch(task, space)  # type: ignore[assignment]
-        batch: list[Size] = []
+            column = task.share_range(space, amount(space.granule))
+        batch: list[Index] = []
         if anatomy.is_batched(node) and batch_axes:
-            height = b.max(1, product(map(task.size_of, wide(row_axes))))
-            batch = b.unravel(first // height, [task.size_of(axis) if axis else 1 for axis in batch_axes])
-            first %= height
-        weights = self._weights(node, batch)
-        if isinstance(node.op, GroupedMatmulOp) and isinstance(weights, PanelWeights):
-            weights = weights.expert(self._expert)
+            height = amount(wide(row_axes), task.size_of) or 1
+            batch = unravel(first // height, [task.size_of(axis) if axis else 1 for axis in batch_axes])
+            first = 0 if amount(anatomy.rows.aligned_to) == amount(wide(row_axes)) else first % height
+        k = t.range("k", 0, formula(weights.shape[-1]) if isinstance(weights, View) else weights.layout.depth)
+        t.lanes_last(row, column, k)
+        plan = self._grid.plan_for(node, self.values.b.target)
+        named = {
+            "kernel": plan.kernel,
+            "rows": plan.tile_rows,
+            "align_rows": plan.align_rows > 1 and plan.align_rows,
+        }
         if anatomy.is_transposed(node):
-            vectors = self._for_each_batch(node, weight_matrices(self.values, node.op))[batch]
-            sums = sum_part(b, schedule, vectors.__getitem__, weights, Part(columns, first, rows)).transposed
+            assert isinstance(weights, View)
+            vectors = self._for_each_batch(node, weight_matrices(self.values, node.op))
+            x, w = (
+                t.load(t.memory(vectors)[*batch, column, k], "x"),
+                t.load(t.memory(weights)[*batch, first + row, k], "w"),
+            )
+            sums = t.dot(x, w, k, node.name, [column, row], **named)
         else:
-            x = self._x(task, node, batch, first)
-            part = Part(rows, column, columns, x(rows) if self._fetches_ahead(task, node) else None)
-            if isinstance(weights, PanelWeights):
-                x = self._converted(task, node, x, weights, rows)
-            sums = sum_part(b, schedule, x, weights, part, self._past_experts <= 0)
-        task.hold_rows(node, sums, len(batch_axes) + len(row_axes))
+            if isinstance(weights, View):
+                w = t.load(t.memory(weights)[*batch, column, k], "w")
+            else:
+                w = t.load(
+                    t.weights(weights)[*[self._expert] * isinstance(node.op, GroupedMatmulOp), column, k], "w"
+                )
+            x = self._x(task, node, batch, first + row, row, k)
+            named |= {"activations": self._activations(node), "prefetch": self._fetches_ahead(task, node)}
+            sums = t.dot(x, w, k, node.name, [row, column], self._is_real, **named)
+        axes, rank = anatomy.loops.axes[node], len(batch_axes) + len(row_axes)
 
-    @staticmethod
-    def _stretch(task: Task, space: Space) -> tuple[Size, Size]:
-        """The first row, or column, of the task's share, and their number."""
-        share, granule = task.shares[space], amount(space.granule)
-        return share.first * granule, share.size * granule
+        def indices(point: Point) -> list[Index]:
+            places = _row_places(axes[:rank])
+            strides = row_major([task.size_of(axes[place]) for place in places])  # type: ignore[arg-type,misc]
+            flat = sum(point[place] * stride for place, stride in zip(places, strides))  # type: ignore[operator]
+            own = [flat if places else row.first, point[-1] if wide(column_axes) else 0]
+            return own[::-1] if anatomy.is_transposed(node) else own
 
-    def _x(self, task: Task, node: Node, batch: list[Size], first: Size) -> Rows:
-        if self.anatomy.computes_x(node):
-            return task.rows[node.operands[0]]
-        x = self.values[node.op.operands[0]]
-        if not self.anatomy.is_batched(node):
-            return self._rows_in_memory(task, x, first)
-        matrix = self._for_each_batch(node, x if len(x.shape) > 1 else x.with_unit_axis(0))[batch]
-        return lambda row: matrix[first + row]
+        task.read_from(node, sums, indices)
 
-    def _rows_in_memory(self, task: Task, view: View, first: Size) -> Rows:
-        scattered, rows = task.shares[self.anatomy.rows].scattered, rows_of(view)[1]
-        return lambda row: rows(scattered(row) if scattered else first + row)
+    def _activations(self, node: Node) -> str | None:
+        weights = self._weights[node]
+        if not (given := quantized_layout(node.op.operands[0])):
+            return "int8" if asks_for_int8(node.op) else None
+        if isinstance(weights, View) or (given.group, given.block) != (
+            weights.layout.group,
+            weights.layout.block,
+        ):
+            raise node.op.failure("its plan and its weights do not take x as sw.quantize gives it")
+        return "quantized"
+
+    def _x(
+        self, task: Task, node: Node, batch: Sequence[Index], number: Index, row: Formula, k: Formula
+    ) -> Tile:
+        """`number` is that of each row, in its matrix."""
+        t, op = self.t, node.op
+        given, scales = quantized_layout(op.operands[0]), op.named_operands.get("row_scales")
+        along = t.range("word", 0, quantized_words(given)) if given else k
+        if not scales and element_of(op.operands[0]) is not F8:
+            return self._rows(task, node, batch, number, row, along)
+        # They are widened once for all the column tiles, and not at all if they are padding.
+        share, granule = task.shares[self.anatomy.rows], amount(self.anatomy.rows.granule)
+        real = t.range("row", row.first, select(self._is_real, row.end, 0), share.most * granule)
+        group = op.block_shape[-1] if scales else 0
+        along = t.range("k", 0, k.end, k.atom.type.axes[0].bound, cut=group)
+        t.lanes_last(real, along)
+        x = self._rows(task, node, batch, number - row + real, real, along).to(F32)
+        if scales:
+            x *= self._in_memory(task, self.values[scales], number - row + real, along // group)
+        widened = t.hold(x, "x", [real, along])
+        t.lanes_last(row, k)
+        return t.load(widened[row, k], "x")
+
+    def _rows(
+        self, task: Task, node: Node, batch: Sequence[Index], number: Index, row: Formula, k: Formula
+    ) -> Tile:
+        t, anatomy = self.t, self.anatomy
+        if anatomy.computes_x(node):
+            (x,), point = node.operands, [0] * len(node.operands[0].shape)
+            places = _row_places((axes := anatomy.loops.axes[x])[:-1])
+            for place, at in zip(places, unravel(row, [task.size_of(axes[place]) for place in places])):  # type: ignore[arg-type]
+                point[place] = at  # type: ignore[call-overload]
+            return task.held[x]((*point[:-1], k))
+        view = self.values[node.op.operands[0]]
+        if not anatomy.is_batched(node):
+            return self._in_memory(task, view, number, k)
+        matrices = self._for_each_batch(node, view if len(view.shape) > 1 else view.with_unit_axis(0))
+        return t.load(t.memory(matrices)[*batch, number, k], "x")
+
+    def _in_memory(self, task: Task, view: View, number: Index, k: Index) -> Tile:
+        t, scattered = self.t, task.shares[self.anatomy.rows].scattered
+        view = view.reshaped((product(view.shape[:-1]), view.shape[-1])) or view
+        return t.load(
+            t.memory(view)[
+                *unravel(scattered(number) if scattered else number, formulas(view.shape[:-1])), k
+            ],
+            "x",
+        )
 
     def _fetches_ahead(self, task: Task, node: Node) -> bool:
         """A product with few columns takes about as long as a large, dense x takes to arrive."""
         if self.anatomy.computes_x(node) or task.shares[self.anatomy.rows].scattered:
             return False
-        x = self.values[node.op.operands[0]]
-        is_large = self.b.range(product(x.shape)).high * x.element.size > self.b.target.l2_bytes
+        b, x, weights = self.values.b, self.values[node.op.operands[0]], self._weights[node]
+        is_large = b.range(product(x.shape)).high * x.element.size > b.target.l2_bytes
         is_dense = all(map(identical, x.strides, row_major(x.shape)))
-        return is_large and is_dense and self._schedules[node].operands.columns <= _FEW_COLUMNS
+        columns = weights.shape[-2] if isinstance(weights, View) else weights.columns
+        return is_large and is_dense and b.range(columns).high <= _FEW_COLUMNS
 
-    def _converted(self, task: Task, node: Node, x: Rows, weights: PanelWeights, count: Size) -> Rows:
-        """x as the multiplier reads it: quantized, or padded like the weights and times its own scales."""
-        b, op, schedule, layout = self.b, node.op, self._schedules[node], weights.layout
-        if given := quantized_layout(op.operands[0]):
-            if not schedule.quantizes or (given.group, given.block) != (layout.group, layout.block):
-                raise op.failure("its plan and its weights do not take x as sw.quantize gives it")
-            return x
-        scales = op.named_operands.get("row_scales")
-        if not (schedule.converts_x or scales or node.operands[0].element is F8):
-            return x
-        length, element = (quantized_words(layout), I32) if schedule.quantizes else (layout.padded_depth, F32)
-        rows = scratch(b, "rows", schedule.block_rows, round_up(length, b.lanes), element=element)
-        with b.when(self._past_experts <= 0), b.loop(0, count) as row:
-            if schedule.quantizes:
-                quantize_row(b, x(row), rows[row], layout, 0, layout.blocks)
-            elif scales:
-                factors = self._rows_in_memory(task, self.values[scales], 0)(row)
-                widen_row(b, x(row), rows[row], layout, (factors, op.block_shape[-1]))
-            else:
-                widen_row(b, x(row), rows[row], layout)
-        return rows.__getitem__
+
+def _row_places(axes: Axes) -> list[int]:
+    """Of the axes that a task's rows run along."""
+    return [place for place, axis in enumerate(axes) if axis and axis.role != "outer"]

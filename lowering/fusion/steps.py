@@ -78,6 +78,8 @@ class Steps:
         self.held: set[Node] = set()
         self.in_order: set[Node] = set()
         """Those that must lie row-major."""
+        self.joined: set[Node] = set()
+        """Those of them whose axes a reshape joins."""
         self._hold_what_must_be()
         self._hoist()
         self._waited_for = {
@@ -134,7 +136,8 @@ class Steps:
                 self.in_order |= self._inside.intersection(node.operands)
             if node.kind == "reshape" and self._joins_axes(node, node.operands[0]):
                 require(node.operands[0] in self._inside, "a reshape of an input stands between them")
-                self.in_order.add(node.operands[0])
+                self.joined.add(node.operands[0])
+        self.in_order |= self.joined
         self.held |= self.in_order
         if not all(map(self._has_own_place, self.held)):
             raise Untileable("a value of several rows would be needed again after a product")

@@ -1,169 +1,268 @@
-"""One task of a kernel: its share of the rows and columns, and where its values lie."""
+"""The tiles of one task: its share of the rows and the columns, and its steps.
+
+A moving axis is a range that runs on past the axis's end. With 3 heads of 64 columns, a task that has the
+columns from 32 to 160 has that range of the head's axis too, cut at 64: `%column floordiv 64` is the head.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from typing import NamedTuple
 
 from shapewise.dialects.elements import I32
+from shapewise.dialects.panels import ceil_div
+from shapewise.dialects.tile.builder import Tile
+from shapewise.dialects.tile.formulas import Formula, Index
+from shapewise.dialects.tile.types import axes_of
 from shapewise.lowering.fusion.anatomy import Anatomy
-from shapewise.lowering.fusion.axes import Axes, Axis, Extent, Space, wide
-from shapewise.lowering.fusion.body import Body
+from shapewise.lowering.fusion.axes import Axes, Axis, Extent, Space, amount, wide
+from shapewise.lowering.fusion.body import Body, Point
 from shapewise.lowering.fusion.nodes import Node
+from shapewise.lowering.fusion.steps import Step, Store, Sweep
 from shapewise.lowering.kernels.product.activations import quantized_words
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.loops.buffers import scratch
-from shapewise.lowering.loops.indices import Size, product, static
-from shapewise.lowering.loops.staging import Rows
-from shapewise.lowering.loops.views import View, row_major
+from shapewise.lowering.loops.indices import identical, product
+from shapewise.lowering.loops.views import View
+from shapewise.lowering.tiles.kernels import Kernels, formula
 
-Point = dict[Axis, Size]
+Place = Callable[[Point], Formula]
+"""Gives the subscript of a point."""
+_BYTES_AHEAD, _MOST_ROWS_AHEAD = 16384, 64
 
 
 class Share(NamedTuple):
-    """The granules of a space that a task has."""
+    """At most `most` granules of a space, from `start` on in the stretch of `length` that begins at `base`."""
 
-    first: Size
-    size: Size
+    base: Index
+    start: Index
+    length: Index
     most: int
-    """A bound on the size."""
-    scattered: Callable[[Size], Size] | None = None
+    scattered: Callable[[Index], Index] | None = None
     """An expert's rows do not lie together. This gives the number of each."""
 
 
-class Stretch(NamedTuple):
-    """What one run has of a space, or of an axis."""
+class Task(Body):
+    def __init__(self, t: Kernels, values: Values, anatomy: Anatomy, given: dict[Node, View]) -> None:
+        """`given` are inputs that are no values of the function."""
+        super().__init__(t, values, anatomy.loops.axes, dict(given))
+        self.anatomy = anatomy
+        self.outputs: dict[Node, View] = {}
+        self.partials: dict[Node, Place] = {}
+        """Where it writes its part of each split reduction."""
+        self.shares: dict[Space, Share] = {}
+        self._ranges: dict[object, Formula] = {}
+        self._scratch: dict[Node, Place] = {}
+        self._moving: dict[Space | None, Axis] = {}
+        """Those of the present sweep."""
 
-    start: Size
-    size: Size
-    place: Size = 0
-    """Where that lies in scratch."""
-
-
-def coordinates(axes: Axes, point: Point) -> tuple[Size, ...]:
-    return tuple(point.get(axis, 0) if axis else 0 for axis in axes)
-
-
-@dataclass
-class Task:
-    values: Values
-    anatomy: Anatomy
-    in_memory: dict[Node, View]
-    """Inputs that are no values of the function, and the outputs that it has written so far."""
-    outputs: dict[Node, View]
-    shares: dict[Space, Share] = field(default_factory=dict)
-    held: dict[Node, View] = field(default_factory=dict)
-    rows: dict[Node, Rows] = field(default_factory=dict)
-    """The held values that a product reads, by the task's rows."""
-    _stretches: dict[Axis, Stretch] = field(default_factory=dict)
-
-    def given(self, space: Space, share: Share, partials: Mapping[Node, View]) -> Task:
+    def given(self, space: Space, share: Share, partials: Mapping[Node, Place]) -> Task:
         """A copy that knows its share of one more space."""
-        shares, outputs = {**self.shares, space: share}, {**self.outputs, **partials}
-        return Task(
-            self.values, self.anatomy, dict(self.in_memory), outputs, shares, dict(self.held), dict(self.rows)
-        )
+        task = copy(self)
+        task.views, task.held, task._ranges = dict(self.views), dict(self.held), dict(self._ranges)
+        task.shares, task.partials = {**self.shares, space: share}, {**self.partials, **partials}
+        return task
 
-    def size_of(self, axis: Axis) -> Size:
-        return axis.size_in(self.values.shapes)
+    def size_of(self, axis: Axis) -> Index:
+        return formula(axis.size_in(self.values.shapes))
 
-    def stretch(self, axis: Axis) -> Stretch:
-        return Stretch(0, self.size_of(axis)) if axis.role == "inner" else self._stretches[axis]
+    def _granules(self, space: Space, extent: Extent) -> Index:
+        return space.in_granules(extent, self.size_of)  # type: ignore[no-any-return]
 
-    def bound(self, axis: Axis) -> int:
-        """The most that it has of an axis."""
+    def share_range(self, space: Space, scale: int) -> Formula:
+        """Its share of a space, with so many indices to a granule."""
+        if (space, scale) not in self._ranges:
+            share = self.shares[space]
+            cut = 0 if space.is_one_run or share.scattered else self._granules(space, space.period) * scale
+            self._ranges[space, scale] = self.t.range(
+                self._name(space), share.start * scale, share.length * scale, share.most * scale, cut=cut
+            )
+        return self._ranges[space, scale]
+
+    def range_of(self, axis: Axis) -> Formula:
         if axis.role == "moving" and axis.space:
-            return self.shares[axis.space].most * axis.scale
-        return 1 if axis.role == "outer" else static(self.values.b.range(self.size_of(axis)).high)
+            return self.share_range(axis.space, axis.scale)
+        if axis not in self._ranges:
+            self._ranges[axis] = self.t.range(self._name(axis.space), 0, self.size_of(axis))
+        return self._ranges[axis]
 
-    @contextmanager
-    def each_run(self) -> Iterator[None]:
-        """Cuts the task's share into runs, each of which is a box in every value."""
-        with ExitStack() as loops:
-            for space, share in self.shares.items():
-                run = loops.enter_context(self._runs(space, share))
-                self._stretches |= {a: self._of_axis(space, a, run) for a in space.axes if a.role != "inner"}
-            yield
+    def _name(self, space: Space | None) -> str:
+        return "row" if space is self.anatomy.rows else "column" if space else "inner"
 
-    @contextmanager
-    def _runs(self, space: Space, share: Share) -> Iterator[Stretch]:
-        b = self.values.b
-        if share.scattered:
-            with b.loop(0, share.size) as row:
-                yield Stretch(share.scattered(row), 1, row)
-        elif space.is_one_run:
-            yield Stretch(share.first, share.size)
+    def ranges_of(self, axes: Iterable[Axis | None]) -> list[Formula]:
+        return [self.range_of(axis) for axis in wide(axes) if axis.role != "outer"]
+
+    def point(self, axes: Axes) -> Point:
+        return tuple(self.range_of(axis) if axis and axis.role != "outer" else 0 for axis in axes)
+
+    def axes_read(self, node: Node | None, place: int, operand: Node) -> Axes:
+        loops = self.anatomy.loops
+        return loops.reads[node][place][1] if node else loops.axes[operand]
+
+    def in_whole(self, axis: Axis | None, index: Index) -> Index:
+        if not axis or not axis.space or axis.role == "inner":
+            return index
+        space, share, moving = axis.space, self.shares[axis.space], self._moving.get(axis.space)
+        period, extent = (self._granules(space, extent) for extent in (space.period, axis.extent))
+        passed: Index = 0
+        """The granules of the stretch that lie before the present run."""
+        if share.scattered and moving:
+            first = share.scattered(index if axis.role == "moving" else self.range_of(moving))
         else:
-            period, end = self._granules(space, space.period), share.first + share.size
-            with b.loop(share.first // period, (end - 1) // period + 1) as number:
-                start = b.max(share.first, number * period)
-                size = b.clamp(b.min(end, (number + 1) * period) - start, 0, share.most)
-                yield Stretch(start, size, start - share.first)
-
-    def _granules(self, space: Space, extent: Extent) -> Size:
-        return self.values.b.max(1, space.in_granules(extent, self.size_of))
-
-    def _of_axis(self, space: Space, axis: Axis, run: Stretch) -> Stretch:
-        start = run.start if space.ends_at(axis.extent) else run.start % self._granules(space, axis.extent)
+            passed = (
+                0
+                if space.is_one_run or not moving
+                else self.range_of(moving) // (period * moving.scale) * period
+            )
+            first = share.base + passed
+        if not space.ends_at(axis.extent):
+            is_at_start = extent == period and not share.scattered
+            is_at_start &= not space.is_one_run or amount(space.aligned_to) == amount(space.period)
+            first = 0 if is_at_start else first % extent
         if axis.role == "outer":
-            return Stretch(start // self._granules(space, axis.unit), 1)
-        return Stretch(start * axis.scale, run.size * axis.scale, run.place * axis.scale)
+            return first // self._granules(space, axis.unit)
+        return first if share.scattered else index + (first - passed) * axis.scale
 
-    @contextmanager
-    def each_point(self, axes: Sequence[Axis], around: Point | None = None) -> Iterator[Point]:
-        """Loops over what the present run has of these axes."""
-        point = dict(around or {})
-        with ExitStack() as loops:
-            for axis in axes:
-                start, size, _ = self.stretch(axis)
-                point[axis] = start + loops.enter_context(self.values.b.loop(0, size))
-            yield point
+    def run(self, steps: Sequence[Step], multiply: Callable[[Task, Node], None] | None = None) -> None:
+        for step in steps:
+            self.known = {}
+            if isinstance(step, Sweep):
+                self._sweep(step)
+            elif step.kind == "product" and multiply:
+                multiply(self, step)
+            else:
+                self._quantize(step)
 
-    def room_for(self, node: Node, order: Sequence[Axis]) -> View:
-        """Scratch for the task's share of a node, with its axes in this order in memory."""
-        own = wide(self.anatomy.loops.axes[node])
-        stored = [axis for axis in order if axis in own]
-        bounds = [self.bound(axis) for axis in stored]
-        buffer = scratch(self.values.b, "held", max(1, static(product(bounds))), element=node.element)
-        return self._as_node(node, buffer, dict(zip(stored, row_major(bounds))))
+    def _begin(self, axes: Iterable[Axis | None]) -> list[Formula]:
+        self._moving = {axis.space: axis for axis in wide(axes) if axis.role == "moving"}
+        self.t.lanes_last(*(ranges := self.ranges_of(axes)))
+        return ranges
 
-    def hold(self, node: Node, order: Sequence[Axis]) -> None:
+    def _sweep(self, sweep: Sweep) -> None:
+        """Its own results count as held only after it."""
+        t, loops, ranges = self.t, self.anatomy.loops, self._begin(sweep.axes)
+        self._prefetch(sweep)
+        held = [self._store(store) for store in sweep.stores]
+        for node in sweep.reductions:
+            axes = loops.source_axes(node)
+            term = self.operand(node, 0, self.point(axes)).to(node.element)
+            kind, over = node.kind.removeprefix("reduce_"), self.range_of(axes[-1])  # type: ignore[arg-type]
+            total = t.reduce(kind, term, over, node.name, ranges)
+            if node in self.anatomy.steps.in_order:
+                held.append((node, total))
+            else:
+                self._keep(node, total, [axis for axis in sweep.axes if axis is not axes[-1]])
+        for node, tile in filter(None, held):
+            self._hold(node, tile, sweep)
+        for store in sweep.stores:
+            if store.into in self.outputs:
+                self.views[store.into] = self.outputs[store.into]
+
+    def _store(self, store: Store) -> tuple[Node, Tile] | None:
+        """Returns what is left to hold."""
+        t, node, point = self.t, store.into, self.point(store.axes)
+        tile = self.get(store.node, point, store.axes)
+        if node.kind == "concat":
+            offset = sum(self.shape(part)[node.op.axis] for part in store.after)
+            point = tuple(at + offset * (axis == node.op.axis) for axis, at in enumerate(point))
+        if node in self.partials:
+            t.store(tile, self.partials[node](self.in_memory(store.axes, point)))
+        elif node in self.outputs:
+            t.store(tile, t.memory(self.outputs[node])[self.in_memory(store.axes, point)])
+        if node not in self.anatomy.steps.held:
+            return None
+        if node.kind != "concat":
+            return None if node in self.held else (node, tile)
+        t.store(tile, self._scratch_for(node)(point))
+        return None
+
+    def _hold(self, node: Node, tile: Tile, sweep: Sweep) -> None:
+        axes, steps = self.anatomy.loops.axes[node], self.anatomy.steps
+        if node in steps.joined:
+            self.t.store(tile, self._scratch_for(node)(self.point(axes)))
+        else:
+            order = wide(axes) if node in steps.in_order else sweep.axes
+            self._keep(node, self.t.hold(tile, node.name, self.ranges_of(order)), order)
+
+    def _keep(self, node: Node, tile: Tile, order: Sequence[Axis]) -> None:
         axes = self.anatomy.loops.axes[node]
-        if node not in self.anatomy.steps.in_order and node.kind != "concat":
-            self.held[node] = self.room_for(node, order)
-            return
-        view = self.held[node] = self.room_for(node, wide(axes))
-        length = product(map(self.bound, wide(axes[-1:])))
-        self.rows[node] = lambda row: replace(view, shape=(length,), strides=(1,), offset=row * length)
+        places = [axes.index(axis) for axis in order if axis.role != "outer"]
+        self.read_from(node, tile, lambda point: [point[place] for place in places])
 
-    def hold_rows(self, node: Node, matrix: View, row_axes: int) -> None:
-        """A node whose first axes, flattened, are the rows of a matrix in scratch."""
-        shape, axes = node.shape_in(self.values.shapes), self.anatomy.loops.axes[node]
-        strides = [*(stride * matrix.strides[0] for stride in row_major(shape[:row_axes])), matrix.strides[1]]
-        self.held[node] = self._as_node(node, matrix, {a: stride for a, stride in zip(axes, strides) if a})
-        self.rows[node] = lambda row: matrix[row]
+    def read_from(self, node: Node, tile: Tile, indices: Callable[[Point], list[Index]]) -> None:
+        """From now on the node is this held tile, at the indices that each of its points gives."""
+        own = [(axis,) for axis in tile.axes]
 
-    def hold_quantized(self, node: Node) -> None:
-        *leading, _ = self.anatomy.loops.axes[node]
-        rows = static(product(map(self.bound, wide(leading))))
-        words = scratch(self.values.b, "quantized", rows, quantized_words(node.op.layout), element=I32)
-        self.hold_rows(node, words, len(leading))
+        def read(point: Point) -> Tile:
+            at = indices(point)
+            is_same = [
+                isinstance(x, Formula) and getattr(getattr(x.atom, "type", None), "axes", None) for x in at
+            ] == own
+            return tile if is_same else self.t.load(tile[at], node.name)
 
-    def _as_node(self, node: Node, buffer: View, strides: Mapping[Axis, Size]) -> View:
-        axes = self.anatomy.loops.axes[node]
-        own = tuple(strides[axis] if axis and axis.role != "outer" else 0 for axis in axes)
-        return replace(buffer, shape=node.shape_in(self.values.shapes), strides=own)
+        self.held[node] = read
 
-    def placed(self, node: Node, view: View) -> View:
-        """A view of scratch, moved so that the coordinates of the present run fall in it."""
-        for axis, stride in zip(self.anatomy.loops.axes[node], view.strides):
-            if axis and axis.role == "moving":
-                start, _, place = self._stretches[axis]
-                view = replace(view, offset=view.offset + (place - start) * stride)
-        return view
+    def _scratch_for(self, node: Node) -> Place:
+        """Row-major and with one axis if a reshape joins some of its own."""
+        if node not in self.held:
+            t, axes = self.t, self.anatomy.loops.axes[node]
+            places = [place for place, axis in enumerate(axes) if axis and axis.role != "outer"]
+            ranges = self.ranges_of(axes)
+            bounds = [axes_of(index.atom)[0].bound or 0 for index in ranges]
+            is_flat = node in self.anatomy.steps.joined
+            tile = t.scratch(
+                [t.range("flat", 0, math.prod(bounds))] if is_flat else ranges, node.element, node.name
+            )
 
-    def body(self) -> Body:
-        held = {node: self.placed(node, view) for node, view in self.held.items()}
-        return Body(self.values, self.anatomy.loops.axes, self.in_memory | held)
+            def indices(point: Point) -> list[Index]:
+                own = [point[place] for place in places]
+                return [_flat_index(own, ranges, bounds)] if is_flat else own
+
+            self._scratch[node] = lambda point: tile[indices(point)]
+            self.read_from(node, tile, indices)
+        return self._scratch[node]
+
+    def _prefetch(self, sweep: Sweep) -> None:
+        """Large inputs, moved on to what is read soon. Hardware alone fetches too late beside arithmetic."""
+        b, lane = self.values.b, sweep.axes[-1] if sweep.axes else None
+        for node, axes, is_read_again in self.anatomy.steps.streamed(sweep) if lane else ():
+            view, point = self.view(node), list(self.in_memory(axes, self.point(axes)))
+            is_large = b.range(product(view.shape)).high * view.element.size > b.target.l2_bytes
+            if not is_large or not identical(view.strides[axes.index(lane)], 1):
+                continue
+            along, distance = lane, _BYTES_AHEAD // view.element.size
+            row = next((axis for axis in sweep.axes[-2::-1] if axis in axes), None)
+            if row and lane and (is_read_again or lane.role == "moving"):
+                rows = self._bound(row) if is_read_again else ceil_div(distance, self._bound(lane))
+                along, distance = row, min(rows, _MOST_ROWS_AHEAD)
+            point[axes.index(along)] += distance
+            self.t.prefetch(self.t.memory(view)[point], ordered=True)
+
+    def _bound(self, axis: Axis) -> int:
+        return 1 if axis.role == "outer" else axes_of(self.range_of(axis).atom)[0].bound or _MOST_ROWS_AHEAD
+
+    def _quantize(self, node: Node) -> None:
+        t, axes, layout = self.t, self.anatomy.loops.axes[node], node.op.layout
+        *rows, along = self._begin(axes) if axes[-1] else [*self._begin(axes), t.range("column", 0, 1)]
+        point = self.point(axes)
+        source, at = (
+            self.operand(node, 0, point),
+            self.in_whole(axes[-1], along.first if axes[-1] and axes[-1].role == "moving" else 0),
+        )
+        if node in self.outputs:
+            t.quantize(
+                source, t.memory(self.outputs[node])[*self.in_memory(axes, point)[:-1], 0], along, at, layout
+            )
+        if node in self.anatomy.steps.held:
+            words = t.scratch([*rows, t.range("word", 0, quantized_words(layout))], I32, "quantized")
+            t.quantize(source, words[*rows, 0], along, at, layout)
+            places = [place for place, axis in enumerate(axes[:-1]) if axis and axis.role != "outer"]
+            self.read_from(node, words, lambda point: [*(point[place] for place in places), point[-1]])
+
+
+def _flat_index(indices: Sequence[Index], ranges: Sequence[Formula], bounds: Sequence[int]) -> Index:
+    """Only the first of a row-major tile's ranges, or its last, may start anywhere but at 0."""
+    strides = [math.prod(bounds[place + 1 :]) for place in range(len(bounds))]
+    starts = [0 if index.atom.owner.clause()[0] == 0 else index.first for index in ranges]
+    return sum((at - start) * stride for at, start, stride in zip(indices, starts, strides))

@@ -24,8 +24,8 @@ class OpRules:
     """How a family serves one op."""
 
     describe: Callable[[Any, ValueShapes], Problem]
-    emit: Callable[[Values, Any, Plan], None] | None = None
-    """None if lowering/fusion emits it."""
+    emit: Callable[..., None] | None = None
+    """Takes the values, the op and its plan, and for attention any epilogue. None if lowering/fusion emits it."""
     guard: Callable[[Values, Any], None] | None = None
     """Checks the values of its index operands, before its kernel runs."""
 

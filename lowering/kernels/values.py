@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -16,7 +15,6 @@ from shapewise.dialects.signature import argument_for
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.formats.pack import pack
 from shapewise.lowering.formats.registry import pack_array
-from shapewise.lowering.kernels.ports import Sink
 from shapewise.lowering.kernels.product.activations import quantized_words
 from shapewise.lowering.loops.buffers import constant_view, temporary
 from shapewise.lowering.loops.builder import Builder
@@ -32,7 +30,7 @@ class Values:
         self.views: dict[SSAValue, View] = {}
         self.whole_shapes: dict[SSAValue, tuple[Size, ...]] = {}
         """The shape that each buffer was allocated with."""
-        self.routes: dict[tuple[SSAValue, int], Any] = {}
+        self.routes: dict[tuple[SSAValue, int], tuple[View, View]] = {}
         """The rows of each expert, by the ids that they were sorted by."""
         self.destinations: dict[SSAValue, View] = {}
         """Where values are to be written that have not been computed yet."""
@@ -53,9 +51,6 @@ class Values:
         """The buffer that an op is to fill."""
         self.views[value] = self.destination(value)
         return self.views[value]
-
-    def sink(self, result: SSAValue) -> Sink:
-        return Sink(self.b, self.shapes[result], self.define(result))
 
     def destination(self, value: SSAValue) -> View:
         """A new buffer, laid out so that the transposes and reshapes that follow need no copy."""

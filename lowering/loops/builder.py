@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import FunctionType, StringAttr, i1
 from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.rewriter import Rewriter
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from shapewise.dialects import simd
 from shapewise.dialects.elements import F32, I32, Element
@@ -148,3 +150,10 @@ class Builder(IndexMath):
             self.scopes.append(
                 simd.CheckOp.create(operands=operands, attributes={"message": StringAttr(message)})
             )
+
+
+def erase_unused(block: Block) -> None:
+    """The builder is eager: a transpose, for one, builds columns that nobody stores. One sweep finds them."""
+    for op in list(block.walk(reverse=True, region_first=True)):
+        if op.results and not op.results[0].first_use and is_trivially_dead(op):
+            Rewriter.erase_op(op)

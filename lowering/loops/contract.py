@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
+from shapewise.dialects.panels import ceil_div
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.lanes import sum_each
@@ -107,3 +108,16 @@ def dot_columns(target: Target, rows: int) -> int:
     ):
         columns //= 2
     return columns
+
+
+def even_tiles(size: int, most: int, unit: int) -> list[tuple[int, int, int]]:
+    """(start, stop, tile) for each run of nearly equal tiles, of up to `most` units, that cover a size.
+
+    13 is 5, 4 and 4, since a tile of 1 takes as long as one of 4.
+    """
+    units = max(1, ceil_div(size, unit))
+    each, larger = divmod(units, ceil_div(units, most))
+    middle = larger * (each + 1) * unit
+    last = size if size % unit == 0 else (units - each) * unit
+    runs = (0, middle, (each + 1) * unit), (middle, last, each * unit), (last, size, size - last)
+    return [run for run in runs if run[0] < run[1]]

@@ -12,6 +12,8 @@ from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.vectors import Variable, Vec
 
 LOG2_E = math.log2(math.e)
+LOWEST = -3.4028234663852886e38
+"""Where a softmax's maximum starts. It is finite, so that a row of -inf never computes inf - inf."""
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small number to an integer, and leaves that integer in the low bits."""
 _NEGLIGIBLE = 110
@@ -100,21 +102,13 @@ def _power_of_two(biased: Vec) -> Vec:
     return (biased.bits_as(I32) << 23).bits_as(F32)
 
 
-def softmax_exp2(x: Vec, times: float = 1) -> Vec:
-    """2^x for x <= 127, within 3e-7; 0 below 2^-109.5, and NaN for NaN. `times` multiplies it for free."""
-    x = x.like(-_NEGLIGIBLE).max(x)
-    biased = x + (ROUNDER + _NEGLIGIBLE)
-    fraction = x - (biased - (ROUNDER + _NEGLIGIBLE))
-    coefficients = [times * 2 ** (127 - _NEGLIGIBLE) * c for c in _EXP2]
-    return _polynomial(fraction, coefficients) * _power_of_two(biased)
-
-
-def softmax_exp(x: Vec) -> Vec:
-    """e^x for x <= 88, within 3e-7; 0 below 2^-109.5, and NaN for NaN."""
+def softmax_exp(x: Vec, times: float = 1) -> Vec:
+    """e^x for x <= 88, within 3e-7 + 2e-8 |x|; 0 below 2^-109.5, and NaN for NaN. `times` is free."""
     x = x.like(-_NEGLIGIBLE / LOG2_E).max(x)
     biased = x.fma(LOG2_E, ROUNDER + _NEGLIGIBLE)
-    rest = _plus_multiple(x, biased - (ROUNDER + _NEGLIGIBLE), _in_parts(-math.log(2), 2))
-    return _polynomial(rest, [2 ** (127 - _NEGLIGIBLE) * c for c in _EXP]) * _power_of_two(biased)
+    fraction = x.fma(LOG2_E, (ROUNDER + _NEGLIGIBLE) - biased)
+    coefficients = [times * 2 ** (127 - _NEGLIGIBLE) * c for c in _EXP2]
+    return _polynomial(fraction, coefficients) * _power_of_two(biased)
 
 
 def exp(x: Vec) -> Vec:

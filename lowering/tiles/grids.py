@@ -16,7 +16,6 @@ from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import MAX_THREADS
 from shapewise.dialects.sizes import shape_of
 from shapewise.dialects.tile import ops
-from shapewise.dialects.tile.formulas import atoms
 from shapewise.dialects.tile.types import names_of
 from shapewise.lowering.loops.buffers import scratch, temporary
 from shapewise.lowering.loops.builder import Builder, erase_unused
@@ -25,7 +24,7 @@ from shapewise.lowering.loops.vectors import Variable
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.places import Held, Places
 from shapewise.lowering.tiles.sweeps import Sweep, SweepEmitter
-from shapewise.lowering.tiles.task import Task, is_lazy
+from shapewise.lowering.tiles.task import Task
 from shapewise.machine.target import Target
 
 
@@ -55,7 +54,7 @@ def _lower_grid(b: Builder, grid: ops.GridOp) -> None:
         outside.number(grid.clause("work")[0]),
     )
     fold = next((op for op in body if isinstance(op, ops.FoldOp)), None)
-    if not fold or (grid.interleave == 1 and not fold.clause("splits") and not _warming(fold)):
+    if not fold or not ops.is_shared(fold):
         with b.parallel(grid.kernel, sizes, grid.threads, work) as point:
             task = Task(b)
             task.scalars |= zip(grid.body.args, point)
@@ -85,10 +84,6 @@ def _lower_grid(b: Builder, grid: ops.GridOp) -> None:
     if saved:
         with b.parallel("merge splits", sizes, 1, 1) as point:
             _Interleaved(b, grid, fold, point or [0], 1).merge(saved, splits)
-
-
-def _warming(fold: ops.FoldOp) -> list[ops.PrefetchOp]:
-    return [op for op in fold.body.ops if isinstance(op, ops.PrefetchOp) and op.first]
 
 
 def _needed_by(users: Iterable[Operation], among: Sequence[Operation]) -> list[Operation]:
@@ -131,7 +126,7 @@ class _Interleaved(Task):
             point = [*self._first[:-1], self._first[-1] + self._member][: len(self._grid.body.args)]
             self.scalars |= zip(self._grid.body.args, point)
             for op in self.before if is_begun else ():
-                if isinstance(op, ops.RangeOp | ops.IndexOp) and not is_lazy(op):
+                if isinstance(op, ops.RangeOp | ops.IndexOp) and not ops.is_lazy(op):
                     self.define(op)
                 self._place(op.results)
             self._place(self._fold.results if is_begun else ())
@@ -149,17 +144,17 @@ class _Interleaved(Task):
         for _ in self.members(is_begun=False):
             self.run(self.before)
             self.start_fold(op)
-        differ = any(not self._varying.isdisjoint(_values_in(op, word)) for word in ("from", "to"))
+        differ = any(not self._varying.isdisjoint(ops.values_in(op.clause(word))) for word in ("from", "to"))
         first, end = self._all_bounds(differ)
         share = ceil_div(b.max(end - first, 0), splits)
         first, end = (
             first + split * share,
             b.min(end, first + (split + 1) * share) if b.range(splits).high > 1 else end,
         )
-        for _ in self.members() if _warming(op) else ():
+        for _ in self.members() if ops.first_prefetches(op) else ():
             self.enter_block(op, first, end - first)
-            self.run(_needed_by(_warming(op), list(op.body.ops)))
-            for prefetch in _warming(op):
+            self.run(_needed_by(ops.first_prefetches(op), list(op.body.ops)))
+            for prefetch in ops.first_prefetches(op):
                 SweepEmitter(self, Sweep(ops.loops_of(prefetch), prefetches=[prefetch])).emit()
         for start, size in self.blocks(op, first, end):
             unstaged = Variable(b.splat(1))
@@ -198,7 +193,7 @@ class _Interleaved(Task):
             op
             for op in body
             if isinstance(op, ops.HoldOp) and self._varying and op.result not in self._varying
-            if all(map(is_lazy, _needed_by([op], body))) and not isinstance(op.operands[0].owner, Block)
+            if all(map(ops.is_lazy, _needed_by([op], body))) and not isinstance(op.operands[0].owner, Block)
         ]
         for op in body:
             if op not in shared:
@@ -224,7 +219,3 @@ class _Interleaved(Task):
                 self.held |= zip(parts, self.saved_states(saved, point, split))
                 self.join(op, state, parts)
             self.run(self.after)
-
-
-def _values_in(op: ops.TileOp, word: str) -> list[SSAValue]:
-    return [atom for formula in op.clause(word) for atom in atoms(formula) if isinstance(atom, SSAValue)]

@@ -10,8 +10,9 @@ from collections.abc import Callable, Hashable, Iterator
 from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.constants import constant_array
-from shapewise.dialects.elements import BOOL, I32, Element, element_of
+from shapewise.dialects.elements import BOOL, F32, I32, Element, element_of
 from shapewise.dialects.pointwise import ElementwiseOp
+from shapewise.dialects.rewriting import operands_of
 from shapewise.dialects.tile.formulas import Call, Formula, Index
 from shapewise.dialects.tile.ops import BitcastOp, HoldOp, IndexOp, LoadOp, ReduceOp
 from shapewise.dialects.tile.types import names_of
@@ -79,6 +80,10 @@ class Lazy(Places):
             exp = op.a.owner
             if isinstance(exp, ElementwiseOp) and exp.kind == "exp" and "softmax" in exp.attributes:
                 return softmax_exp(self.vector(exp.a, point, known), factor.item())
+        if op.kind == "add" and "fused" in op.attributes and (factors := operands_of(op.a, "mul")):
+            x, y, addend = (self.vector(value, point, known) for value in (*factors, op.b))
+            if element_of(op.result) is element_of(op.a) is F32 and op.a not in self.held:
+                return x.fma(y, addend)
         operands = [self.vector(operand, point, known) for operand in op.inputs]
         return compute(op.kind, operands, op.element, element_of(op.result))
 

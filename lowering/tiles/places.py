@@ -148,7 +148,7 @@ class Places:
         return Ramp(self.b.min(index, span.end - 1) if is_clamped and span.is_padded else index)
 
     def _call(self, call: Call, point: Point, is_clamped: bool) -> Ramp:
-        b, (first, *others) = self.b, call.arguments
+        b, first = self.b, call.arguments[0]
         names = (
             names_of(first.atom) if not isinstance(first, int) and isinstance(first.atom, SSAValue) else ()
         )

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 
-from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Block, Operation, SSAValue
 
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.pointwise import ElementwiseOp
+from shapewise.dialects.sizes import shape_of
 from shapewise.dialects.tile import ops
 from shapewise.dialects.tile.types import Axis, TileType, axes_of, free_axes, names_of
 from shapewise.lowering.kernels.product.activations import quantize_row, quantized_words
@@ -27,16 +27,6 @@ from shapewise.lowering.tiles.places import Held, NotAffine, Point, Span
 from shapewise.lowering.tiles.sweeps import Reduction, Sweep, SweepEmitter, Write
 
 
-def is_lazy(op: Operation) -> bool:
-    if isinstance(op, ops.IndexOp):
-        return op.result.type != IndexType()
-    return (
-        not isinstance(op, ops.TileOp)
-        or isinstance(op, ops.LoadOp | ops.BitcastOp)
-        or getattr(op, "lazy", False)
-    )
-
-
 class Task(Lazy):
     def __init__(self, b: Builder) -> None:
         super().__init__(b)
@@ -49,11 +39,7 @@ class Task(Lazy):
         self._unmultiplied: dict[SSAValue, DotEmitter] = {}
 
     def room_for(self, value: SSAValue) -> View:
-        shape = [axis.bound for axis in axes_of(value)]
-        if None in shape:
-            owner = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
-            raise error_at(owner, "its result must be held, so each axis needs a bound")  # type: ignore[arg-type]
-        return scratch(self.b, value.name_hint or "held", *shape, element=element_of(value))  # type: ignore[arg-type]
+        return scratch(self.b, value.name_hint or "held", *shape_of(value.type), element=element_of(value))
 
     def allocate(self, value: SSAValue) -> Held:
         return self.placed(self.room_for(value), names_of(value))
@@ -65,11 +51,11 @@ class Task(Lazy):
         with ExitStack() as unskipped:
             for op in block:
                 self.b.scopes.location = op.location
-                reads = op.operands[:1] if isinstance(op, ops.LoadOp) else ()
+                reads = () if isinstance(op, ElementwiseOp | ops.BitcastOp) else op.operands
                 is_waiting = not self._waiting.isdisjoint(op.operands) or any(
                     x in self._filling for x in reads
                 )
-                if is_lazy(op):
+                if ops.is_lazy(op):
                     self._waiting.update(op.results if is_waiting else ())
                 elif isinstance(op, ops.LoopsOp):
                     self._join_sweep(op)
@@ -109,7 +95,8 @@ class Task(Lazy):
             return
         loops = ops.loops_of(op)
         target = op.source if isinstance(op, ops.StoreOp) else None
-        is_waiting = any(x in self._waiting for x in op.operands if x is not target)
+        operands = [x for x in op.operands if x is not target]
+        is_waiting = not self._waiting.isdisjoint(operands) or any(x in self._filling for x in operands[1:])
         if self._sweep and (
             is_waiting or self._sweep.axes != loops or op.transposes or self._sweep.transposes
         ):
@@ -122,7 +109,10 @@ class Task(Lazy):
             self._filling[target] = None
             self._waiting.add(target)
         else:
-            into = self._filling[op.result] = self.allocate(op.result)
+            spent = _last_read_by(op) if isinstance(op, ops.HoldOp) else None
+            into = self._filling[op.result] = (
+                self.held[spent] if spent in self.held else self.allocate(op.result)
+            )
             if isinstance(op, ops.ReduceOp):
                 sweep.reductions.append(Reduction(op, into))
                 self._waiting.add(op.result)
@@ -172,6 +162,8 @@ class Task(Lazy):
     def _in_memory(self, value: SSAValue) -> None:
         """Holds it, unless it is held or loaded."""
         if value not in self.held and not isinstance(value.owner, ops.LoadOp):
+            if not all(axis.bound for axis in axes_of(value)):
+                raise error_at(value.owner, "its user needs it held, so each axis needs a bound")  # type: ignore[arg-type]
             self.assign([(value, held := self.allocate(value))])
             self.held[value] = held
 
@@ -293,3 +285,30 @@ def _only_updates_the_state(dot: ops.DotOp) -> bool:
         n == place for n in range(len(fold.results))
     ]
     return is_yielded and not others and fold.results[place].type == dot.result.type
+
+
+def _last_read_by(hold: ops.HoldOp) -> SSAValue | None:
+    """A product, or an update of one, whose place the hold can take: nothing after it reads that again."""
+
+    def is_spent(value: SSAValue) -> bool:
+        users = [use.operation for use in value.uses]
+        return all(
+            is_spent(user.results[0])
+            if isinstance(user, ElementwiseOp)
+            else user is hold
+            or (isinstance(user, ops.LoopsOp) and not ops.is_lazy(user) and _precedes(user, hold))
+            for user in users
+        )
+
+    sources = list(hold.operands)
+    for value in sources:
+        if isinstance(op := value.owner, ElementwiseOp):
+            sources += [x for x in op.inputs if x not in sources]
+        elif isinstance(op, ops.DotOp | ops.WhenOp) and op.parent is hold.parent and not hold.transposes:
+            if value.type == hold.result.type and is_spent(value):
+                return value
+    return None
+
+
+def _precedes(op: Operation, other: Operation) -> bool:
+    return op.parent is other.parent and op.is_before_in_block(other)

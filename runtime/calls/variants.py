@@ -91,6 +91,8 @@ class Variants:
                 with suppress(_Evicted):
                     return remember(self._by_bucket, key, self._variant(code, arguments, _evicted))
             module = self.specialized(layouts, constants, policy, threads)
+            if policy.tile_passes or self._has_own_ops:  # code that the key must not miss
+                tiled(module, policy)
             code, arguments = fingerprint(module), signature.arguments_of(signature.entry_function(module))
             variant = self._variant(code, arguments, lambda: lowered(module))
             if stored:
@@ -125,7 +127,7 @@ class Variants:
         self, layouts: Sequence[Layout], constants: Collection[int], policy: Policy, threads: int | None
     ) -> ModuleOp:
         """A copy of the entry function and its callees, planned and taken through the tensor passes."""
-        from shapewise.passes.pipeline import LowerToLoopsPass, run_pipeline  # late: a warm start needs none
+        from shapewise.passes.pipeline import LowerToTilesPass, run_pipeline  # late: a warm start needs none
 
         *callees, function = (original.clone() for original in with_callees(self.function))
         module = ModuleOp([*callees, function], dict(self.module.attributes))
@@ -133,7 +135,7 @@ class Variants:
             return module
         annotate(function, self.arguments, layouts, constants)
         signature.set_examples(function, [layout.shape for layout in layouts])
-        run_pipeline(module, policy, threads, self._target, stop=LowerToLoopsPass)
+        run_pipeline(module, policy, threads, self._target, stop=LowerToTilesPass)
         # The sizes and the estimates would make equal code look different.
         signature.set_examples(signature.entry_function(module), None)
         for op in module.walk():
@@ -189,11 +191,20 @@ class _DynamicSizes:
         return [bucket(value_of(size, values)) for size in self._sizes]
 
 
+def tiled(module: ModuleOp, policy: Policy) -> ModuleOp:
+    """A specialized module, taken in place to tiles and through the policy's passes on those."""
+    from shapewise.passes.pipeline import LowerToLoopsPass, LowerToTilesPass, run_pipeline
+
+    run_pipeline(module, policy, start=LowerToTilesPass, stop=LowerToLoopsPass)
+    return module
+
+
 def lowered(module: ModuleOp) -> FuncOp:
     """The entry function of a specialized module, which is taken to the loop level in place."""
+    from shapewise.dialects.tile.ops import has_tiles
     from shapewise.passes.pipeline import LowerToLoopsPass, run_pipeline
 
-    if signature.tensor_functions(module):
+    if signature.tensor_functions(module) or has_tiles(signature.entry_function(module)):
         run_pipeline(module, "default", start=LowerToLoopsPass)
     return signature.entry_function(module)
 

@@ -16,7 +16,7 @@ from shapewise.machine.target import find_target
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.runtime import jit
 from shapewise.runtime.arguments import Layout, admit, conform
-from shapewise.runtime.calls.variants import Variants, lowered
+from shapewise.runtime.calls.variants import Variants, lowered, tiled
 from shapewise.runtime.export.entry import entry_text
 from shapewise.runtime.export.header import header_text
 from shapewise.runtime.export.interface import Interface
@@ -41,7 +41,8 @@ def export(
     for index, argument in enumerate(variants.arguments):
         _check_passable(argument, index in bound)
     layouts = [Layout(shape, argument.strides) for shape, argument in zip(shapes, variants.arguments)]
-    function = lowered(variants.specialized(layouts, bound, load_policy(policy, threads), threads))
+    rule = load_policy(policy, threads)
+    function = lowered(tiled(variants.specialized(layouts, bound, rule, threads), rule))
 
     arguments = arguments_of(function)
     stored = {i: np.asarray(conform(arguments[i], array), order="C") for i, array in bound.items()}

@@ -29,7 +29,7 @@ from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target
 from shapewise.mlir import new_context, verify_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text, path_or_stdin
-from shapewise.passes.own_passes import apply_pass
+from shapewise.passes.own_passes import after_pass, apply_pass
 from shapewise.passes.verifier import verify_ops
 from shapewise.runtime.calls.recording import located_text
 from shapewise.storage.files import write_atomically
@@ -182,7 +182,8 @@ def _apply(tool: _StockTool, module: ModuleOp, passes: list[ModulePass]) -> None
         apply_pass(stage, tool.ctx, module)
         if args.time_passes:
             print(f"Pass {stage.name} took {time.perf_counter() - start:.4f} seconds", file=sys.stderr)
-        _verify(args, module, _wants_program(following) if following else stage.name in PASSES)
+        with after_pass(stage):
+            _verify(args, module, _wants_program(following) if following else stage.name in PASSES)
         if following and args.print_between_passes:
             print(f"IR after {stage.name}:\n{print_module(module)}")
 

@@ -66,7 +66,7 @@ def _load(files: Sequence[str]) -> Passes:
 
 def _parse(text: str, available: Passes) -> list[ModulePass]:
     # xDSL wants quotes around a path or a name like x86-64, and no space after a comma.
-    text = re.sub(r'\b(policy|target)=([^\s"{}=]+)(?=[\s}])', r'\1="\2"', text.strip())
+    text = re.sub(r'\b(policy|target|through)=([^\s"{}=]+)(?=[\s}])', r'\1="\2"', text.strip())
     text = re.sub(r'("[^"]*")|,\s+', lambda match: match[1] or ",", text)
     try:
         return [_build(spec, available) for spec in parse_pipeline(text)]

@@ -5,7 +5,7 @@ import pytest
 
 import shapewise as sw
 
-BACKENDS = ["reference"]
+BACKENDS = ("reference", "numpy", "native")
 SINKS = np.float32([0.5, -2, 3, 90, -np.inf, -90])
 Q, K, V = (
     np.random.default_rng(i).standard_normal((2, h, 37, 10), np.float32) for i, h in enumerate((6, 2, 2))

@@ -8,7 +8,7 @@ import shapewise as sw
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.signature import entry_function
 from shapewise.mlir import read_module
-from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.lower_to_tiles import LowerToTilesPass
 from shapewise.passes.pipeline import run_pipeline
 
 
@@ -49,7 +49,7 @@ PRODUCTS = {
 
 def kernels(function, *arrays, policy="fused"):
     module = read_module(sw.jit(function).ir(*arrays))
-    run_pipeline(module, policy, stop=LowerToLoopsPass)
+    run_pipeline(module, policy, stop=LowerToTilesPass)
     return [
         op for op in entry_function(module).body.ops if isinstance(op, FusionOp) or "plan" in op.attributes
     ]

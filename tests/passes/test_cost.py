@@ -11,7 +11,7 @@ from shapewise.machine.target import find_target
 from shapewise.mlir import read_module
 from shapewise.passes.decisions import listening
 from shapewise.passes.fuse_kernels import Partition
-from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.lower_to_tiles import LowerToTilesPass
 from shapewise.passes.pipeline import run_pipeline
 from shapewise.passes.plan import Decision
 from shapewise.passes.planning.cost import priced_seconds
@@ -44,7 +44,7 @@ def test_a_layers_plans_and_fusions_are_priced_by_the_whole_models_weights():
         weights = [sw.pack_weights(np.ones((512, 512), np.float32)) for _ in range(layers)]
         text = sw.jit(lambda x, all_of: reduce(layer, all_of, x)).ir(np.ones((1, 512), np.float32), weights)
         with listening() as heard:
-            run_pipeline(read_module(text), "default", 2, "avx2", stop=LowerToLoopsPass)
+            run_pipeline(read_module(text), "default", 2, "avx2", stop=LowerToTilesPass)
         return heard.of(Decision)[0].chosen.estimate, heard.of(Partition)[0].graph.estimate
 
     for alone, in_a_model in zip(estimates(1), estimates(40)):

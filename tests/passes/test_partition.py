@@ -11,7 +11,7 @@ import shapewise as sw
 from shapewise.mlir import read_module
 from shapewise.passes.decisions import listening
 from shapewise.passes.fuse_kernels import FusionDecision, Partition
-from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.lower_to_tiles import LowerToTilesPass
 from shapewise.passes.pipeline import run_pipeline
 from shapewise.passes.plan import Decision
 from shapewise.passes.planning.policies import load_policy
@@ -33,7 +33,7 @@ INPUTS = [values(shape, seed=seed) for seed, shape in enumerate([(200, 64), (64,
 
 def decided(function, arrays, policy):
     with listening() as heard:
-        run_pipeline(read_module(sw.jit(function).ir(*arrays)), policy, 2, "avx2", stop=LowerToLoopsPass)
+        run_pipeline(read_module(sw.jit(function).ir(*arrays)), policy, 2, "avx2", stop=LowerToTilesPass)
     return heard
 
 
@@ -197,9 +197,9 @@ def test_any_reason_becomes_printable_text(reason, text):
 
 
 def test_tile_passes_are_checked_like_passes():
-    assert load_policy(SimpleNamespace(tile_passes=[stage := LowerToLoopsPass()])).tile_passes == (stage,)
+    assert load_policy(SimpleNamespace(tile_passes=[stage := LowerToTilesPass()])).tile_passes == (stage,)
     with pytest.raises(sw.ShapewiseError, match=r"tile_passes of policy .* must list instances"):
-        load_policy(SimpleNamespace(tile_passes=[LowerToLoopsPass]))
+        load_policy(SimpleNamespace(tile_passes=[LowerToTilesPass]))
 
 
 def test_a_policy_imports_the_file_beside_it_as_that_now_stands(tmp_path):
@@ -230,7 +230,7 @@ def test_the_cost_model_knows_the_whole_program():
             .replace("512x512xf32>,", "512x512xf32> {sw.constant},")
         )
         with listening() as heard:
-            run_pipeline(read_module(ir), "never", 1, "avx2", stop=LowerToLoopsPass)
+            run_pipeline(read_module(ir), "never", 1, "avx2", stop=LowerToTilesPass)
         return heard.of(Decision)[0].chosen.estimate
 
     assert estimate(60) > 2 * estimate(2)

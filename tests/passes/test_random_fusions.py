@@ -16,7 +16,7 @@ from shapewise.lowering.fusion import anatomy, grid
 from shapewise.mlir import read_module
 from shapewise.passes.fusing.graph import KernelGraph
 from shapewise.passes.fusing.moves import FusionKind
-from shapewise.passes.lower_to_loops import LowerToLoopsPass
+from shapewise.passes.lower_to_tiles import LowerToTilesPass
 from shapewise.passes.pipeline import run_pipeline
 
 FIRST = int(os.environ.get("SHAPEWISE_TEST_SEED", 0))
@@ -88,7 +88,7 @@ def walk(graph, rng):
 def planned_at_random(seed):
     module, rng = read_module(RandomGraph(seed).text), random.Random(seed)
     policy = SimpleNamespace(partition=lambda graph, target: walk(graph, rng))
-    run_pipeline(module, policy, 2, "avx2", stop=LowerToLoopsPass)
+    run_pipeline(module, policy, 2, "avx2", stop=LowerToTilesPass)
     read_module(print_module(module))  # the parser refuses a value that is used before its definition
 
 

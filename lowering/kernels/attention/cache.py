@@ -1,13 +1,14 @@
 """The KV cache: checking a call against it, appending to it, and following beams through it."""
 
 from shapewise.dialects.attention import CachedAttentionOp
-from shapewise.dialects.elements import F32, I64
+from shapewise.dialects.elements import I64
+from shapewise.dialects.tile.formulas import clamp
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size
-from shapewise.lowering.loops.staging import vectors
 from shapewise.lowering.loops.views import View
+from shapewise.lowering.tiles.kernels import Kernels, formula, formulas
 
 _WORK_PER_ELEMENT = 8
 
@@ -51,18 +52,16 @@ def lengths_after(b: Builder, offset: View, queries: Size, positions: Size) -> t
     return b.clamp(longest.load_index(0), 0, positions), lengths
 
 
-def append(b: Builder, offsets: View, threads: int, *pairs: tuple[View, View]) -> None:
+def append(t: Kernels, offsets: View, threads: int, *pairs: tuple[View, View]) -> None:
     """Write each array of new keys or values to its cache; both are [B, Hkv, L, D]."""
-    batch, heads, count, _ = pairs[0][0].shape
-    work = heads * sum(new.shape[3] for new, _ in pairs) * _WORK_PER_ELEMENT
-    with b.parallel("append", (count, batch), threads, work) as (i, row), b.loop(0, heads) as head:
+    batch, heads, count, _ = formulas(pairs[0][0].shape)
+    work = heads * sum(formula(new.shape[3]) for new, _ in pairs) * _WORK_PER_ELEMENT
+    with t.grid("append", {"i": count, "b": batch}, threads, work) as (i, row):
+        position = clamp(t.memory(offsets)[row], 0, formula(pairs[0][1].shape[2]) - count) + i
+        head, position = t.range("h", 0, heads), t.index("position", position)
         for new, cache in pairs:
-            position = b.clamp(offsets.load_index(row), 0, cache.shape[2]) + i
-            for at, lanes in vectors(b, new.shape[3]):
-                raw = new[row, head, i].raw(at, lanes)
-                cache[row, head, position].store(
-                    at, raw if new.element is cache.element else raw.to(F32), lanes
-                )
+            d = t.range("d", 0, formula(new.shape[3]))
+            t.store(t.load(t.memory(new)[row, head, i, d]), t.memory(cache)[row, head, position, d])
 
 
 def trace_beams(b: Builder, beams: View, offsets: View, length: Size) -> View:

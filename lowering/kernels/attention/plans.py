@@ -31,7 +31,7 @@ def attention_plans(problem: Problem, target: Target, threads: int) -> Iterator[
                 yield Plan(True, 1, "queries", tile, tile * tiles, block)
     if rows > target.lanes:
         tile = min(round_up(rows, target.lanes), 3 * target.lanes)
-        yield Plan(True, 1, "queries", tile, 4 * tile, INVARIANT_BLOCK, pad=target.lanes)
+        yield Plan(True, 1, "queries", tile, 4 * tile, INVARIANT_BLOCK)
     if rows <= FEW_ROWS:
         yield from _head_plans(problem, heads, rows, target, threads)
     if problem.op == Kind.ATTENTION:
@@ -49,7 +49,7 @@ def _head_plans(problem: Problem, heads: Heads, rows: int, target: Target, threa
     least = next((n for n in (1, 16) if most_keys <= n * block * BLOCKS_PER_SUM), 256)
     task_rows = min(side_by_side * round_up(rows, tile), _MAX_TASK_ROWS)
     for splits in sorted({least, max(least, threads)}):
-        yield Plan(True, 1, "head", tile, task_rows, block, splits, pad=target.lanes)
+        yield Plan(True, 1, "head", tile, task_rows, block, splits)
     # Invariant plans cannot split the keys, so the threads share the heads.
     task_rows = min(ceil_div(side_by_side, threads) * round_up(rows, tile), _MAX_TASK_ROWS)
-    yield Plan(True, 1, "head", tile, task_rows, INVARIANT_BLOCK, pad=target.lanes)
+    yield Plan(True, 1, "head", tile, task_rows, INVARIANT_BLOCK)

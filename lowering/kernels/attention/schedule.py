@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from shapewise.dialects.elements import F32, Element
 from shapewise.dialects.panels import ceil_div, round_up
@@ -36,14 +36,6 @@ class Heads:
     has_mods: bool
 
 
-class Tiles(NamedTuple):
-    """Register tiles of one size, which cover the channels from `start` to `stop`."""
-
-    start: int
-    stop: int
-    size: int
-
-
 @dataclass(frozen=True)
 class Schedule:
     threads: int
@@ -56,8 +48,9 @@ class Schedule:
     """The keys of one softmax step. Blocks start at its multiples, whichever rows see them."""
     tile_keys: int
     """The keys of one register tile of scores."""
-    channels: tuple[Tiles, ...]
-    """The register tiles of the result."""
+    mix_rows: int
+    mix_vectors: int
+    """The most rows and vectors of a register tile of the result."""
     keys_ahead: int = 0
     """How far beyond a tile of scores it prefetches the keys that it only broadcasts; 0 for not at all."""
     splits: int = 1
@@ -72,14 +65,10 @@ class Schedule:
         busy = least(keys // _KEYS_PER_SPLIT, max(2, self.threads))
         return most(least(most(busy, ceil_div(keys, self.block * BLOCKS_PER_SUM)), self.splits), 1)
 
-    @property
-    def channel_tiles(self) -> int:
-        return sum((stop - start) // size for start, stop, size in self.channels)
 
-
-def is_invariant(target: Target, plan: Plan) -> bool:
+def is_invariant(plan: Plan) -> bool:
     """Under such plans both kernels add the same terms in the same order, whatever their tiles and tasks."""
-    return plan.fused and (plan.block_columns, plan.splits, plan.pad) == (INVARIANT_BLOCK, 1, target.lanes)
+    return plan.fused and (plan.block_columns, plan.splits) == (INVARIANT_BLOCK, 1)
 
 
 def streamed_keys(heads: Heads, side_by_side: int, target: Target) -> int:
@@ -96,7 +85,7 @@ def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
     # Rows of a few bytes take as long to copy as to use.
     is_tiny = max(heads.head_size, heads.value_size) * F32.size <= CACHE_LINE // 2
     is_staged = heads.element is not F32 or not (heads.is_dense or is_tiny)
-    ways = target.lanes if is_invariant(target, plan) else 1
+    ways = target.lanes if is_invariant(plan) else 1
     return Schedule(
         plan.threads,
         # The operands of a mod are loaded along one axis, so the lanes must not mix heads.
@@ -105,7 +94,8 @@ def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
         tiles=tiles,
         block=round_up(plan.block_columns, height),
         tile_keys=height,
-        channels=_even_tiles(heads.value_size, height, 1),
+        mix_rows=height,
+        mix_vectors=vectors,
         # A lone tile would wait for every key that it reads in place.
         keys_ahead=target.profile.prefetch["scored_keys"]
         if tiles == ways == 1 and not (is_staged or is_tiny)
@@ -125,17 +115,8 @@ def head_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
         tiles=ceil_div(plan.block_rows, height),
         block=round_up(plan.block_columns, target.lanes),
         tile_keys=dot_columns(target, height),
-        channels=_even_tiles(heads.value_size, vectors, target.lanes),
+        mix_rows=height,
+        mix_vectors=vectors,
         splits=plan.splits,
         ways=target.lanes,
     )
-
-
-def _even_tiles(channels: int, most: int, unit: int) -> tuple[Tiles, ...]:
-    """Nearly equal tiles of up to `most` units: 13 is 5, 4, 4, as one of 1 takes as long as one of 4."""
-    units = ceil_div(channels, unit)
-    size, larger = divmod(units, ceil_div(units, most))
-    middle = larger * (size + 1) * unit
-    last = channels if channels % unit == 0 else (units - size) * unit
-    runs = (0, middle, (size + 1) * unit), (middle, last, size * unit), (last, channels, channels - last)
-    return tuple(Tiles(*run) for run in runs if run[0] < run[1])

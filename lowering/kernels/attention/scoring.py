@@ -1,48 +1,65 @@
 """The rules that turn dot products into attention weights, shared by every attention kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import cache
 
-from shapewise.lowering.kernels.attention.mods import KEY_AXIS, Mod
-from shapewise.lowering.kernels.ports import line_through
-from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.elementary import LOG2_E, softmax_exp2, tanh
-from shapewise.lowering.loops.indices import Size
-from shapewise.lowering.loops.vectors import Vec
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.constants import constant_array
+from shapewise.dialects.elements import BOOL, element_of
+from shapewise.dialects.pointwise import ElementwiseOp
+from shapewise.dialects.tile.builder import Tile
+from shapewise.dialects.tile.formulas import Index, clamp, greatest
 from shapewise.lowering.loops.views import View
+from shapewise.lowering.tiles.kernels import Kernels
 
 HIDDEN = -math.inf
-LOWEST = -3.4028234663852886e38
-"""Where a running maximum starts. It is finite, so that a row of hidden keys never computes inf - inf."""
 HEADROOM = 2.0**-8
 """Weights carry this factor until they are normalised, so that sums of huge values stay finite."""
+Loader = Callable[[View], Tile]
+"""Gives the part of an operand, broadcast to [B, H, Lq, Lk], that goes with a tile of scores."""
 
 
-def _number(b: Builder, given: float | View) -> Vec:
-    """Compiled in or given at the call, it is rounded alike."""
-    return given.splat(0) if isinstance(given, View) else b.splat(given)
+@dataclass(frozen=True)
+class Mod:
+    """A `score_mod` or a `mask_mod`."""
+
+    result: SSAValue
+    """In the op's region."""
+    inputs: Mapping[SSAValue, View]
+    """For each argument that it needs, but for the score."""
+
+    def of(self, t: Kernels, load: Loader, scores: Tile) -> Tile:
+        @cache
+        def tile(value: SSAValue) -> Tile:
+            if isinstance(op := value.owner, ElementwiseOp):
+                return t.map(op.kind, *map(tile, op.inputs), element=element_of(value))
+            if (constant := constant_array(value)) is not None:
+                return t.constant(constant.item(), element_of(value))
+            return load(self.inputs[value]) if value in self.inputs else scores
+
+        return tile(self.result)
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """A `point` is a score's coordinates in [B, H, Lq, Lk]. A number that the call gives is a view."""
+    """A number that the call gives is a view."""
 
+    t: Kernels
     scale: float | View = 1
     softcap: float | View | None = None
-    before: Size | None = None
+    before: Index | None = None
     """How many keys before its own position a query sees; None for all."""
-    after: Size | None = None
+    after: Index | None = None
     lower_right: bool = False
     mask: View | None = None
-    """Broadcast to all the points."""
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
+    sinks: View | None = None
     spelled: str = ""
     """The op's attribute."""
-    in_base_two: bool = False
-    """Scores are scaled by log2(e) early, for free. What is added to them forbids it: it may overflow."""
 
     @property
     def has_edges(self) -> bool:
@@ -61,65 +78,63 @@ class Scoring:
     def adds_mask(self) -> bool:
         return bool(self.mask and self.mask.element.is_float)
 
-    @property
-    def _unit(self) -> float:
-        return LOG2_E if self.in_base_two else 1
+    def number(self, given: float | View, name: str) -> Tile:
+        """Compiled in or given at the call, it is rounded alike."""
+        t = self.t
+        return t.load(t.memory(given)[()], name) if isinstance(given, View) else t.constant(given, name=name)
 
-    def dot_scale(self, b: Builder) -> Vec:
-        """The factor that `score` expects the dot products to carry already."""
-        return _number(b, self.scale) * (1 if self.softcap else self._unit)
+    def scaled(self, tile: Tile) -> Tile:
+        return tile * self.number(self.scale, "scale")
 
-    def cap(self, score: Vec) -> Vec:
+    def modified(self, scores: Tile, load: Loader) -> Tile:
+        """From scaled dot products, the scores before the masks."""
+        scores = self.score_mod.of(self.t, load, scores) if self.score_mod else scores
         if self.softcap is None:
-            return score
-        cap = _number(cast(Builder, score.math), self.softcap)
-        return tanh(score * (1 / cap)) * (cap * self._unit)
+            return scores
+        cap = self.number(self.softcap, "softcap")
+        return self.t.map("tanh", scores * (1 / cap)) * cap
 
-    def score(self, dots: Vec, point: Sequence[Size], count: Size) -> Vec:
-        """The scores of `count` keys, before the masks."""
-        return self.cap(self.score_mod.along_keys(point, count, dots) if self.score_mod else dots)
+    def masked(self, scores: Tile, load: Loader) -> Tile:
+        if self.mask and self.adds_mask:
+            mask = load(self.mask)
+            scores = scores + mask if self.spelled else mask.equals(HIDDEN).where(HIDDEN, scores + mask)
+        elif self.mask:
+            scores = only_where(load(self.mask), scores)
+        return only_where(self.mask_mod.of(self.t, load, scores), scores) if self.mask_mod else scores
 
-    def under_mask(self, score: Vec, mask: Vec) -> Vec:
-        if self.adds_mask:
-            return score + mask if self.spelled else mask.equals(HIDDEN).where(HIDDEN, score + mask)
-        return only_where(~mask.equals(0), score)
-
-    def masked(self, score: Vec, point: Sequence[Size], count: Size) -> Vec:
-        """The scores of `count` keys, after the masks."""
-        if self.mask:
-            score = self.under_mask(score, line_through(self.mask, point, KEY_AXIS).load_broadcast(0, count))
-        return only_where(self.mask_mod.along_keys(point, count), score) if self.mask_mod else score
-
-    def weight(self, score: Vec, maximum: Vec, times: float = 1) -> Vec:
-        return softmax_exp2((score - maximum) * (LOG2_E / self._unit), times)
-
-    def first_position(self, queries: Size, length: Size) -> Size:
+    def first_position(self, queries: Index, length: Index) -> Index:
         return length - queries if self.lower_right else 0
 
-    def first_key(self, b: Builder, position: Size) -> Size:
-        return 0 if self.before is None else b.max(position - self.before, 0)
+    def first_key(self, position: Index) -> Index:
+        return 0 if self.before is None else greatest(position - self.before, 0)
 
-    def end_key(self, b: Builder, position: Size, length: Size) -> Size:
-        return length if self.after is None else b.clamp(position + self.after + 1, 0, length)
+    def end_key(self, position: Index, length: Index) -> Index:
+        return length if self.after is None else clamp(position + self.after + 1, 0, length)
 
-    def reciprocal(self, total: Vec, keys: Size) -> Vec:
-        """What normalises weights with this total. A row that sees no key is zeros, or NaN if it is plain."""
+    def reciprocal(self, top: Tile, total: Tile, keys: Index, head: Sequence[Index], unit: float = 1) -> Tile:
+        """What normalises weights of `exp(score - top) * unit`, which have this total.
+
+        A row that sees no key is zeros, or NaN if it is plain.
+        """
+        t = self.t
+        if self.sinks:
+            total += t.map("exp", t.load(t.memory(self.sinks)[head], "sink") - top) * unit
         if self.spelled == "plain":
-            return (total.like(keys) > 0).where(1 / total, 0)
-        return (total > 0 if self.spelled == "guarded" else ~total.equals(0)).where(1 / total, 0)
+            return (
+                1 / total
+                if keys != 0 and isinstance(keys, int)
+                else t.indices(keys > 0, BOOL).where(1 / total, 0)
+            )
+        return (total > 0 if self.spelled == "guarded" else total.differs(0)).where(1 / total, 0)
 
 
-def only_where(is_shown: Vec, scores: Vec) -> Vec:
+def weight(scores: Tile, top: Tile) -> Tile:
+    return scores.t.map("exp", scores - top, softmax=True)
+
+
+def only_where(is_shown: Tile, scores: Tile) -> Tile:
     """Hiding is a select, not a sum, so that a hidden NaN goes too.
 
     Adding zero keeps LLVM from turning a select in place into a masked store, which is slow on AMD's CPUs.
     """
     return is_shown.where(scores + 0, HIDDEN)
-
-
-def hide_outside(b: Builder, scores: Vec, first: Size, end: Size) -> Vec:
-    """Keep the lanes first..end-1."""
-    lanes = b.lane_numbers()
-    if b.range(first).high > 0:
-        scores = only_where(lanes >= first, scores)
-    return scores if b.range(end).low >= b.lanes else only_where(lanes < end, scores)

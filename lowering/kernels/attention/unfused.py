@@ -1,107 +1,79 @@
 """Unfused attention: its two products, whose matrices have lengths of their own, and its softmax."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-from shapewise.dialects.elements import F32
-from shapewise.dialects.panels import ceil_div
+from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
-from shapewise.lowering.formats.weights import DenseWeights
-from shapewise.lowering.kernels.attention.scoring import LOWEST, Scoring, hide_outside
-from shapewise.lowering.kernels.product.accumulation import Part, sum_part
-from shapewise.lowering.kernels.product.describe import operands_of
-from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, product_schedule
-from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size, identical
-from shapewise.lowering.loops.lanes import across_lanes
-from shapewise.lowering.loops.staging import Rows, vectors
-from shapewise.lowering.loops.vectors import Variable, Vec
+from shapewise.dialects.tile.builder import Tile
+from shapewise.dialects.tile.formulas import Index, clamp, least, unravel
+from shapewise.lowering.kernels.attention.heads import length_of
+from shapewise.lowering.kernels.attention.scoring import Scoring, weight
+from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, WIDEST_PANEL
 from shapewise.lowering.loops.views import View
+from shapewise.lowering.tiles.kernels import Kernels, formulas
 
 _WORK_PER_SCORE = 32
-_TERMS_PER_SUM = 2048  # long rows are summed in two levels, to bound the rounding error
 
 
 def softmax(
-    b: Builder,
-    source: View,
-    out: View,
-    threads: int,
-    scoring: Scoring,
-    length: Callable[[Size], Size],
+    t: Kernels, source: View, out: View, threads: int, scoring: Scoring, lengths: View | None
 ) -> None:
-    """A row of scores to a task. `length` gives the keys of each batch row."""
-    *grid, columns = source.shape
-    with b.parallel("softmax", grid, threads, columns * _WORK_PER_SCORE) as row:
-        position = row[2] + scoring.first_position(grid[2], keys := length(row[0]))
-        end = scoring.end_key(b, position, keys)
-        first = b.min(scoring.first_key(b, position), end)
-        _softmax_row(b, source[row].after(first), out[row].after(first), end - first, scoring, (*row, first))
-        for start, stop in ((0, first), (end, columns)):
-            if not identical(start, stop):
-                for at, count in b.tiles(stop - start, b.lanes):
-                    out[row].store(start + at, b.splat(0), count)
+    """A row of scores to a task."""
+    *rows, columns = formulas(source.shape)
+    with t.grid("softmax", dict(zip("bhi", rows)), threads, columns * _WORK_PER_SCORE) as row:
+        keys, result = length_of(t, lengths, row[0], columns), t.memory(out)
+        position = row[2] + scoring.first_position(rows[2], keys)
+        end = scoring.end_key(position, keys)
+        first = least(scoring.first_key(position), end)
+        key = t.range("key", first, end)
+
+        def load(view: View) -> Tile:
+            return t.load(t.broadcast(view, (*row, key)))
+
+        scores = scoring.masked(scoring.modified(scoring.scaled(load(source)), load), load).named("scores")
+        top = t.reduce("max", scores, key, "top", finite=True)
+        t.store(weights := weight(scores, top).named("weights"), result[*row, key])
+        total = t.reduce("sum", weights, key, "total")
+        factor = t.hold(scoring.reciprocal(top, total, end - first, row[1:2]), "inverse")
+        weights = t.load(result[*row, key], "weights") * factor
+        t.store(
+            (factor > 0).where(weights, 0) if scoring.spelled == "guarded" else weights, result[*row, key]
+        )
+        for start, stop in (0, first), (end, columns):
+            if start != stop:
+                t.store(t.constant(0), result[*row, t.range("hidden", start, stop)])
 
 
-def _softmax_row(
-    b: Builder, source: View, out: View, size: Size, scoring: Scoring, corner: Sequence[Size]
+def head_matmul(
+    t: Kernels, left: View, right: View, out: View, lengths: View | None, plan: Plan, is_scoring: bool
 ) -> None:
-    def score(at: Size, count: Size) -> Vec:
-        point, dots = (*corner[:-1], corner[-1] + at), source.load(at, count) * scoring.dot_scale(b)
-        return hide_outside(b, scoring.masked(scoring.score(dots, point, count), point, count), 0, count)
-
-    running = Variable(b.splat(LOWEST))
-    for at, count in b.tiles(size, b.lanes):
-        running.value = score(at, count).max(running.value)
-    maximum = across_lanes(running.value, Vec.max)
-
-    # A narrower result would round the weights twice, so they are computed again instead of kept.
-    keeps_weights = out.element is F32
-    total = Variable(b.splat(0))
-    with b.loop(0, size, _TERMS_PER_SUM) as start:
-        part = Variable(b.splat(0))
-        for at, count in b.tiles(b.min(_TERMS_PER_SUM, size - start), b.lanes):
-            part.value += (weights := scoring.weight(score(start + at, count), maximum))
-            if keeps_weights:
-                out.store(start + at, weights, count)
-        total.value += part.value
-    scale = scoring.reciprocal(across_lanes(total.value, Vec.__add__), size)
-
-    for at, count in b.tiles(size, b.lanes):
-        weights = out.load(at, count) if keeps_weights else scoring.weight(score(at, count), maximum)
-        weights = weights * scale
-        out.store(at, (scale > 0).where(weights, 0) if scoring.spelled == "guarded" else weights, count)
-
-
-@dataclass(frozen=True)
-class Product:
-    """`out(i) = x(i) @ weights.T` for each row i below `rows`."""
-
-    rows: Size
-    x: Rows
-    weights: DenseWeights
-    out: Rows
-
-
-def multiply_matrices(
-    b: Builder,
-    kernel: str,
-    plan: Plan,
-    weights: View,
-    rows: Size,
-    product_at: Callable[[Sequence[Size]], Product],
-) -> None:
-    """One product for each matrix of `weights`, which is [*batch, N, K] and bounds their sizes."""
-    *batch, columns, depth = weights.shape
-    schedule = product_schedule(operands_of(b, DenseWeights(weights[(0,) * len(batch)])), b.target, plan)
-    height, width = schedule.block_rows, schedule.block_columns
-    grid = *batch, ceil_div(rows, height), ceil_div(columns, width)
-    work = depth * width * b.clamp(rows, LEAST_ROWS, max(height, LEAST_ROWS))
-    with b.parallel(kernel, grid, plan.threads, work) as (*point, down, across):
-        product, row, column = product_at(point), down * height, across * width
-        with b.when(column < product.weights.columns):
-            tile = Part(b.min(height, rows - row), column, b.min(width, product.weights.columns - column))
-            sums = sum_part(b, schedule, lambda i: product.x(row + i), product.weights, tile)
-            with b.loop(0, tile.rows) as i:
-                for at, count in vectors(b, tile.columns):
-                    product.out(row + i).store(column + at, sums[i].load(at), count)
+    """The rows of `right` are keys. They are the result's columns if it `is_scoring`, and else are summed."""
+    (batches, heads, queries, depth), (_, kv_heads, keys, size) = formulas(left.shape), formulas(right.shape)
+    group, columns = heads // kv_heads, keys if is_scoring else size
+    rows, height, width = (
+        group * queries,
+        round_up(plan.block_rows, plan.align_rows),
+        round_up(plan.block_columns, WIDEST_PANEL),
+    )
+    width = min(width, max(1, columns)) if isinstance(columns, int) else width
+    sizes: dict[str, Index] = {
+        "b": batches,
+        "h": kv_heads,
+        "i": ceil_div(rows, height),
+        "j": ceil_div(columns, width),
+    }
+    work = depth * width * clamp(rows, LEAST_ROWS, max(height, LEAST_ROWS))
+    with t.grid("scores" if is_scoring else "mix", sizes, plan.threads, work) as (batch, head, down, across):
+        length = length_of(t, lengths, batch, keys)
+        row, k = t.range("row", down * height, rows, height), t.range("k", 0, size if is_scoring else length)
+        column = t.range("column", across * width, length if is_scoring else size, width)
+        t.skip(column.end <= column.first if lengths else 0)
+        member, query = unravel(row, (group, queries))
+        point = batch, head * group + member, query
+        x, w = (
+            t.load(t.memory(left)[*point, k], "x"),
+            t.load(t.memory(right)[batch, head, *((column, k) if is_scoring else (k, column))], "w"),
+        )
+        t.lanes_last(row, column)
+        t.store(
+            t.dot(x, w, k, "sums", [row, column], kernel=plan.kernel, rows=plan.tile_rows),
+            t.memory(out)[*point, column],
+        )

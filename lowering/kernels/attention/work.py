@@ -14,6 +14,7 @@ from shapewise.lowering.kernels.problem import Problem
 from shapewise.lowering.kernels.product.tiling import Order
 from shapewise.lowering.kernels.product.work import dense_work
 from shapewise.lowering.kernels.work import Work, slots, softmax_work
+from shapewise.lowering.loops.contract import even_tiles
 from shapewise.machine.target import Target
 
 
@@ -80,10 +81,10 @@ def _by_queries(a: _Attention, target: Target, schedule: Schedule) -> Work:
     )
     work.overlaps = schedule.tiles == 1  # only a lone tile prefetches its keys
     work.add(multiply=tiles * score_tiles * a.head_size * slots(height, vectors))
-    for start, stop, size in schedule.channels:
+    for start, stop, size in even_tiles(a.value_size, height, 1):
         work.add(multiply=tiles * keys * (stop - start) / size * slots(size, vectors))
     return work.add(
-        tile=tiles * (score_tiles + ceil_div(keys, schedule.block) * schedule.channel_tiles),
+        tile=tiles * (score_tiles + ceil_div(keys, schedule.block) * ceil_div(a.value_size, height)),
         score=tiles * keys * vectors * passes,
         broadcast=tiles * keys * a.channels,
         fetch=tasks * keys * a.vectors(lanes),

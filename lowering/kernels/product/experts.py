@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from shapewise.dialects.elements import I64
 from shapewise.dialects.products import GroupedMatmulOp
+from shapewise.dialects.tile.formulas import Formula, Index, clamp, greatest, select
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.views import View
+from shapewise.lowering.tiles.kernels import Kernels, formula
 
 
 @dataclass(frozen=True)
@@ -18,39 +20,44 @@ class Groups:
 
     experts: int
     total: int
-    count: Callable[[Size], Size]
-    row: Callable[[Size, Size], Size]
+    count: Callable[[Index], Index]
+    row: Callable[[Index, Index], Index]
     """The number, among all rows, of a group's i-th."""
 
 
-def groups_of(values: Values, op: GroupedMatmulOp) -> Groups:
+def groups_of(t: Kernels, values: Values, op: GroupedMatmulOp) -> Groups:
     """Products that take the same ids share one sort."""
     experts = op.weight_shape[0]
     if op.row_counts:
-        return _by_count(values.b, values[op.row_counts], experts, values.shapes[op.x][1])
+        return _by_count(t.memory(values[op.row_counts]), experts, formula(values.shapes[op.x][1]))
     assert op.group_ids
     if (op.group_ids, experts) not in values.routes:
-        values.routes[op.group_ids, experts] = _by_id(values.b, values[op.group_ids], experts)
-    groups: Groups = values.routes[op.group_ids, experts]
-    return groups
+        values.routes[op.group_ids, experts] = _sort_rows(values.b, values[op.group_ids], experts)
+    order, ends = map(t.memory, values.routes[op.group_ids, experts])
+    rows = formula(values.shapes[op.group_ids][0])
+    last = greatest(0, rows - 1)
+    return Groups(
+        experts,
+        experts + 1,
+        lambda group: clamp(ends[group + 1] - ends[group], 0, rows),
+        lambda group, i: clamp(order[clamp(ends[group] + i, 0, last)], 0, last),
+    )
 
 
-def _by_count(b: Builder, counts: View, experts: int, rows_each: Size) -> Groups:
-    def used(group: Size) -> Size:
-        return b.clamp(counts.load_index(group % max(1, experts)), 0, rows_each)
+def _by_count(counts: Formula, experts: int, rows_each: Index) -> Groups:
+    def used(group: Index) -> Index:
+        return clamp(counts[group % max(1, experts)], 0, rows_each)
 
     return Groups(
         experts,
         2 * experts,
-        lambda group: b.select(group < experts, used(group), rows_each - used(group)),
-        lambda group, i: (
-            group % max(1, experts) * rows_each + b.select(group < experts, i, rows_each - 1 - i)
-        ),
+        lambda group: select(group < experts, used(group), rows_each - used(group)),
+        lambda group, i: group % max(1, experts) * rows_each + select(group < experts, i, rows_each - 1 - i),
     )
 
 
-def _by_id(b: Builder, ids: View, experts: int) -> Groups:
-    """A counting sort of the row numbers; the rows themselves stay where they are."""
+def _sort_rows(b: Builder, ids: View, experts: int) -> tuple[View, View]:
+    """A counting sort of the row numbers, and where each group starts in it. The rows stay where they are."""
     rows = ids.shape[0]
     order, ends = temporary(b, (rows,), I64), temporary(b, (experts + 3,), I64)
 
@@ -71,9 +78,4 @@ def _by_id(b: Builder, ids: View, experts: int) -> Groups:
             slot = group_of(row) + 1
             order.store_index(place := ends.load_index(slot), row)
             ends.store_index(slot, place + 1)
-    return Groups(
-        experts,
-        experts + 1,
-        lambda group: b.clamp(ends.load_index(group + 1) - ends.load_index(group), 0, rows),
-        lambda group, i: b.clamp(order.load_index(ends.load_index(group) + i), 0, b.max(0, rows - 1)),
-    )
+    return order, ends
