@@ -32,7 +32,7 @@ from shapewise.passes.fusing.graph import op_name
 from shapewise.passes.fusing.pricing import Price, Pricing
 from shapewise.passes.plan import Decision
 from shapewise.passes.widen_indices import Widening
-from shapewise.runtime.calls.variants import lowered, with_callees
+from shapewise.runtime.calls.variants import lowered, tiled, with_callees
 
 _LABEL = "step"
 _OPS_SHOWN = 6
@@ -85,7 +85,7 @@ class Outline:
                 inner.location = FileLineColLoc(StringAttr(_LABEL), IntAttr(number), IntAttr(0))
             self._by_label[location_of(copies[op])] = step
         with listening() as heard:
-            launches = Shared(lowered(self.loops), self.target).manifest.kernels
+            launches = Shared(lowered(tiled(self.loops, compiled.policy)), self.target).manifest.kernels
         for name, label in launches:
             self.step_at(label).kernels[name] += 1
         for widening in heard.of(Widening):

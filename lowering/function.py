@@ -1,4 +1,4 @@
-"""Lowering one function to buffers and tiles: its arguments, its sizes and their checks, its ops, and its results."""
+"""Lowering one function to buffers and tiles: its arguments, its checked sizes, its ops, and its results."""
 
 from dataclasses import replace
 

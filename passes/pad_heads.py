@@ -1,9 +1,9 @@
 """sw-pad-heads: round the head sizes of attention up to a multiple, so that they fill whole vectors.
 
 Zeros add nothing to q.k, and the result's extra columns are sliced off. The default scale depends
-on the head size, so it is written out first. Lowering folds the pads and the slice into the kernel's
-loads and stores. `sw.cached_attention` is left alone: its cache is never copied, so its kernel pads
-in registers.
+on the head size, so it is written out first. The pads are copies, and the kernel then reads whole vectors.
+Without them it counts the lanes of a head's last vector. `sw.cached_attention` is left alone, since its cache
+is never copied; its owner may allocate that padded.
 """
 
 from dataclasses import dataclass

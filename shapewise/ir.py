@@ -22,6 +22,10 @@ from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
 from shapewise.dialects.sizes import UNKNOWN, shape_of
+from shapewise.dialects.tile import formulas
+from shapewise.dialects.tile import ops as tile
+from shapewise.dialects.tile.builder import Tile, TileBuilder
+from shapewise.dialects.tile.types import TileType, axes_of
 from shapewise.lowering.formats.blocks import Blocks, Field, bits
 from shapewise.lowering.formats.format import Factors
 from shapewise.lowering.formats.own import register_format

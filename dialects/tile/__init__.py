@@ -1,1 +1,1 @@
-"""The `tile` dialect: kernels as grids of tasks, each of which loads, multiplies, reduces and stores tiles."""
+"""The `tile` dialect: kernels as grids of tasks, which load, multiply, reduce and store tiles."""

@@ -66,8 +66,13 @@ class Tile:
     def to(self, element: Element) -> Tile:
         return self if element is self.element else self.t.map("cast", self, element=element)
 
+    def replaces(self, op: Operation) -> None:
+        """Takes the place of the op's result, and erases the op."""
+        op.results[0].replace_all_uses_with(self.value)
+        Rewriter.erase_op(op)
+
     def named(self, name: str | None) -> Self:
-        self.value.name_hint = name
+        self.value.name_hint = name or self.value.name_hint
         return self
 
 
@@ -184,7 +189,7 @@ class TileBuilder:
 
     def load(self, access: Formula, name: str | None = None) -> Tile:
         ir_type = TileType.of(self._sorted(free_axes(access)), element_of(access.atom.arguments[0].atom).type)
-        return self._add(ops.LoadOp, {"": [access]}, ir_type, name)
+        return self._add(ops.LoadOp, {"": [access]}, ir_type, name or "loaded")
 
     def map(self, kind: str, *operands: Operand, element: Element | None = None, **flags: bool) -> Tile:
         """A `sw.elementwise`. A number takes the element of the tiles beside it, and mixed floats are f32."""
@@ -202,7 +207,7 @@ class TileBuilder:
             result_types=[TileType.of(axes, element.type)],
             attributes={"kind": to_attribute(kind)} | {flag: UnitAttr() for flag in flags if flags[flag]},
         )
-        return Tile(self, self.insert(op).results[0])
+        return Tile(self, self.insert(op, kind).results[0])
 
     def bitcast(self, tile: Tile, element: Element) -> Tile:
         return self._add(ops.BitcastOp, {"": [tile.formula]}, TileType.of(tile.axes, element.type), None)

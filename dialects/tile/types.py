@@ -51,7 +51,7 @@ class TileType(Data[tuple[tuple[Axis, ...], Attribute]], TypeAttribute, ShapedTy
         axes = []
         with parser.in_angle_brackets():
             while (element := parser.parse_optional_type()) is None:
-                name = parser.parse_identifier(" or an element type")
+                name = parser.parse_identifier()
                 parser.parse_punctuation(":")
                 bound = None if parser.parse_optional_punctuation("?") else parser.parse_integer()
                 if bound is not None and bound < 1:

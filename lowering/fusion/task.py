@@ -33,7 +33,7 @@ _BYTES_AHEAD, _MOST_ROWS_AHEAD = 16384, 64
 
 
 class Share(NamedTuple):
-    """At most `most` granules of a space, from `start` on in the stretch of `length` that begins at `base`."""
+    """Up to `most` granules of a space, from `start` on in the stretch of `length` that begins at `base`."""
 
     base: Index
     start: Index

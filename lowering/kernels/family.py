@@ -25,7 +25,7 @@ class OpRules:
 
     describe: Callable[[Any, ValueShapes], Problem]
     emit: Callable[..., None] | None = None
-    """Takes the values, the op and its plan, and for attention any epilogue. None if lowering/fusion emits it."""
+    """Takes the values, the op, its plan and any epilogue of attention. None if lowering/fusion does."""
     guard: Callable[[Values, Any], None] | None = None
     """Checks the values of its index operands, before its kernel runs."""
 

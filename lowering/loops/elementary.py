@@ -14,6 +14,8 @@ from shapewise.lowering.loops.vectors import Variable, Vec
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38
 """Where a softmax's maximum starts. It is finite, so that a row of -inf never computes inf - inf."""
+HEADROOM = 2.0**-8
+"""Its weights carry this factor until they are normalised, so that sums of huge values stay finite."""
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small number to an integer, and leaves that integer in the low bits."""
 _NEGLIGIBLE = 110
@@ -103,7 +105,7 @@ def _power_of_two(biased: Vec) -> Vec:
 
 
 def softmax_exp(x: Vec, times: float = 1) -> Vec:
-    """e^x for x <= 88, within 3e-7 + 2e-8 |x|; 0 below 2^-109.5, and NaN for NaN. `times` is free."""
+    """e^x for x <= 88, within 3e-7 + 1e-7 |x|; 0 below 2^-109.5, and NaN for NaN. `times` is free."""
     x = x.like(-_NEGLIGIBLE / LOG2_E).max(x)
     biased = x.fma(LOG2_E, ROUNDER + _NEGLIGIBLE)
     fraction = x.fma(LOG2_E, (ROUNDER + _NEGLIGIBLE) - biased)

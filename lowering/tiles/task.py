@@ -304,9 +304,14 @@ def _last_read_by(hold: ops.HoldOp) -> SSAValue | None:
     for value in sources:
         if isinstance(op := value.owner, ElementwiseOp):
             sources += [x for x in op.inputs if x not in sources]
-        elif isinstance(op, ops.DotOp | ops.WhenOp) and op.parent is hold.parent and not hold.transposes:
-            if value.type == hold.result.type and is_spent(value):
-                return value
+        is_alike = value.type == hold.result.type and not hold.transposes
+        if (
+            is_alike
+            and isinstance(op, ops.DotOp | ops.WhenOp)
+            and op.parent is hold.parent
+            and is_spent(value)
+        ):
+            return value
     return None
 
 

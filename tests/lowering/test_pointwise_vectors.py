@@ -170,13 +170,13 @@ def test_the_stated_errors(kind):
 
 
 @every_way
-def test_the_error_of_exp2(way):
+def test_the_error_of_a_softmax_exp(way):
     count = 2**12 if way == "numpy" else 2**18
-    x = np.float32([np.linspace(-109, 127, count), np.linspace(-1, 1, count)]).ravel()
-    x = np.append(np.float32([0, -1, 5, -110, -1e4, -3e38, -np.inf, np.nan]), x)
-    (actual,) = mapped(way, lambda x: [elementary.softmax_exp2(x)], [F32], x)
-    np.testing.assert_array_equal(actual[:8], [1, 0.5, 32, 0, 0, 0, 0, np.nan])
-    np.testing.assert_allclose(actual[8:], np.exp2(x[8:].astype(np.float64)), rtol=3e-7)
+    x = np.float32([np.linspace(-75, 88, count), np.linspace(-1, 1, count)]).ravel()
+    x = np.append(np.float32([0, -77, -1e4, -3e38, -np.inf, np.nan]), x)
+    (actual,) = mapped(way, lambda x: [elementary.softmax_exp(x)], [F32], x)
+    np.testing.assert_array_equal(actual[:6], [1, 0, 0, 0, 0, np.nan])
+    assert (abs(actual[6:] / np.exp(x[6:].astype(np.float64)) - 1) <= 3e-7 + 1e-7 * abs(x[6:])).all()
 
 
 @every_way

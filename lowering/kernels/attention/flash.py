@@ -16,9 +16,9 @@ from shapewise.dialects.tile.builder import Tile
 from shapewise.dialects.tile.formulas import Formula, Index, all_of, greatest, least
 from shapewise.lowering.kernels.attention.heads import Attention, Head
 from shapewise.lowering.kernels.attention.schedule import head_schedule, queries_schedule
-from shapewise.lowering.kernels.attention.scoring import HEADROOM, only_where, weight
+from shapewise.lowering.kernels.attention.scoring import only_where, weight
 from shapewise.lowering.kernels.attention.survey import Survey
-from shapewise.lowering.loops.elementary import LOWEST
+from shapewise.lowering.loops.elementary import HEADROOM, LOWEST
 from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import View
 
@@ -86,7 +86,7 @@ class Flash:
             self._lanes(key)
             scores = self._adjusted(self._scores(keys, queries, fold.index, key), key, needs_masks)
             top = t.reduce("max", scores, key, "top", finite=True)
-            weights = t.hold(weight(scores, top) * HEADROOM, "weights")
+            weights = t.hold(weight(scores, top) * t.constant(HEADROOM, name="headroom"), "weights")
             total = t.reduce("sum", weights, key, "total", ways=schedule.ways > 1 and schedule.ways)
             self._lanes(self.channel)
             if self.by_head:
@@ -130,7 +130,7 @@ class Flash:
         return t.dot(keys, queries, self.d, "scores", **named)
 
     def _fetch_next_block(self, view: View, block: Formula, key: Formula, channel: Formula) -> None:
-        """A task's points fetch it between them in the order of memory: every head of a key, then the next."""
+        """A task's points share that, in the order of memory: every head of a key, then the next key."""
         points = self.schedule.tiles
         place = self.tile % points * self.schedule.block + key - key.first
         head = (self.tile - self.tile % points + place % points) // (self.per_head or 1)

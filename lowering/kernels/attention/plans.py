@@ -1,6 +1,7 @@
 """The legal plans of attention."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
@@ -33,7 +34,13 @@ def attention_plans(problem: Problem, target: Target, threads: int) -> Iterator[
         tile = min(round_up(rows, target.lanes), 3 * target.lanes)
         yield Plan(True, 1, "queries", tile, 4 * tile, INVARIANT_BLOCK)
     if rows <= FEW_ROWS:
-        yield from _head_plans(problem, heads, rows, target, threads)
+        # A cache is never copied, so only its owner can pad it.
+        may_pad = problem.op == Kind.ATTENTION and (
+            heads.head_size % target.lanes or heads.value_size % target.lanes
+        )
+        for plan in _head_plans(problem, heads, rows, target, threads):
+            yield plan
+            yield from [replace(plan, pad=target.lanes)] if may_pad else []
     if problem.op == Kind.ATTENTION:
         yield from tilings(False, rows, target, [256], [256])
 

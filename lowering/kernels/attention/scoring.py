@@ -16,8 +16,6 @@ from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels
 
 HIDDEN = -math.inf
-HEADROOM = 2.0**-8
-"""Weights carry this factor until they are normalised, so that sums of huge values stay finite."""
 Loader = Callable[[View], Tile]
 """Gives the part of an operand, broadcast to [B, H, Lq, Lk], that goes with a tile of scores."""
 
@@ -84,7 +82,7 @@ class Scoring:
         return t.load(t.memory(given)[()], name) if isinstance(given, View) else t.constant(given, name=name)
 
     def scaled(self, tile: Tile) -> Tile:
-        return tile * self.number(self.scale, "scale")
+        return (tile * self.number(self.scale, "scale")).named("scaled")
 
     def modified(self, scores: Tile, load: Loader) -> Tile:
         """From scaled dot products, the scores before the masks."""
@@ -125,11 +123,12 @@ class Scoring:
                 if keys != 0 and isinstance(keys, int)
                 else t.indices(keys > 0, BOOL).where(1 / total, 0)
             )
-        return (total > 0 if self.spelled == "guarded" else total.differs(0)).where(1 / total, 0)
+        has_keys = total > 0 if self.spelled == "guarded" else total.differs(0)
+        return has_keys.named("has_keys").where(t.constant(1, name="one") / total, 0)
 
 
 def weight(scores: Tile, top: Tile) -> Tile:
-    return scores.t.map("exp", scores - top, softmax=True)
+    return scores.t.map("exp", (scores - top).named("shifted"), softmax=True).named("exp")
 
 
 def only_where(is_shown: Tile, scores: Tile) -> Tile:
@@ -137,4 +136,4 @@ def only_where(is_shown: Tile, scores: Tile) -> Tile:
 
     Adding zero keeps LLVM from turning a select in place into a masked store, which is slow on AMD's CPUs.
     """
-    return is_shown.where(scores + 0, HIDDEN)
+    return is_shown.where(scores + 0, scores.t.constant(HIDDEN, name="hidden")).named("masked")

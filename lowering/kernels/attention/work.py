@@ -1,7 +1,9 @@
 """Counting the work of attention plans. The counts follow the schedule that the emitters follow."""
 
+from dataclasses import replace
+
 from shapewise.dialects.elements import ELEMENTS
-from shapewise.dialects.panels import ceil_div
+from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.lowering.kernels.attention.describe import heads_of
 from shapewise.lowering.kernels.attention.schedule import (
@@ -10,7 +12,7 @@ from shapewise.lowering.kernels.attention.schedule import (
     queries_schedule,
     streamed_keys,
 )
-from shapewise.lowering.kernels.problem import Problem
+from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.lowering.kernels.product.tiling import Order
 from shapewise.lowering.kernels.product.work import dense_work
 from shapewise.lowering.kernels.work import Work, slots, softmax_work
@@ -59,6 +61,16 @@ class _Attention:
 
 def attention_work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
     heads = heads_of(problem)
+    padded = {name: round_up(problem.sizes[name], plan.pad) for name in ("head_size", "value_size")}
+    if (
+        problem.op == Kind.ATTENTION
+        and (wider := replace(problem, sizes={**problem.sizes, **padded})) != problem
+    ):
+        kernels = attention_work(wider, target, plan)
+        for work in kernels:
+            work.useful *= problem.flops / max(1, wider.flops)
+        copying = Work(1, 0, problem.bytes + wider.bytes).add(move=wider.bytes / 2 / target.lanes, kernel=6)
+        return [copying, *kernels]
     if not plan.fused:
         return _unfused(_Attention(problem, heads.group), target, plan)
     resolve, count = (

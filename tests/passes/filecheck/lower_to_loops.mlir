@@ -28,13 +28,15 @@ builtin.module attributes {sw.target = "avx2"} {
     func.return %out : tensor<?x8xf32>
   }
 
-  // The pad and the slice fold into the one kernel, which reads %q itself.
-  // CHECK-LABEL: @padding_costs_no_copy(
-  // CHECK-NOT: memref<1x1x1x8xf32>
-  // CHECK: simd.parallel
-  // CHECK-NOT: simd.parallel
+  // The kernel works on the padded copy, so it reads whole vectors and never a part of one.
+  // CHECK-LABEL: @a_padded_head_is_read_whole(
+  // CHECK: %padded = memref.alloc() : memref<1x1x1x8xf32>
+  // CHECK: kernel = "attention"
+  // CHECK-NOT: simd.gather %padded
+  // CHECK: simd.load %padded[{{.*}}] : vector<8xf32>
+  // CHECK-NOT: simd.gather %padded
   // CHECK: func.return {{.*}} : memref<1x1x1x5xf32>
-  func.func @padding_costs_no_copy(%q: tensor<1x1x1x5xf32>) -> tensor<1x1x1x5xf32> {
+  func.func @a_padded_head_is_read_whole(%q: tensor<1x1x1x5xf32>) -> tensor<1x1x1x5xf32> {
     %padded = sw.pad %q : (tensor<1x1x1x5xf32>) -> tensor<1x1x1x8xf32>
     %wide = sw.attention %padded, %padded, %padded {plan = #sw.plan<fused = true, threads = 1, kernel = "head", block_columns = 32, pad = 8>}
       : (tensor<1x1x1x8xf32>, tensor<1x1x1x8xf32>, tensor<1x1x1x8xf32>) -> tensor<1x1x1x8xf32>
