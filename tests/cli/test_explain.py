@@ -58,7 +58,7 @@ def test_several_subjects_are_explained_in_turn(explain):
 def test_a_widened_index_comes_with_the_range_that_forced_it(explain):
     (decision,) = explain(EXAMPLES / "huge_gemv.mlir", "--json")
     highest = max(widening["high"] for widening in decision["widened"])
-    assert 49999 * 50000 <= highest < 50100 * 50000
+    assert (50000 - 4096) * 50000 <= highest < 50100 * 50000  # where the last task starts
     assert f"..{highest}" in explain(EXAMPLES / "huge_gemv.mlir", "--all")
 
 
