@@ -49,6 +49,8 @@ def for_target(text: str, target: Target) -> str:
     attributes = (
         f'"target-cpu"="{target.cpu}" "target-features"="{features}" "tune-cpu"="{tuning_cpu(target)}"'
         ' "min-legal-vector-width"="512" "no-builtins" nounwind'
+        # An unaligned spill straddles two pages in some processes, and the kernel is then much slower.
+        ' "stackrealign"'
     )
     with LLVM_LOCK:
         layout = str(_machine(target.architecture, target.cpu, target.features).target_data)

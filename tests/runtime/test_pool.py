@@ -1,6 +1,7 @@
-"""Where the pool's workers run."""
+"""What could differ between two processes: where the workers run, and where the stack lies."""
 
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,8 @@ from support import run_python
 from test_faults import THREADED, is_right, started_by
 
 import shapewise as sw
+from shapewise.machine.target import find_target
+from shapewise.runtime import jit
 
 
 def leave_the_callers_cpu():
@@ -31,3 +34,12 @@ def leave_the_callers_cpu():
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_a_worker_leaves_its_callers_cpu_and_keeps_its_affinity():
     run_python("import test_pool; test_pool.leave_the_callers_cpu()")
+
+
+def test_spills_are_aligned_wherever_the_stack_lies():
+    """Or one would straddle two pages in some processes."""
+    vectors = "\n".join(f"%v{i} = load volatile <16 x float>, ptr %p" for i in range(40))
+    stores = "\n".join(f"store volatile <16 x float> %v{i}, ptr %p" for i in range(40))
+    text = f"define void @spilling(ptr %p) #0 {{\n{vectors}\n{stores}\nret void }}"
+    spills = re.findall(r"(\w+)\s+%zmm\d+, -?\d*\(%rsp\)", jit.assembly(text, find_target("avx512")))
+    assert set(spills) == {"vmovaps"}
