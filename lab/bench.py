@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapewise.lab.compiled import Compiled, arranged_afresh
+from shapewise.lab.compiled import Compiled, arranged_afresh, peak_bytes
 from shapewise.lab.explanation import fusion_json
 from shapewise.lab.journal import Journal, key_for
 from shapewise.lab.outline import Outline
@@ -28,11 +28,15 @@ class Result(NamedTuple):
     tokens: int
     """What a model reads or writes in that time."""
     timing: Timing
+    peak_bytes: int
+    digest: str
+    """Of the machine code."""
 
     def as_json(self) -> dict[str, Any]:
         found = {"subject": self.source, "policy": self.policy, "measure": self.phase or "call"}
         rate = {"tokens_per_second": self.tokens / self.timing.seconds} if self.tokens else {}
-        return {**found, "kernels": self.kernels, **self.timing.as_json(), **rate}
+        code = {"kernels": self.kernels, "peak_bytes": self.peak_bytes, "code_digest": self.digest}
+        return {**found, **code, **self.timing.as_json(), **rate}
 
 
 class Standing(NamedTuple):
@@ -106,10 +110,11 @@ class Bench:
         if subject.phase == "decode":
             steps, tokens = self.options.new_tokens, self.options.new_tokens * subject.tokens
             timings = {name: timing.repeated(steps) for name, timing in timings.items()}
-        return [
-            Result(subject.source, subject.phase, name, kernels[name], tokens, timings[name])
-            for name in policies
-        ]
+        results = []
+        for name, each in compiled.items():
+            figures = kernels[name], tokens, timings[name], peak_bytes(*each.specialize()), each.digest
+            results.append(Result(subject.source, subject.phase, name, *figures))
+        return results
 
     def worth(self, policy: str, outline: Outline, decision: FusionDecision) -> Worth:
         compiled, subject, first = outline.compiled, outline.subject, decision.members[0]

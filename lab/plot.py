@@ -1,19 +1,21 @@
-"""A picture of a sweep: where fusing wins, and where each policy errs."""
+"""Pictures of where fusing wins and where each policy errs: a heat map of a grid, or curves over sizes."""
 
 import io
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapewise.dialects.errors import ShapewiseError
+from shapewise.dialects.errors import ShapewiseError, printable
 from shapewise.lab.sweep import Contest
 from shapewise.lab.sweep_tables import regrets
 from shapewise.lab.timing import Ratio
-from shapewise.storage.files import write_atomically
+from shapewise.storage.files import check_writable, write_atomically
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _CELL_WIDTH, _CELL_HEIGHT = 0.95, 0.42  # inches
@@ -24,8 +26,17 @@ _UNCLEAR = "~: no difference found"
 Cells = dict[tuple[str, str], Contest]
 
 
+class Point(NamedTuple):
+    subject: str
+    sizes: Mapping[str, str]
+    """By argument, such as {"x": "64x256"}. They stand in the subject's name too."""
+    curve: str
+    ratio: Ratio
+
+
 def check_plottable(path: Path) -> None:
     """Fail before the sweep rather than after it."""
+    check_writable(path)
     if path.suffix.lower() not in _SUFFIXES:
         raise ShapewiseError(f"cannot draw {path}: the name must end in {', '.join(_SUFFIXES)}")
     if not find_spec("matplotlib"):
@@ -74,10 +85,48 @@ def _regret_cell(policy: str, contest: Contest) -> tuple[Ratio | None, str]:
     return contest.regret(policy), contest.picks[policy].brief
 
 
-def draw(contests: Sequence[Contest], path: Path) -> None:
+@contextmanager
+def _figure(width: float, height: float, path: Path) -> Iterator[Any]:
     import matplotlib
     from matplotlib.figure import Figure
 
+    # Names are text, even with a $ in them.
+    with matplotlib.rc_context({"text.parse_math": False}):
+        yield (figure := Figure(figsize=(width, height), layout="constrained"))
+        picture, dpi = io.BytesIO(), min(110, _MAX_PIXELS / max(width, height))
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=dpi)
+    write_atomically(path, picture.getvalue())
+
+
+def draw_curves(points: Sequence[Point], measure: str, path: Path) -> None:
+    """A panel for each subject, with its sizes from the smallest on, and each interval as a bar."""
+    panels: dict[str, dict[str, dict[str, Ratio]]] = {}
+    for subject, sizes, curve, ratio in sorted(points, key=_elements):
+        title = subject.replace("".join(f" {name}={shape}" for name, shape in sizes.items()), "")
+        label = "\n".join(map("=".join, sizes.items()))
+        panels.setdefault(printable(title), {}).setdefault(printable(curve), {})[printable(label)] = ratio
+    across, down = min(3, len(panels)), -(-len(panels) // 3)
+    with _figure(5 * across, 3.6 * down, path) as figure:
+        for number, (title, curves) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(down, across, number, title=title, ylabel=measure)
+            bars = []
+            for ratios in curves.values():
+                value, low, high = np.array([*ratios.values()]).T
+                bars.append(
+                    axes.errorbar([*ratios], value, (value - low, high - value), marker="o", capsize=3)
+                )
+            axes.legend(bars, [*curves], fontsize=8)
+            axes.tick_params(labelsize=8)
+
+
+def _elements(point: Point) -> int:
+    return sum(math.prod(map(int, shape.split("x"))) for shape in point.sizes.values())
+
+
+def draw(contests: Sequence[Contest], path: Path, as_curves: bool = False) -> None:
+    if as_curves:
+        points = [Point(c.name, c.axes, policy, c.regret(policy)) for c in contests for policy in c.picks]
+        return draw_curves(points, "regret", path)
     cells, across = _arrange(contests)
     panels = [
         ("Gain from fusing, and the best plan\nblue: fused wins; red: unfused wins", _gain_cell, "RdBu", 0.5)
@@ -93,9 +142,7 @@ def draw(contests: Sequence[Contest], path: Path) -> None:
     width = per_line * max(3.2, _CELL_WIDTH * len(columns)) + 0.08 * max(map(len, rows)) + 0.4
     height = lines * (_CELL_HEIGHT * len(rows) + 1.1)
 
-    # Names are text, even with a $ in them.
-    with matplotlib.rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(width, height), layout="constrained")
+    with _figure(width, height, path) as figure:
         for number, (title, cell, colours, low) in enumerate(panels):
             axes = figure.add_subplot(lines, per_line, number + 1)
             _panel(axes, cells, cell, colours, low)
@@ -103,8 +150,3 @@ def draw(contests: Sequence[Contest], path: Path) -> None:
             axes.set_xlabel(across)
             axes.tick_params(labelleft=number % per_line == 0)
         figure.supxlabel(f"{_LEGEND}.  {_UNCLEAR}", fontsize=8, color="dimgray")
-        picture = io.BytesIO()
-        figure.savefig(
-            picture, format=path.suffix[1:].lower(), dpi=min(110, _MAX_PIXELS / max(width, height))
-        )
-    write_atomically(path, picture.getvalue())

@@ -6,23 +6,23 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from types import SimpleNamespace
-from typing import Any, get_args
+from typing import Any
 
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
+from shapewise.dialects.signature import entry_function
 from shapewise.dialects.sizes import UNKNOWN
-from shapewise.lab.compiled import Compiled, arranged_afresh, checker
+from shapewise.lab.compiled import Compiled, arranged_afresh, checker, count_calls, peak_bytes
 from shapewise.lab.journal import Journal, key_for
+from shapewise.lab.partitions import promising, rival_rules
 from shapewise.lab.samples import solve_inputs, with_own_caches
 from shapewise.lab.subjects import Subject, digest
-from shapewise.lab.terminal import status
+from shapewise.lab.terminal import counted, status
 from shapewise.lab.timing import Ratio, Timing, compare, race
 from shapewise.lowering.kernels.problem import Problem
-from shapewise.machine.target import Target
-from shapewise.passes.fuse_kernels import FusionDecision
+from shapewise.machine.target import Target, target_of
+from shapewise.passes.fuse_kernels import FusionDecision, Partition
 from shapewise.passes.fusing.graph import Fusion
-from shapewise.passes.fusing.moves import FusionKind
 from shapewise.passes.planning.built_in import DEFAULT, as_asked
 from shapewise.passes.planning.candidates import Candidate
 from shapewise.passes.planning.describe import ASSUMED_SIZE
@@ -136,10 +136,10 @@ def plan_choice(problem: Problem, candidate: Candidate) -> Choice:
     return Choice(repr(plan), load_policy(choose), plan.fused, brief, str(plan), fields, [(problem, plan)])
 
 
-def _fusion_choice(compiled: Compiled) -> Choice:
-    answers = [
-        (d.fusion, d.status == "fused") for d in compiled.specialize()[1].of(FusionDecision) if d.fusion
-    ]
+def _fusion_choice(compiled: Compiled, models: Mapping[str, Policy]) -> Choice:
+    """`models` are the policies whose estimates of it are wanted."""
+    module, decisions = compiled.specialize()
+    answers = [(d.fusion, d.status == "fused") for d in decisions.of(FusionDecision) if d.fusion]
     taken, declined = ([fusion for fusion, fused in answers if fused == answer] for answer in (True, False))
     declined_kinds = dict.fromkeys(fusion.kind for fusion in declined)
     if not taken or not declined:
@@ -148,18 +148,23 @@ def _fusion_choice(compiled: Compiled) -> Choice:
         is_by_kind = not any(fusion.kind in declined_kinds for fusion in taken)
         brief = f"no {', '.join(declined_kinds)}" if is_by_kind else f"fuse {len(taken)} of {len(answers)}"
         text = "fuse all but: " + "; ".join(f"{fusion.kind} of {' '.join(fusion.ops)}" for fusion in declined)
-    name = hashlib.sha256(repr([fusion.key for fusion in taken]).encode()).hexdigest()[:16]
-    fields = {"choice": brief, "answers": [fusion.facts() | {"fuse": fused} for fusion, fused in answers]}
+    calls, target = count_calls(entry_function(module)), target_of(module, compiled.threads)
+    kernels = [(k, calls[each.function]) for each in decisions.of(Partition) for k in each.graph.kernels]
+    fields: dict[str, Any] = {
+        "choice": brief,
+        "answers": [fusion.facts() | {"fuse": fused} for fusion, fused in answers],
+        "kernels": [kernel.facts() | {"runs": runs} for kernel, runs in kernels],
+        "peak_bytes": peak_bytes(module, decisions),
+        "estimates": {
+            name: sum(runs * model.estimate(kernel, target) for kernel, runs in kernels)
+            for name, model in models.items()
+        },
+    }
+    for total in ("estimate", "flops", "bytes"):
+        fields[total] = sum(runs * getattr(kernel, total) for kernel, runs in kernels)
+    identities = sorted((k.group.flow.name_of(k.group.ops), k.shape, k.bytes) for k, _ in kernels)
+    name = hashlib.sha256(repr(identities).encode()).hexdigest()[:16]
     return Choice(name, compiled.policy, bool(taken), brief, text, fields, answers=answers)
-
-
-def _rival_policies(default: Choice) -> Iterator[Policy]:
-    """None, all, all but one kind, and the default with one answer changed, the closest call first."""
-    yield load_policy("never")
-    for kind in (None, *get_args(FusionKind)):
-        yield load_policy(SimpleNamespace(fuse=lambda fusion, target, kind=kind: fusion.kind != kind))
-    for fusion, fused in sorted(default.answers, key=lambda answer: abs(answer[0].gain)):
-        yield DEFAULT.overriding({fusion.id: not fused})
 
 
 @dataclass(frozen=True)
@@ -173,11 +178,11 @@ class Sweeper:
     seconds: float
     """How long to time each contest."""
     only: str | None = None
-    """`plans` or `fusions`, to leave out the other."""
+    """`plans` or `fusions`, to leave out the other; or `partitions`, to search among the fusions widely."""
 
     def contests(self, subject: Subject) -> list[Contest]:
         """The decisions that the program leaves a policy, with nothing timed yet."""
-        found = [] if self.only == "fusions" else self._about_plans(subject)
+        found = self._about_plans(subject) if self.only in (None, "plans") else []
         found += [] if self.only == "plans" else self._about_fusions(subject)
         labels = (
             f"#{number} {c.problem.op}" if c.problem else "fusions" for number, c in enumerate(found, 1)
@@ -207,16 +212,26 @@ class Sweeper:
     def _about_fusions(self, subject: Subject) -> list[Contest]:
         def choice_of(policy: Policy) -> Choice:
             fusing = replace(policy, function=DEFAULT.function, passes=())
-            return replace(_fusion_choice(Compiled(subject, fusing, self.threads)), policy=fusing)
+            choice = replace(_fusion_choice(Compiled(subject, fusing, self.threads), models), policy=fusing)
+            if self.only != "partitions":
+                return choice
+            kernels = [" ".join(kernel["ops"]) for kernel in choice.fields["kernels"]]
+            return replace(choice, brief=counted(len(kernels), "kernel"), text=" | ".join(kernels))
 
+        models = {name: policy for name, policy in self.policies.items() if policy.estimate_function}
         picks = {name: choice_of(policy) for name, policy in self.policies.items()}
         choices = dict.fromkeys(picks.values())
-        if not (default := next(iter(choices))).answers:
+        if not (answers := next(iter(choices)).answers):
             return []
-        for number, policy in enumerate(_rival_policies(default)):
-            if number < 2 or len(choices) < (self.limit or math.inf):  # none and all give the gain
+        if self.only == "partitions" and self.limit:
+            status(f"{subject.name}: looking for partitions")
+            rivals, needed = promising(subject, self.threads, self.limit), 0
+        else:  # the closest call first; none and all give the gain
+            rivals, needed = [*rival_rules(sorted(answers, key=lambda answer: abs(answer[0].gain)))], 2
+        for number, policy in enumerate(rivals):
+            if number < needed or len(choices) < (self.limit or math.inf):
                 choices.setdefault(choice_of(policy))
-        return [Contest(subject.name, subject.axes, None, len(choices), [*choices], picks)]
+        return [Contest(subject.name, subject.axes, None, max(len(rivals), len(choices)), [*choices], picks)]
 
     def measured(self, subject: Subject, contests: Sequence[Contest]) -> Iterator[Contest]:
         """Each with its timings, from the journal if that has them all."""

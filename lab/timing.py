@@ -31,9 +31,8 @@ _SAMPLE_SECONDS = 1e-3  # short calls are repeated for this long, so that the cl
 _LONG_CALL_SECONDS = 2e-3
 _FRONT_RUNNERS = 3
 _RESOLUTION = 1.005  # the same code, loaded at another address, can differ by nearly this
-_DRIFT = (
-    0.1  # the share of a difference that comes and goes with the machine's state, too slowly for a run to see
-)
+_DRIFT, _MOST_DRIFT = 0.2, 1.06
+"""This share of a difference comes and goes with the machine's state, too slowly for one run to see."""
 BUSY = 0.2  # threads that wait for a core for this share of the time have no times to trust
 
 
@@ -47,7 +46,7 @@ class Ratio(NamedTuple):
     @classmethod
     def around(cls, value: float, ratios: Sequence[float]) -> "Ratio":
         """With the range of the stretches' ratios as its interval."""
-        least_margin = _RESOLUTION * max(value, 1 / value) ** _DRIFT
+        least_margin = _RESOLUTION * min(max(value, 1 / value) ** _DRIFT, _MOST_DRIFT)
         return cls(value, min(*ratios, value / least_margin), max(*ratios, value * least_margin))
 
     @classmethod

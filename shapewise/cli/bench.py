@@ -4,11 +4,14 @@ import argparse
 import json
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 
+from rich.filesize import decimal
 from rich.text import Text
 
 from shapewise.cli import measuring, options, subjects
 from shapewise.dialects.errors import printable
+from shapewise.lab import plot
 from shapewise.lab.bench import Bench, Result, Worth, by_estimate, league
 from shapewise.lab.compiled import Compiled
 from shapewise.lab.journal import Journal
@@ -29,14 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--policy", action="append", metavar="P", help="repeat it to compare each with the first")
     add("--ablate", action="store_true", help="time each fusion decision with that one answer changed")
     add("--limit", type=options.limit, metavar="N", help="ablate only the N with the most at stake")
+    add("--plot", type=Path, metavar="FILE", help="draw the speedups as curves over sizes (.png, .svg, .pdf)")
     add("--json", action="store_true", help="print JSON")
     measuring.add_arguments(parser, None, "each subject (default: 3), and each decision (default: 1)")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        plot.check_plottable(args.plot)
     policies = options.policies_by_name(args.policy, args.threads)
     seconds = args.seconds if args.seconds is not None else _ABLATION_SECONDS if args.ablate else _SECONDS
-    sizes, worths = dict[str, str](), list[Worth]()
+    sizes, worths, points = dict[str, str](), list[Worth](), list[plot.Point]()
 
     def measure(subject: Subject, journal: Journal) -> list[Result]:
         sizes[subject.source] = _sizes(subject, args)
@@ -44,21 +50,34 @@ def run(args: argparse.Namespace) -> int:
         for name in policies if args.ablate else []:
             outline = Outline(Compiled(subject, policies[name], args.threads))
             worths.extend(bench.worth(name, outline, each) for each in by_estimate(outline)[: args.limit])
-        return bench.results(subject, policies)
+        results = bench.results(subject, policies)
+        points.extend(plot.Point(subject.name, subject.axes, r.policy, r.timing.speedup) for r in results)
+        return results
 
+    record = measuring.record(args, args.policy)
     listed, all_read = measuring.read_each(args)
     results, all_measured = measuring.measure_each(args, listed, measure)
-    is_complete = all_read and all_measured
     if args.json:
         found = {
             **{"source": " ".join(args.subjects), "inputs": "; ".join(sizes.values())},
             **{"cpu": host_cpu_name(), "threads": usable_threads(args.threads)},
+            "record": record,
             "results": [result.as_json() for result in results],
             "league": [standing.as_json() for standing in league(results)],
             "decisions": [worth.as_json() for worth in worths],
         }
         print(json.dumps(found, indent=1))
-        return 0 if is_complete else 1
+    else:
+        _print_tables(args, results, worths, sizes)
+    if args.plot:
+        plot.draw_curves(points, f"speedup over {results[0].policy}", args.plot)
+    return 0 if all_read and all_measured else 1
+
+
+def _print_tables(
+    args: argparse.Namespace, results: Sequence[Result], worths: Sequence[Worth], sizes: dict[str, str]
+) -> None:
+    policies = {result.policy for result in results}
     what = "{}: {}".format(*next(iter(sizes.items()))) if len(sizes) == 1 else counted(len(sizes), "subject")
     say(f"{what}; {measuring.machine(args)}", "")
     _print_results(results)
@@ -68,7 +87,6 @@ def run(args: argparse.Namespace) -> int:
         _print_worths(worths)
     if len(policies) > 1 and len(sizes) > 1:
         _print_league(results)
-    return 0 if is_complete else 1
 
 
 def _sizes(subject: Subject, args: argparse.Namespace) -> str:
@@ -87,7 +105,7 @@ def _speedup(ratio: Ratio) -> list[Cell]:
 
 def _print_results(results: Sequence[Result]) -> None:
     short, rows = measuring.short_names(result.source for result in results), list[list[Cell]]()
-    for source, phase, policy, kernels, tokens, timing in results:
+    for source, phase, policy, kernels, tokens, timing, peak_bytes, _ in results:
         is_first, title = (
             policy == results[0].policy,
             f"{short[source] if len(short) > 1 else ''} {phase}".strip(),
@@ -95,9 +113,17 @@ def _print_results(results: Sequence[Result]) -> None:
         if title and is_first:
             rows.append([Text(printable(title), "bold")])
         speed = f"{tokens / timing.seconds:,.1f} tokens/s" if tokens else duration(timing.seconds)
-        rows.append([f"  {policy}" if title else policy, f"{kernels:,}", speed, f"{timing.spread:.0%}"])
+        rows.append(
+            [
+                f"  {policy}" if title else policy,
+                f"{kernels:,}",
+                decimal(peak_bytes),
+                speed,
+                f"{timing.spread:.0%}",
+            ]
+        )
         rows[-1] += [] if is_first else _speedup(timing.speedup)
-    print_table(["policy", "kernels", "median", "spread", "speedup", ""], rows, words=(0, 5))
+    print_table(["policy", "kernels", "temporaries", "median", "spread", "speedup", ""], rows, words=(0, 6))
 
 
 def _print_worths(worths: Sequence[Worth]) -> None:

@@ -113,7 +113,7 @@ def _run_command(argv: list[str]) -> int:
     parser = _SuggestingParser(f"shapewise {argv[0]}", description=description, conflict_handler="resolve")
     command.add_arguments(parser)
     try:
-        refuse_overwriting(args := parser.parse_args(argv[1:]))
+        refuse_overwriting(args := parser.parse_args(argv[1:], argparse.Namespace(command_line=argv)))
         return command.run(args)
     except argparse.ArgumentError as error:
         parser.error(str(error))

@@ -2,13 +2,18 @@
 
 import argparse
 import hashlib
+import json
 import math
 import os
+import platform
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,9 +25,10 @@ from shapewise.lab.journal import Journal
 from shapewise.lab.subjects import Subject
 from shapewise.lab.terminal import counted, finish_step, progress, say, status
 from shapewise.machine.host import host_cpu_name, usable_threads
+from shapewise.machine.target import find_target
 
 T = TypeVar("T")
-_OUTPUT_FLAGS = ("json", "format", "output", "plot", "plans")
+_OUTPUT_FLAGS = ("json", "format", "output", "plot", "plans", "command_line")
 
 
 def add_arguments(parser: argparse.ArgumentParser, seconds: float | None, timed: str) -> None:
@@ -36,6 +42,27 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: float | None, timed:
 
 def machine(args: argparse.Namespace) -> str:
     return f"{counted(usable_threads(args.threads), 'thread')} on {host_cpu_name()}"
+
+
+def record(args: argparse.Namespace, policies: Sequence[str] | None) -> dict[str, object]:
+    """What is needed to repeat the run. A built-in policy's digest is that of its name and our version."""
+    digests = {}
+    for name in policies or [os.environ.get("SHAPEWISE_POLICY") or "default"]:
+        text = (
+            Path(name).read_bytes() if os.path.isfile(name) else ascii((name, version("shapewise"))).encode()
+        )
+        digests[name] = hashlib.sha256(text).hexdigest()
+    target = find_target()
+    return {
+        "version": version("shapewise"),
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": shlex.join(["shapewise", *args.command_line]),
+        "policies": digests,
+        **{"cpu": host_cpu_name(), "target": target.name, "threads": usable_threads(args.threads)},
+        "profile": json.loads(target.profile.text()),
+        **{"system": platform.platform(), "python": platform.python_version()},
+        "packages": {name: version(name) for name in ("numpy", "xdsl", "llvmlite")},
+    }
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

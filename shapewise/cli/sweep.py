@@ -2,11 +2,13 @@
 
 import argparse
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 from shapewise.cli import measuring, options, passes, subjects
 from shapewise.dialects.errors import ShapewiseError
@@ -34,13 +36,15 @@ def add_sweeping(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=options.limit, default=12, metavar="N", help="choices to time (default: 12), or all")
     add("--only", choices=("plans", "fusions"), help="leave out the other kind of decision")
     add("--journal", type=Path, metavar="FILE", help="keep the times here, and reuse those that it holds")
-    measuring.add_arguments(parser, 1.0, "each problem (default: 1)")
+    measuring.add_arguments(parser, None, "each problem (default: 1), or a subject's partitions (default: 3)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_sweeping(parser)
     add = parser.add_argument
     add("--policy", action="append", metavar="P", help="judge it beside the default; repeatable")
+    partitions = "instead, time the N most promising partitions into kernels, and judge cost models by them"
+    add("--partitions", type=options.integer_in(1, 10_000), metavar="N", help=partitions)
     add("--plans", action="store_true", help="list every choice that was timed")
     add(
         "-o",
@@ -77,9 +81,13 @@ def sweep(
     chosen, seen = passes.chosen_passes(args), set[str]()
     for kind, *words in args.grid:
         listed += [replace(subject, passes=chosen) for subject in grids.grid_subjects(kind, words)]
+    limit, seconds, only = args.limit, 1.0, args.only
+    if getattr(args, "partitions", None):
+        limit, seconds, only = args.partitions, 3.0, "partitions"
+    seconds = seconds if args.seconds is None else args.seconds
 
     def measure(subject: Subject, journal: Journal) -> Iterator[Contest]:
-        sweeper = Sweeper(loaded, journal, args.threads, args.limit, args.seconds, args.only)
+        sweeper = Sweeper(loaded, journal, args.threads, limit, seconds, only)
         if not (contests := sweeper.contests(subject)):
             say(f"note: {subject.name} leaves a policy nothing to choose", file=sys.stderr)
         yield from sweeper.measured(subject, [c for c in contests if not (for_table and c.key in seen)])
@@ -91,31 +99,40 @@ def sweep(
     return contests, all_read and is_complete
 
 
-def _text(contests: Sequence[Contest], form: str, every_choice: bool) -> str:
-    if form in ("csv", "json"):
-        return sweep_tables.as_csv(contests) if form == "csv" else sweep_tables.as_json(contests)
-    sweep_tables.print_tables(contests, every_choice, text := io.StringIO())
-    return text.getvalue()
-
-
 def run(args: argparse.Namespace) -> int:
-    for path in filter(None, (args.output, args.plot)):
-        check_writable(path)
+    if args.output:
+        check_writable(args.output)
     if args.plot:
         plot.check_plottable(args.plot)
+    if args.partitions and args.only == "plans":
+        raise argparse.ArgumentError(None, "--partitions times fusions, which --only plans leaves out")
     usual = ["fused", "unfused", os.environ.get("SHAPEWISE_POLICY") or "default"]
+    record = measuring.record(args, ["default", *(args.policy or usual)])
     contests, is_complete = sweep(args, args.policy or usual)
+
+    def text(form: str) -> str:
+        if form == "json":
+            found = (sweep_tables.partitions_json if args.partitions else sweep_tables.as_json)(contests)
+            return json.dumps({"record": record} | found, indent=1) + "\n"
+        if form == "csv":
+            return sweep_tables.as_csv(contests)
+        print_tables(file := io.StringIO())
+        return file.getvalue()
+
+    def print_tables(file: IO[str] | None = None) -> None:
+        sweep_tables.print_tables(contests, args.plans, file)
+        if args.partitions:
+            sweep_tables.print_model_errors(contests, file)
 
     # Neither a closed pipe nor a full disk may lose what took minutes to measure.
     try:
         if args.output:
-            form = args.format or args.output.suffix[1:].lower()
-            write_atomically(args.output, _text(contests, form, args.plans))
+            write_atomically(args.output, text(args.format or args.output.suffix[1:].lower()))
         if args.plot:
-            plot.draw(contests, args.plot)
+            plot.draw(contests, args.plot, as_curves=not args.grid and any(c.axes for c in contests))
     finally:
         if args.format and not args.output:
-            sys.stdout.write(_text(contests, args.format, args.plans))
+            sys.stdout.write(text(args.format))
         else:
-            sweep_tables.print_tables(contests, args.plans)
+            print_tables()
     return 0 if is_complete else 1

@@ -1,6 +1,8 @@
 """`shapewise bench`. No test depends on how long anything really takes."""
 
+import hashlib
 import json
+import shlex
 import time
 
 import numpy as np
@@ -20,9 +22,9 @@ def test_each_policy_plans_its_own_program(tmp_path):
     line = "bench", example("grouped_scales"), "--shape", "x=3x256", *QUICK
     status, out, err = shapewise(*line, "--policy", "default", "--policy", tmp_path / "loud.py", "--json")
     first, second = json.loads(out)["results"]
-    assert (status, err, first["policy"], second["policy"], first["speedup"]) == (
+    assert (status, set(err.split()), first["policy"], second["policy"], first["speedup"]) == (
         0,
-        "3\n",
+        {"3"},
         "default",
         "loud",
         1,
@@ -61,7 +63,7 @@ def test_several_subjects_end_in_a_league_table(races):
     assert rows == [("f.py:pair", 2, 1), ("f.py:pair", 1, 2), ("f.py:triple", 3, 1), ("f.py:triple", 1, 3)]
     assert (found["league"][0]["policy"], found["league"][0]["speedup"]) == ("fused", pytest.approx(6**0.5))
     text = " ".join(shapewise(*line).out.split())
-    assert "unfused 3 3 ms 0% 1.000 [0.990, 1.010] no difference found" in text
+    assert "unfused 3 256 bytes 3 ms 0% 1.000 [0.990, 1.010] no difference found" in text
     assert "fused 2 2.449 [2.425, 2.474] 2 0 0 2.00 on pair" in text.partition("League")[2]
 
 
@@ -79,6 +81,21 @@ def test_ablating_prices_each_decision_with_the_facts_that_the_policy_saw(races,
     explained = json.loads(shapewise("explain", "f.py:pair", "--json").out)
     assert [fusion["id"] for entry in explained for fusion in entry["fusions"]] == [found["id"]]
     assert "chain of exp, add" in shapewise(*line).out
+
+
+def test_the_json_has_the_rounds_the_memory_and_a_record_of_the_run(tmp_path):
+    (tmp_path / "f.py").write_text(FUNCTIONS)
+    (rule := tmp_path / "my rule.py").write_text("fuse = lambda fusion, target: False")
+    line = "bench", f"{tmp_path}/f.py:triple", "--policy", "default", "--policy", str(rule), "--json", *QUICK
+    found = json.loads(shapewise(*line).out)
+    fused, unfused = found["results"]
+    assert (fused["peak_bytes"], unfused["peak_bytes"]) == (0, 256)
+    assert len(fused["times"]) == fused["rounds"] and np.median(fused["times"]) == pytest.approx(
+        fused["seconds"]
+    )
+    assert fused["code_digest"] != unfused["code_digest"]
+    assert shlex.split(found["record"]["command"]) == ["shapewise", *map(str, line)]
+    assert found["record"]["policies"][str(rule)] == hashlib.sha256(rule.read_bytes()).hexdigest()
 
 
 def test_an_interrupted_bench_resumes_unless_the_code_changed(races, monkeypatch, tmp_path):

@@ -10,6 +10,8 @@ from front_door import EXAMPLES, example, pretended_timings, shapewise
 
 import shapewise as sw
 from shapewise.lab import sweep
+from shapewise.lab.compiled import Compiled
+from shapewise.lab.subjects import read_subjects
 from shapewise.passes.planning.policies import load_policy
 
 MLP = example("gated_mlp")
@@ -118,3 +120,90 @@ def test_a_grid_of_layers_is_drawn(races, tmp_path):
     grid = "--grid", "layer", "width=32", "kind=norm,qkv", "rows=1,8", "--only", "fusions"
     assert shapewise("sweep", *grid, "--plot", tmp_path / "plot.svg").status == 0
     assert "kind=qkv" in (picture := (tmp_path / "plot.svg").read_text()) and "no prologue" in picture
+
+
+CHAIN = """
+import numpy as np
+def chain(x): return np.tanh(np.exp(x) * x)
+chain.example = (np.ones((4, 8), np.float32),)
+"""
+
+
+@pytest.fixture
+def chain(tmp_path, monkeypatch):
+    """Three ops, whose times are pretended: 1 ms for each kernel, and 2 more for one that has all three."""
+
+    def seconds(choice):
+        return sum(3e-3 if len(kernel["ops"]) == 3 else 1e-3 for kernel in choice.fields["kernels"])
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.py").write_text(CHAIN)
+    monkeypatch.setattr(sweep, "race", lambda rivals, *_: pretended_timings({r: seconds(r) for r in rivals}))
+
+
+def test_every_partition_is_timed_and_gives_each_policy_its_regret(chain):
+    line = "sweep", "f.py", "--partitions", 50, "--policy", "never"
+    found = json.loads(shapewise(*line, "--json").out)
+    rows = {
+        " | ".join(" ".join(kernel["ops"]) for kernel in each["kernels"]): (
+            each["seconds"],
+            each["peak_bytes"],
+        )
+        for each in found["partitions"]
+    }
+    assert rows == {
+        "exp mul tanh": (3e-3, 0),
+        "exp | mul tanh": (2e-3, 128),
+        "exp mul | tanh": (2e-3, 128),
+        "exp | mul | tanh": (3e-3, 256),
+    }
+    assert found["regret"] == {"default": 1.5, "never": 1.5}
+    assert found["record"]["command"] == "shapewise sweep f.py --partitions 50 --policy never --json"
+    assert "4 partitions timed of 4 seen" in shapewise(*line).out
+    assert len(json.loads(shapewise(*line, "--partitions", 3, "--json").out)["partitions"]) == 3
+    for row in csv.DictReader(io.StringIO(shapewise(*line, "--csv").out)):
+        assert min(float(row[column]) for column in ("estimate", "flops", "bytes")) > 0
+
+
+def test_a_cost_model_is_judged_by_the_partitions_times(chain, tmp_path):
+    for name, scale in (("right", 1e-3), ("doubled", 2e-3)):
+        (tmp_path / f"{name}.py").write_text(
+            f"estimate = lambda k, _: {scale} * (3 if len(k.ops) == 3 else 1)"
+        )
+    (tmp_path / "flat.py").write_text("estimate = lambda kernel, target: 1e-3")
+    policies = [f"--policy={name}.py" for name in ("right", "doubled", "flat")]
+    found = json.loads(shapewise("sweep", "f.py", "--partitions", 9, *policies, "--json").out)
+    errors = {name: [*figures.values()] for name, figures in found["cost_models"].items()}
+    assert (errors["right"], errors["doubled"]) == (pytest.approx([1, 1, 1]), pytest.approx([2, 1, 1]))
+    assert errors["flat"] == pytest.approx([3**0.25, 3**0.25, 1.5]) and "default" in errors
+    assert (found["regret"]["right"], found["regret"]["flat"]) == (1, 1.5)
+
+
+def test_partitions_with_recomputing_are_all_found_and_right(tmp_path):
+    (tmp_path / "f.py").write_text(
+        CHAIN.replace("np.tanh(np.exp(x) * x)", "(y := np.exp(x)).max(0) + y.max(1)[0]")
+    )
+    expected = set()
+
+    def partition(graph, target):
+        pending = [graph]
+        while pending:
+            if (each := pending.pop()) not in expected:
+                expected.add(each)
+                pending += map(each.apply, each.fusions())
+        return graph
+
+    Compiled(*read_subjects([str(tmp_path / "f.py")], {}), partition, 1).specialize()
+    line = "sweep", tmp_path / "f.py", "--partitions", 99, "--seconds", 0, "--threads", 1, "--json"
+    found = [sorted(k["ops"] for k in p["kernels"]) for p in json.loads(shapewise(*line).out)["partitions"]]
+    assert any(sum("exp" in ops for ops in kernels) == 2 for kernels in found)
+    assert all(sorted([*kernel.ops] for kernel in graph.kernels) in found for graph in expected)
+
+
+@pytest.mark.parametrize("command", [("bench", "--seconds", 0), ("sweep", "--partitions", 2)])
+def test_several_sizes_are_drawn_as_curves_from_the_smallest_on(chain, tmp_path, command):
+    pytest.importorskip("matplotlib")
+    sizes = "--shape", "x=16x8", "--shape", "x=2x8", "--policy", "never"
+    assert shapewise(*command, "f.py", *sizes, "--plot", "plot.svg").status == 0
+    picture = (tmp_path / "plot.svg").read_text()
+    assert picture.index("x=2x8") < picture.index("x=16x8") and picture.count("chain -->") == 1

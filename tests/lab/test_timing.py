@@ -91,10 +91,10 @@ def test_a_race_finds_the_winner_and_the_true_ratio():
 
 
 def test_noise_among_many_equal_plans_is_taken_neither_for_regret_nor_for_a_winner():
-    races = [Machine(seed).race([1e-3] * 12, [0]) for seed in range(100)]
+    races = [Machine(seed).race([1e-3] * 12, [0]) for seed in range(30)]
     best = [max(t.speedup for t in timings.values() if t.stage == 2) for timings in races]
     assert statistics.geometric_mean(ratio.value for ratio in best) < 1.02
-    assert sum(ratio.is_clear for ratio in best) <= 1
+    assert sum(ratio.is_clear for ratio in best) == 0
 
 
 def test_a_winner_is_judged_only_on_rounds_that_did_not_pick_it():
