@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapewise.lab.compiled import Compiled, arranged_afresh, peak_bytes
+from shapewise.lab.compiled import Compiled, arranged_afresh
 from shapewise.lab.explanation import fusion_json
 from shapewise.lab.journal import Journal, key_for
-from shapewise.lab.outline import Outline
+from shapewise.lab.outline import Outline, peak_bytes
 from shapewise.lab.subjects import ModelOptions, Subject
 from shapewise.lab.terminal import status
 from shapewise.lab.timing import Call, Ratio, Timing, compare

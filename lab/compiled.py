@@ -3,7 +3,6 @@
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -12,10 +11,8 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.passes import ModulePass
 
-from shapewise.dialects.calls import callee_of
 from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument, entry_function, set_examples
@@ -28,14 +25,13 @@ from shapewise.machine.memory import aligned_bytes, require_memory
 from shapewise.machine.target import find_target
 from shapewise.mlir import new_context, verify_program
 from shapewise.passes.decisions import Decisions, listening
-from shapewise.passes.fuse_kernels import Partition
 from shapewise.passes.own_passes import apply_pass
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.verifier import verify_ops
 from shapewise.runtime.arguments import Layout, admit, conform, layout_of, unpacked
 from shapewise.runtime.calls.dispatch import Dispatcher
 from shapewise.runtime.calls.program import Program
-from shapewise.runtime.calls.variants import Variant, Variants, annotate, with_callees
+from shapewise.runtime.calls.variants import Variant, Variants, annotate
 from shapewise.runtime.native import NativeCode, arenas
 
 _COLD_CACHES = 3  # so many times the last cache's size are read before a cold weight is read again
@@ -164,25 +160,6 @@ class Compiled:
                 array = unpacked(given, array)
             self.subject.conformed[key] = conform(wanted, np.copy(array) if copy else array)
         return self.subject.conformed[key]
-
-
-def count_calls(entry: FuncOp) -> dict[FuncOp, int]:
-    """How often each function runs in one call of the entry."""
-    counts = Counter([entry])
-    for function in reversed(with_callees(entry)):
-        for op in function.body.block.ops:
-            if isinstance(op, CallOp):
-                counts[callee_of(op)] += counts[function]
-    return dict(counts)
-
-
-def peak_bytes(module: ModuleOp, decisions: Decisions) -> int:
-    """The most that the temporaries hold at once. A callee's lie on top of all its caller's."""
-    peaks = {each.function: each.graph.peak_bytes for each in decisions.of(Partition)}
-    for function in with_callees(entry := entry_function(module)):
-        callees = [callee_of(op) for op in function.body.block.ops if isinstance(op, CallOp)]
-        peaks[function] = peaks.get(function, 0) + max(map(peaks.__getitem__, callees), default=0)
-    return peaks[entry]
 
 
 def arranged_afresh(rivals: Mapping[K, Compiled]) -> dict[K, Call]:

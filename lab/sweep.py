@@ -12,8 +12,9 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.signature import entry_function
 from shapewise.dialects.sizes import UNKNOWN
-from shapewise.lab.compiled import Compiled, arranged_afresh, checker, count_calls, peak_bytes
+from shapewise.lab.compiled import Compiled, arranged_afresh, checker
 from shapewise.lab.journal import Journal, key_for
+from shapewise.lab.outline import count_calls, peak_bytes
 from shapewise.lab.partitions import promising, rival_rules
 from shapewise.lab.samples import solve_inputs, with_own_caches
 from shapewise.lab.subjects import Subject, digest
