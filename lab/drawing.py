@@ -27,6 +27,7 @@ from shapewise.passes.fusing.dataflow import is_kernel
 _COLD, _HOT = (255, 247, 234), (250, 156, 84)
 _MOST_ARGUMENTS = 8
 """Of a program with more, such as a model with its weights, only the first is drawn."""
+_LEAST_SHARE = 0.01
 _FONT = {"fontname": "Helvetica", "fontsize": 10, "fontcolor": "#1f2933"}
 _EDGES = {
     "declined": {"color": "#7c3aed", "style": "dashed", "penwidth": 1.6},
@@ -145,7 +146,8 @@ class Drawing:
             about = _label(f"{_shape(op.results[0])} at {short_place(place)}", outline.source_of(place))
             style = {"class": f"op {node} k{number} of-{node}", "tooltip": about, "label": listed([op])}
             if len(ops) == 1:
-                style |= look | {"label": _label(*figures)}
+                is_slight = len(figures) == 1 and box.seconds < _LEAST_SHARE * total
+                style |= look | {"label": _label(box.title(box.rows[0])) if is_slight else _label(*figures)}
             self.graph.add_node(node, **{"fillcolor": "white", "color": "#d9c3a8"} | style)
             nodes.append(node)
         if len(ops) > 1:

@@ -65,10 +65,10 @@ def _about_plans(outlines: Mapping[str, Outline]) -> Iterator[Question]:
         for decision in outline.plans:
             op, chosen = decision.op, decision.chosen
             seen[key := (outline.place_of(op), decision.problem.op)] += 1
-            answer = Answer(
-                str(chosen.plan), chosen.reason, chosen.plan, outline.ops_for(outline, [op]), decision
-            )
-            found.setdefault((key, seen[key]), Question("plan", outline, [op], {})).answers[policy] = answer
+            if op.plan == chosen.plan:  # or else that of its kernel's main op has overruled it
+                question = found.setdefault((key, seen[key]), Question("plan", outline, [op], {}))
+                ops = outline.ops_for(outline, [op])
+                question.answers[policy] = Answer(str(chosen.plan), chosen.reason, chosen.plan, ops, decision)
     yield from found.values()
 
 

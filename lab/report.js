@@ -2,7 +2,8 @@
 
 const ZOOM_STEP = 1.25;
 const NATURAL_SCALE = 1.2; // pixels for each of Graphviz's points
-const MARGIN = 12; // pixels around a selection
+const READABLE_SCALE = 0.9;
+const MARGIN = 20; // pixels around a selection
 
 const all = (selector, within) => [...within.querySelectorAll(selector)];
 const shownSection = () => document.querySelector("section:not([hidden])");
@@ -36,13 +37,13 @@ function boundsOf(elements) {
   return new DOMRect(left, top, right - left, bottom - top);
 }
 
-// Centres the ops, and zooms out for this selection only, if they need it.
+// Centres the ops. For this selection only, it zooms in until they can be read, or out until they fit.
 function bringIntoView(picture, ops) {
   if (!ops.length) return;
-  setScale(picture, picture.ownScale);
-  const { width, height } = boundsOf(ops);
+  const { width, height } = boundsOf(ops), svg = picture.firstElementChild;
   const room = Math.min((picture.clientWidth - MARGIN) / width, (picture.clientHeight - 2 * MARGIN) / height);
-  if (room < 1) setScale(picture, room * scaleOf(picture));
+  const fitted = Math.min(NATURAL_SCALE, picture.clientWidth / svg.viewBox.baseVal.width);
+  setScale(picture, Math.min(picture.ownScale ?? Math.max(fitted, READABLE_SCALE), room * scaleOf(picture)));
   const bounds = boundsOf(ops), frame = picture.getBoundingClientRect();
   picture.scrollBy(
     bounds.x - frame.x + (bounds.width - picture.clientWidth) / 2,

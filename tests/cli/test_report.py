@@ -150,7 +150,9 @@ def encoder(tmp_path_factory):
 def test_the_first_screen_has_the_winner_the_decisions_that_count_and_every_column(browser, encoder, size):
     page = Page(browser, encoder, size)
     heading = re.sub(r" \[.*?\]", "", page.texts("h1")[0])
-    assert heading == "fused is the fastest 2.00 times the speed of never and 1.50 times the speed of small"
+    assert (
+        heading == "fused is the fastest with 2.00 times the speed of never and 1.50 times the speed of small"
+    )
     first, *others = page.texts(".leading button")
     assert "never: declined small: declined fused: fused if changed, fused takes 25% longer" in first
     assert others and all("Fuse matmul, add?" in text and "10% longer" in text for text in others)
@@ -184,7 +186,8 @@ def test_equal_layers_are_drawn_once_from_the_top_down_with_the_figures_of_the_t
         assert sum("tanh" in op for op in page.texts(".op", side)) == 1
         rows = zip(*(page.texts(cell, side) for cell in ("td b", "td:nth-child(2)", "td:nth-child(3)")))
         drawn = [text for text in page.texts("svg text", side) if "%" in text]
-        assert sorted(drawn) == sorted("{}: {}, {}".format(*row) for row in rows)
+        listed = {"{}: {}, {}".format(*row): int(row[2][:-1]) for row in rows}
+        assert {text for text, share in listed.items() if share > 1} <= set(drawn) <= listed.keys()
     falls = "line.getPointAtLength(0).y < line.getPointAtLength(line.getTotalLength()).y"
     assert page.run(f"return all('.edge path').every(line => {falls})")
 
