@@ -9,6 +9,7 @@ import numpy as np
 from shapewise.dialects.elements import F32
 from shapewise.dialects.sizes import Dim
 from shapewise.graph.products import matmul
+from shapewise.graph.shapes import moveaxis, pad
 from shapewise.graph.tensor import Tensor
 
 
@@ -62,7 +63,7 @@ def windows(x: Tensor, axis: int, size: Dim, step: int, dilation: int = 1) -> Te
         x = covered.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
     else:
         x = x.take(x.graph.iota(0, count)[:, None] * step + x.graph.iota(0, size) * dilation, axis)
-    return np.moveaxis(x, axis + 1, -1)
+    return moveaxis(x, axis + 1, -1)
 
 
 def convolution(
@@ -76,16 +77,16 @@ def convolution(
 ) -> Tensor:
     """One product, with a row for each window ("im2col"). Weights are [outputs, channels / groups, ...]."""
     (outputs, channels, *kernel), batch = weights.shape, x.shape[0]
-    x = np.moveaxis(x, 1, -1)
-    if any(pad != 0 for pair in pads for pad in pair):
-        x = np.pad(x, [(0, 0), *pads, (0, 0)])
+    x = moveaxis(x, 1, -1)
+    if any(width != 0 for pair in pads for width in pair):
+        x = pad(x, [(0, 0), *pads, (0, 0)])
     for axis, window in enumerate(zip(kernel, strides, dilations, strict=True), 1):
         x = windows(x, axis, *window)
     places = x.shape[1 : 1 + len(kernel)]
     x = x.reshape(batch, *places, groups, channels, *kernel)
     if kernel != list(strides):
         # Overlapping windows are copied, which is quickest with all of a place's channels side by side.
-        x, weights = (np.moveaxis(part, -1 - len(kernel), -1) for part in (x, weights))
+        x, weights = (moveaxis(part, -1 - len(kernel), -1) for part in (x, weights))
     depth = channels * math.prod(kernel)
     if groups == 1:
         y = matmul(x.reshape(batch, math.prod(places), depth), weights.reshape(outputs, depth).T, bias)

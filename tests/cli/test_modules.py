@@ -116,7 +116,7 @@ def test_every_command_takes_a_module():
     ("line", "message"),
     [
         ("run m.py:left", "m.py:24:1: error: aten.median.dim would stay in PyTorch"),
-        ("run m.py:branching", "m.py:29:"),
+        ("run m.py:branching", "m.py:29:1: error: a branch, a number or a shape depends on"),
         ("run m.py:bare", "argument 'input' has no size"),
         ("run m.py:Net", "Net is a class; name an instance"),
         ("run 1_Program.py --shape x=5x13", "1_Program.py:10:"),
@@ -126,6 +126,25 @@ def test_a_module_that_cannot_run_whole_gets_one_line(line, message, capfd):
     status, _, err = shapewise(*line.split())
     (error,) = (err + capfd.readouterr().err).splitlines()
     assert status == 1 and message in error and "internal error" not in error
+
+
+@pytest.mark.slow
+def test_a_model_of_transformers_is_a_subject(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "bert.py").write_text(
+        "import torch, transformers\n"
+        "sizes = dict(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)\n"
+        "bert = transformers.BertModel(transformers.BertConfig(**sizes))\n"
+        "bert.example = torch.randint(9, (2, 5)), torch.ones(2, 5).tril(3).long()"
+    )
+    assert "sw.attention" in command("opt bert.py")
+
+
+def test_a_module_keeps_nothing_from_one_size_to_the_next(tmp_path):
+    kept = "+ vars(self).setdefault('first', x.sum(1, keepdim=True))"
+    (tmp_path / "kept.py").write_text(PROGRAM.format(0).replace("+ ADDED", kept))
+    subjects = read_subjects(["kept.py"], {}, [{"x": (2, 12)}, {"x": (3, 12)}])
+    assert [subject.inputs["x"].shape for subject in subjects] == [(2, 12), (3, 12)]
 
 
 def test_a_subject_that_cannot_be_read_or_sized_is_left_out():

@@ -1,9 +1,9 @@
 """A whole module as one program, for the commands. Its ops have the same rules as under `torch.compile`."""
 
 import inspect
-import logging
 import traceback
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,12 +20,13 @@ from shapewise.torch.compiler.partition import obstacles
 from shapewise.torch.compiler.segment import finished, translation_of
 from shapewise.torch.tensors import as_array, as_tensor
 from torch import fx, nn
+from torch._export.utils import _compiling_state_context
 from torch._functorch.aot_autograd import aot_export_joint_simple
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_LIBRARIES = (str(Path(torch.__file__).parent), __file__)
+_PYTORCH = f"{Path(torch.__file__).parent}/"
 
 
 class ModuleFunction:
@@ -33,7 +34,7 @@ class ModuleFunction:
 
     def __init__(self, module: nn.Module, example: Any) -> None:
         self.module, self.signature = module.eval(), inspect.signature(module.forward)
-        self.example = tree_map_only(torch.Tensor, as_array, example)
+        self.example = example if torch.is_tensor(example) else tree_map_only(torch.Tensor, as_array, example)
 
     @classmethod
     def of_kernelbench(cls, defined: Mapping[str, Any]) -> "ModuleFunction":
@@ -42,10 +43,10 @@ class ModuleFunction:
 
     def traced(self, /, *args: Any, **kwargs: Any) -> tuple[Traced, dict[str, Array]]:
         """The program, with the module's own tensors as constants, and the arrays of this call by name."""
-        given, state = {}, _state_of(self.module)
+        given, state = dict[str, Array](), _state_of(self.module)
         for name, value in self.signature.bind(*args, **kwargs).arguments.items():
-            arrays = [x for x in tree_leaves(value) if isinstance(x, np.ndarray)]
-            given |= {name if x is value else f"{name}.{at}": x for at, x in enumerate(arrays)}
+            leaves = [x for x in tree_leaves(value) if isinstance(x, np.ndarray)]
+            given |= {name if x is value else f"{name}.{at}": x for at, x in enumerate(leaves)}
         # An argument may have the name of a parameter.
         held = {f"self.{name}" if name in given else name: tensor for name, tensor in state.items()}
 
@@ -56,19 +57,20 @@ class ModuleFunction:
             call = self.signature.bind(*args, **kwargs)
             for name, value in call.arguments.items():
                 call.arguments[name] = tree_map_only(np.ndarray, lambda _: next(copies), value)
-            with _NotingLines():
+            with _NotingLines(), ExitStack() as undone:
+                for part in self.module.modules():  # or it could keep a traced tensor for the next size
+                    undone.enter_context(mock.patch.dict(vars(part)))
                 results = torch.func.functional_call(self.module, own, call.args, call.kwargs)
             return [x.clone() for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
 
         traced = _graph_of(forward, [*held.values(), *(as_tensor(x.copy("K")) for x in given.values())])
         for node, name in zip(traced.graph.find_nodes(op="placeholder"), [*held, *given], strict=True):
             node.name = name
-        held |= {
-            node.name: getattr(traced, node.target)
-            for node in traced.graph.find_nodes(op="get_attr", sort=False)
-        }
+        held |= {x.name: getattr(traced, x.target) for x in traced.graph.nodes if x.op == "get_attr"}
+        if not (results := tree_leaves(traced.graph.output_node().args)):
+            raise ShapewiseError("the module returns no tensor")
         t = translation_of(_native_nodes(traced.graph), {})
-        program = finished(t, list(map(t.value, tree_leaves(traced.graph.output_node().args))))
+        program = finished(t, list(map(t.value, results)))
         used = [node.name for node in t.sources]
         constants = {name: as_array(held[name]) for name in used if name in held}
         arrays = {name: given[name] for name in used if name in given}
@@ -86,11 +88,15 @@ def _state_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers()) | plain
 
 
-def _graph_of(function: Any, tensors: list[torch.Tensor]) -> fx.GraphModule:
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    # PyTorch would log the traceback of an op that refuses its operands, besides raising the error.
-    quiet = mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
-    with torch.no_grad(), fx.traceback.preserve_node_meta(), quiet:
+def _graph_of(function: Any, tensors: list[torch.Tensor]) -> Any:
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    with (
+        torch.no_grad(),
+        fx.traceback.preserve_node_meta(),
+        torch.compiler.set_stance("force_eager"),
+        _compiling_state_context(),  # libraries such as transformers then look at no tensor's contents
+        mock.patch.object(fake_tensor.log, "disabled", True),  # it would log an error's traceback too
+    ):
         fakes = tuple(mode.from_tensor(x.detach()) for x in tensors)
         return aot_export_joint_simple(function, fakes, trace_joint=False)
 
@@ -111,9 +117,13 @@ class _NotingLines(TorchFunctionMode):
     """Gives each op the line of the model that called it. Under a mode, PyTorch takes no fused layers."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frames = (
-            (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())
-        )
-        file, line = next(place for place in frames if not place[0].startswith(_LIBRARIES))
-        fx.traceback.set_stack_trace([f'File "{file}", line {line}'])
-        return function(*args, **kwargs or {})
+        _, *callers = traceback.walk_stack(inspect.currentframe())
+        places = ((frame.f_code.co_filename, line) for frame, line in callers)
+        file, line = next(place for place in places if not place[0].startswith(_PYTORCH))
+        is_users = file != __file__  # a layer of PyTorch's own may be the whole module
+        fx.traceback.set_stack_trace([f'File "{file}", line {line}' if is_users else ""])
+        try:
+            return function(*args, **kwargs or {})
+        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+            message = "a branch, a number or a shape depends on the contents of a tensor"
+            raise ShapewiseError(message, f"{file}:{line}:1" if is_users else "") from None

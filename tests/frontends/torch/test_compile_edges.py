@@ -222,6 +222,9 @@ ROWS = {
     aten.constant_pad_nd.default: grids(lambda x: (F.pad(x, (1, -2, -3, 2)), F.pad(x[:0], (0, 0, 1, 1))))
     + numbers(lambda x, n: F.pad(x, (2, 1), value=n)),
     aten.roll.default: grids(lambda x: (x.roll(-5), x.roll((19, -1), (0, 1)), x[:0].roll(1, 0))),
+    aten.diagonal.default: grids(
+        lambda x: copied([x.diagonal(), x.diagonal(-14), x.diagonal(1, 1, 0), x.diagonal(9)])
+    ),
     aten.unfold.default: grids(lambda x: copied([x.unfold(0, 5, 5), x.unfold(0, 3, 2), x.unfold(-1, 1, 2)])),
     aten.embedding.default: with_ids(aten.embedding, [[0, COUNT - 1], [10, 10]]),
     aten.index_select.default: with_ids(lambda x, ids: x.index_select(1, ids), [3, 0, 0]),

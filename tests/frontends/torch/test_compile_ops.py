@@ -57,6 +57,7 @@ NATIVE = {
         F.pad(x, (2, 1), "circular"),
     ),
     "running sums and windows": lambda x, y, i: (x.cumsum(1), x.roll(2, 1), x.unfold(2, 3, 2).sum(-1)),
+    "diagonals": lambda x, y, i: (x.diagonal(1, 1, 2) * 2, x[0].trace()),
     "norms of channels": lambda x, y, i: (
         F.batch_norm(x, y[0, :, 0], y[1, :, 0].abs(), y[2, :, 0], y[0, :, 1]),
         F.instance_norm(x + 100, weight=y[0, :, 0]),

@@ -11,6 +11,7 @@ from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.sizes import Dim
 from shapewise.graph import Size, Tensor
 from shapewise.graph.channels import windows
+from shapewise.graph.shapes import pad
 from shapewise.torch.compiler.nodes import fake, is_item, name_of
 from shapewise.torch.compiler.translation import Rule, Translation
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -53,17 +54,9 @@ def _pad(t: Translation, x: Tensor, widths: list[Dim], value: Any = 0) -> Any:
         raise ShapewiseError("its widths depend on the contents of a tensor")
     added = [t.size(width) if width > 0 else 0 for width in given]
     pairs = [(0, 0)] * (x.ndim - len(added) // 2) + list(zip(added[::2], added[1::2]))[::-1]
-    x = np.pad(x, pairs, constant_values=t.tensor(value, t.element))
+    x = pad(x, pairs, constant_values=t.tensor(value, t.element))
     for number, (more, width) in enumerate(zip(added[::2], widths[::2]), 1):
         x = _along(x, -number, slice(more - width, more - width + t.shape[-number]))
-    return x
-
-
-def _roll(t: Translation, x: Tensor, shifts: list[Any], dims: list[int] | None = None) -> Any:
-    x = x if dims else x.reshape(-1)
-    for shift, dim in zip(shifts, dims or [0]):
-        if x.shape[dim] != 0:
-            x = _along(x, dim, (t.builder.iota(0, x.shape[dim]) - shift) % x.shape[dim])
     return x
 
 
@@ -124,7 +117,8 @@ RULES: dict[str, Rule] = {
     "unbind.int": lambda t, x, dim=0: [_along(x, dim, at) for at in range(len(fake(t.node)))],
     "cat": _concatenate,
     "constant_pad_nd": _pad,
-    "roll": _roll,
+    "roll": lambda t, x, shifts, dims=None: np.roll(x, shifts, dims or None) if x.size != 0 else x,
+    "diagonal": lambda t, x, offset=0, dim1=0, dim2=1: np.diagonal(x, offset, dim1, dim2),
     "unfold": lambda t, x, dim, size, step: windows(
         x.reshape(x.shape or (1,)), dim % (x.ndim or 1), size, step
     ),
