@@ -143,7 +143,8 @@ class Drawing:
         for op in ops:
             node = self.nodes[op] = f"n{len(self.box_of)}"
             self.box_of[node], place = number, outline.place_of(op)
-            about = _label(f"{_shape(op.results[0])} at {short_place(place)}", outline.source_of(place))
+            shape = _shape((op.results or op.operands)[0])  # a return is a kernel if it must copy
+            about = _label(f"{shape} at {short_place(place)}", outline.source_of(place))
             style = {"class": f"op {node} k{number} of-{node}", "tooltip": about, "label": listed([op])}
             if len(ops) == 1:
                 is_slight = len(figures) == 1 and box.seconds < _LEAST_SHARE * total

@@ -315,7 +315,10 @@ def test_a_model_shows_its_layer_once_in_each_phase_and_counts_what_was_left(bro
         assert left and page.texts(".left", section)[0].startswith(f"{len(left)} of the {len(left)} ")
 
 
-def test_ir_that_is_already_loops_has_a_page(browser, tmp_path):
+def test_a_function_that_only_copies_and_ir_that_is_already_loops_have_pages(browser, tmp_path):
+    (tmp_path / "same.py").write_text("def f(x): return x")
+    page = Page(browser, written(tmp_path, "same.py:f", more=("--shape", "x=8x8")))
+    assert page.texts(".op")[0].startswith("a copy: ") and page.texts(".count span") == ["0 of 0 decisions"]
     (tmp_path / "loops.mlir").write_text(shapewise("opt", example("unaligned_head"), "-p", "sw-pipeline").out)
     page = Page(browser, written(tmp_path, "loops.mlir"))
     assert page.texts("h1")[0].startswith("default takes ") and "attention" in page.texts("svg")[0]
