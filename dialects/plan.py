@@ -21,7 +21,9 @@ class ProductKernel:
 
 
 PRODUCT_KERNELS = (ProductKernel.BLOCKED, ProductKernel.DIRECT, ProductKernel.ADAPTIVE, ProductKernel.PAIRED)
-KERNELS = (*ATTENTION_KERNELS, *PRODUCT_KERNELS, "rowwise")
+STREAM = "stream"
+"""The kernel of a whole fusion. One of its ops has the plan."""
+KERNELS = (*ATTENTION_KERNELS, *PRODUCT_KERNELS, STREAM, "rowwise")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Plan:
     """Head sizes are padded to a multiple of this."""
     align_rows: int = 1
     """Each expert's rows are padded to a multiple of this."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether its long reductions run block by block with carried state, and not on whole rows."""
+        return self.kernel in (STREAM, *ATTENTION_KERNELS)
 
     def __str__(self) -> str:
         parts = ["fused" if self.fused else "unfused", self.kernel]

@@ -9,6 +9,7 @@ import numpy as np
 
 from shapewise.dialects.elements import BOOL, F32, F64, FLOATS, I64, U8, U64, Element
 from shapewise.dialects.pointwise import FUNCTIONS, ElementwiseOp
+from shapewise.graph.bands import unless_banded
 from shapewise.graph.constants import element_named
 from shapewise.graph.precision import EXACT, narrowed, needs_f64
 from shapewise.graph.tensor import (
@@ -86,7 +87,7 @@ def _tensor_or_array(graph: Any, x: Any) -> Any:
         array = x if isinstance(x, np.ndarray) else as_array(x, "operand")
     if array.dtype.name == "float64":
         return np.asarray(array)
-    tensor = tensor_in(graph, array)
+    tensor = tensor_in(graph, unless_banded(graph, array))
     if type(array) is np.ndarray and array.dtype.kind in "iu" and (abs(array) <= EXACT).all():
         graph.small.add(tensor.value)
     return tensor
@@ -96,7 +97,7 @@ def converted(graph: Any, x: Any, dtype: Any) -> Tensor:
     """A tensor or an array in that type, rounded once."""
     with graph.located():
         element = element_named(dtype)
-    tensor = tensor_in(graph, graph.constant(x, wide=element is F64))
+    tensor = tensor_in(graph, graph.constant(unless_banded(graph, x, element), wide=element is F64))
     if isinstance(x, np.ndarray) and x.dtype == np.float64:
         graph.small.add(tensor.value)
     return astype(narrowed(tensor) if element is F32 else tensor, element)
@@ -177,7 +178,7 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
             element = F32  # as for a mask of 0 and -1e30
         x = graph.literal(x, element, False) if is_weak(x) else converted(graph, x, element)
     x, y = alike(x, y, as_scalars=True)
-    condition = astype(tensor_in(graph, condition), BOOL)
+    condition = astype(tensor_in(graph, unless_banded(graph, condition, BOOL)), BOOL)
     return graph.add(ElementwiseOp, condition, x, y, kind="where", dtype=x.element)
 
 

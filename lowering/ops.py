@@ -16,6 +16,7 @@ from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.glue import BroadcastOp, LayoutOp, PadOp, SliceOp, TransposeOp
+from shapewise.dialects.plan import STREAM, Plan
 from shapewise.dialects.products import GroupedMatmulOp
 from shapewise.dialects.signature import infer_shapes, returned
 from shapewise.dialects.sizes import shape_of
@@ -32,6 +33,8 @@ from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.copying import copy
 from shapewise.lowering.loops.views import View, row_major
 from shapewise.lowering.reuse import Routines, inputs_of, same_view, structure
+from shapewise.lowering.streams.kernel import StreamKernel
+from shapewise.lowering.streams.stream import Stream
 
 
 def _lower_layout(values: Values, op: LayoutOp) -> View:
@@ -64,7 +67,11 @@ class OpLowering:
         *body, _ = function.body.block.ops
         ops = [op for op in body if not is_constant(op)]
         guarded = [
-            inner for op in ops for inner in _members(op) if type(inner) in RULES and RULES[type(inner)].guard
+            inner
+            for op in ops
+            if not _stream_plan(op)  # it gathers only at the positions that it has found itself
+            for inner in _members(op)
+            if type(inner) in RULES and RULES[type(inner)].guard
         ]
         # Integers that are given, or only moved, are checked before any kernel, so an error writes nothing.
         for op in ops:
@@ -106,6 +113,14 @@ class OpLowering:
     def _kernel(self, op: Operation, values: Values, function: FuncOp) -> None:
         nodes, members = self._nodes(function), _members(op)
         yielded = op.end.operands if isinstance(op, FusionOp) else op.results
+        if plan := _stream_plan(op):
+            outputs = {nodes[value]: values.define(result) for value, result in zip(yielded, op.results)}
+            try:
+                stream = Stream(nodes.of(members), list(outputs))
+            except Illegal as why:
+                raise error_at(op, f"these ops cannot be one stream: {why}") from None
+            StreamKernel(values, stream, plan).emit(outputs)
+            return
         try:
             anatomy = anatomy_of(nodes.of(members), [nodes[value] for value in yielded], self.b.lanes)
         except Untileable:
@@ -185,6 +200,11 @@ def _emit(values: Values, op: SwOp, *epilogue: Epilogue) -> None:
 
 def _members(op: Operation) -> list[SwOp]:
     return op.members if isinstance(op, FusionOp) else [op] if isinstance(op, SwOp) else []
+
+
+def _stream_plan(op: Operation) -> Plan | None:
+    plans = (member.plan for member in op.members) if isinstance(op, FusionOp) else ()
+    return next((plan for plan in plans if plan and plan.kernel == STREAM), None)
 
 
 def _is_ready(value: SSAValue, values: Values) -> bool:

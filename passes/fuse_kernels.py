@@ -4,6 +4,7 @@ There are no patterns. Any two neighbours can be tried, and `anatomy_of` says wh
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,15 +17,18 @@ from xdsl.passes import ModulePass
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import location_of
 from shapewise.dialects.fusion import FusionOp, YieldOp
+from shapewise.dialects.plan import STREAM
 from shapewise.dialects.signature import tensor_functions
 from shapewise.lowering.fusion.steps import Illegal
 from shapewise.lowering.kernels.families import RULES
+from shapewise.lowering.streams.derivation import Inseparable
+from shapewise.lowering.streams.stream import Stream
 from shapewise.machine.target import Target, target_of
 from shapewise.passes.decisions import is_heard, report
 from shapewise.passes.fusing.dataflow import Dataflow, is_kernel
 from shapewise.passes.fusing.graph import Fusion, Kernel, KernelGraph, in_order, op_name
 from shapewise.passes.fusing.groups import Group, Grouping
-from shapewise.passes.fusing.moves import join, kind_of_join
+from shapewise.passes.fusing.moves import join, kind_of_join, stream_change
 from shapewise.passes.fusing.orders import Questions
 from shapewise.passes.fusing.pricing import Pricing
 from shapewise.passes.plan import Decision, record_plan
@@ -92,6 +96,13 @@ class Partition:
                     ops = grouping.flow.in_order(producer.has | consumer.has)
                     name = f"{kind}-{grouping.flow.name_of(ops)}"
                     yield FusionDecision(name, kind, ops, "illegal", str(why))
+        first = Grouping.of(grouping.flow, grouping.groups[0].pricing) if grouping.regions else grouping
+        for region in grouping.regions:
+            with suppress(Illegal):
+                joined = first.change(*stream_change(first, region)).joined
+                if isinstance(why := joined.pricing.stream(joined.members, joined.outputs), Inseparable):
+                    name = f"stream-{grouping.flow.name_of(joined.ops)}"
+                    yield FusionDecision(name, "stream", joined.ops, "illegal", str(why))
 
 
 def _grew_from(fusion: Fusion, earlier: Fusion) -> bool:
@@ -148,6 +159,10 @@ def _plan_again(group: Group, policy: Policy, target: Target) -> Iterator[Decisi
         lead, problem, candidates = offer
         problem = replace(problem, ops=tuple(op_name(op, "reduce_") for op in group.ops))
         chosen = policy.choose(problem, target, candidates)
+        if chosen.kernel == STREAM and isinstance(
+            stream := group.pricing.stream(group.members, group.outputs), Stream
+        ):
+            chosen = chosen.because(f"{chosen.reason}; {stream}")
         yield Decision(lead, problem, chosen, candidates)
 
 

@@ -21,7 +21,14 @@ from shapewise.lowering.kernels.problem import Problem
 from shapewise.machine.target import Target, find_target, record_target, target_of
 from shapewise.passes.decisions import report
 from shapewise.passes.fusing.graph import op_name
-from shapewise.passes.planning.candidates import Candidate, legal_plans, priced, usable_plan, weight_bytes
+from shapewise.passes.planning.candidates import (
+    Candidate,
+    leads_a_stream,
+    legal_plans,
+    priced,
+    usable_plan,
+    weight_bytes,
+)
 from shapewise.passes.planning.describe import describe, planning_shapes, real_shapes
 from shapewise.passes.planning.policies import Policy, PolicySpec, load_policy
 
@@ -50,7 +57,8 @@ def _decide(
     """An attribute of the op overrides the policy."""
     plans = [candidate.plan for candidate in candidates] if op.pinned else []
     if plan := op.plan:
-        if plan.kernel not in (kernels := family_for(problem).kernels(problem, plan.fused)):
+        kernels = family_for(problem).kernels(problem, plan.fused)
+        if plan.kernel not in kernels and not leads_a_stream(op):
             raise error_at(op, f"its plan's kernel must be one of {', '.join(kernels)}")
         chosen = priced(problem, target, [plan])[0].because(op.reason or "its plan attribute says so")
         return Decision(op, problem, chosen, priced(problem, target, [*plans, plan]))

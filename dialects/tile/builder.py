@@ -14,7 +14,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 from xdsl.dialects.arith import ConstantOp
-from xdsl.dialects.builtin import FloatAttr, IndexType, LocationAttr, UnitAttr, f32
+from xdsl.dialects.builtin import FloatAttr, IndexType, LocationAttr, UnitAttr, f32, i32
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -254,7 +254,9 @@ class TileBuilder:
         """The result has the ranges in `also`, even if the tile is the same all along them."""
         usual = list(dict.fromkeys([*tile.axes, _axis(over)]))
         loops = self._sorted([*usual, *map(_axis, also)])
-        ir_type = TileType.of([axis for axis in loops if axis != _axis(over)], tile.element.type)
+        ir_type = TileType.of(
+            [axis for axis in loops if axis != _axis(over)], i32 if kind == "any" else tile.element.type
+        )
         named["loops"] = None if named.get("lazy") else self._loops(usual, loops)
         return self._add(
             ops.ReduceOp, {"": [tile.formula], "over": [over]}, ir_type, name, kind=kind, **named

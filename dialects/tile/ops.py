@@ -174,7 +174,8 @@ class BitcastOp(TileOp):
 class ReduceOp(LoopsOp):
     name = "tile.reduce"
     CLAUSES: ClassVar = {"": ONE, "over": ONE}
-    kind = option("kind", one_of("sum", "max"), "")
+    kind = option("kind", one_of("sum", "max", "any"), "")
+    """The kind "any" takes a row of i1, and gives an i32 that a formula can test."""
     finite = option("finite", flag, False)
     """A maximum that a softmax can subtract: it passes over NaN, and is never -inf."""
     lazy = option("lazy", flag, False)

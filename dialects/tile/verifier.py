@@ -370,7 +370,13 @@ class _Verifier:
     def _reduce(self, op: ops.ReduceOp) -> None:
         value, over = self._tile(op.clause()[0]), self._range_in(op, "over")
         element = element_of(value)
-        _require(op.kind, 'kind is missing: "sum" or "max"')
+        _require(op.kind, 'kind is missing: "sum", "max" or "any"')
+        if op.kind == "any":
+            _require(
+                element is BOOL and not axes_of(op.result) and not op.lazy,
+                "any takes a row of i1, and is held",
+            )
+            element = I32
         _require(
             element in NUMBERS and element not in FLOATS[1:], f"it cannot reduce {element}; cast it first"
         )

@@ -35,6 +35,8 @@ def monoid(b: Builder, op: ReduceOp) -> tuple[Vec, Callable[[Vec, Vec], Vec]]:
     element = element_of(op.result)
     if op.kind == "sum":
         return b.splat(0, in_registers(element)), operator.add
+    if op.kind == "any":
+        return b.splat(False, BOOL), operator.or_
     if op.finite:
         return b.splat(LOWEST), lambda total, term: term.max(total)
     least = literal(b, -math.inf if element.is_float else element.limits[0], element)

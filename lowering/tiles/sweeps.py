@@ -239,8 +239,12 @@ class SweepEmitter:
                 part = _by_pairs([part.value for part in parts[op]], combine)  # type: ignore[assignment]
                 totals[op].value = combine(totals[op].value, part) if longest > _TERMS_ALONG else part  # type: ignore[arg-type,assignment]
         for op, into in self.along:
-            total = narrow(across_lanes(totals[op].value, monoids[op][1]), element_of(op.result))
-            self._store(into, row, total)
+            if op.kind == "any":
+                into.view.with_unit_axis(0).store_index(0, b.select(totals[op].value.any(), 1, 0))
+            else:
+                self._store(
+                    into, row, narrow(across_lanes(totals[op].value, monoids[op][1]), element_of(op.result))
+                )
 
     def _is_long(self, one: Reduction) -> bool:
         is_rounded = one.op.kind == "sum" and element_of(one.op.result).is_float

@@ -19,7 +19,15 @@ from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.lowering.fusion.nodes import PRODUCT_OPS, REDUCTIONS
 from shapewise.lowering.fusion.steps import Illegal
 from shapewise.passes.fusing.groups import Change, Group, Grouping
-from shapewise.passes.fusing.moves import SIBLING_REACH, FusionKind, Move, make_move, moves_into, readers_near
+from shapewise.passes.fusing.moves import (
+    SIBLING_REACH,
+    FusionKind,
+    Move,
+    make_move,
+    moves_into,
+    readers_near,
+    streams,
+)
 
 _FUSION_FACTS = (
     *("id", "kind", "ops", "rows", "columns", "saved_bytes", "extra_flops"),
@@ -306,7 +314,8 @@ class KernelGraph:
             moves = moves_into(self.grouping, group)
             self._moves[group] = [move for move in moves if move.id not in self.barred]
         self._stale = ()
-        return [Fusion(move, self) for moves in self._moves.values() for move in moves]
+        whole = [move for move in streams(self.grouping, self.grouping.regions) if move.id not in self.barred]
+        return [Fusion(move, self) for moves in (whole, *self._moves.values()) for move in moves]
 
     def apply(self, fusion: Fusion, reason: str = "") -> KernelGraph:
         """A new graph. This one is unchanged."""

@@ -21,6 +21,7 @@ from shapewise.lowering.fusion.nodes import PRODUCT_OPS
 from shapewise.lowering.fusion.steps import require
 from shapewise.passes.fusing.dataflow import Dataflow
 from shapewise.passes.fusing.pricing import Price, Pricing
+from shapewise.passes.fusing.regions import Region, regions
 
 POINTWISE = ElementwiseOp | IotaOp | GatherOp
 LIGHT = POINTWISE | ConcatOp | QuantizeOp | ReduceOp | SoftmaxOp
@@ -140,6 +141,8 @@ class Grouping:
     place: dict[Group, int] = field(repr=False)
     holders: dict[Operation | Block, tuple[Group, ...]] = field(repr=False)
     """The groups that compute an op. The first stores it for any that does not."""
+    regions: tuple[Region, ...] = field(repr=False)
+    """The ops that may be one stream."""
     own_estimate: Callable[[Group, Grouping], float] | None = None
     """A policy's cost model."""
 
@@ -147,7 +150,13 @@ class Grouping:
     def of(cls, flow: Dataflow, pricing: Pricing) -> Grouping:
         groups = [Group(flow, pricing, (op,), tuple(op.results)) for op in flow.ops]
         place = {group: number for number, group in enumerate(groups)}
-        return cls(flow, list(groups), place, {group.ops[0]: (group,) for group in groups})
+        return cls(
+            flow,
+            list(groups),
+            place,
+            {group.ops[0]: (group,) for group in groups},
+            (*regions(flow, pricing),),
+        )
 
     @property
     def groups(self) -> list[Group]:

@@ -1,7 +1,7 @@
 """The legal ways to make one kernel of some groups: join them, or copy part of one into another."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,9 +12,13 @@ from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.pointwise import ReduceOp, SoftmaxOp
 from shapewise.lowering.fusion.steps import Illegal, require
+from shapewise.lowering.streams.stream import Stream
 from shapewise.passes.fusing.groups import HEAVY, LIGHT, POINTWISE, Change, Group, Grouping
+from shapewise.passes.fusing.regions import Region
 
-FusionKind: TypeAlias = Literal["chain", "epilogue", "prologue", "siblings", "products", "recompute"]
+FusionKind: TypeAlias = Literal[
+    "chain", "epilogue", "prologue", "siblings", "products", "recompute", "stream"
+]
 SIBLING_REACH = 3
 """Of the kernels that read one input, each is offered with so many of the next."""
 
@@ -101,6 +105,22 @@ def copies(grouping: Grouping, producer: Group, consumer: Group) -> list[Move]:
             with suppress(Illegal):
                 moves.append(make_move(grouping, "recompute", producer, [consumer], cone))
     return moves
+
+
+def stream_change(grouping: Grouping, region: Region) -> tuple[list[Group], list[Operation]]:
+    """The groups that it would join, in order, and the ops of its masks that they lack."""
+    parts = sorted({grouping.owner(op) for op in region.ops}, key=grouping.place.__getitem__)
+    return parts, [op for op in region.masks if not any(op in part.has for part in parts)]
+
+
+def streams(grouping: Grouping, regions: Iterable[Region]) -> Iterator[Move]:
+    for parts, copied in (stream_change(grouping, region) for region in regions):
+        with suppress(Illegal):
+            joined = grouping.change(parts, copied).joined
+            if len(parts) + len(copied) > 1 and isinstance(
+                joined.pricing.stream(joined.members, joined.outputs), Stream
+            ):
+                yield make_move(grouping, "stream", parts[0], parts, copied)
 
 
 def readers_near(grouping: Grouping, value: SSAValue, group: Group, reach: int) -> list[Group]:

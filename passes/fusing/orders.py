@@ -16,6 +16,8 @@ from shapewise.passes.fusing.moves import (
     earlier_siblings,
     join_if_legal,
     kind_of_join,
+    stream_change,
+    streams,
 )
 
 Ask = Callable[[Fusion], tuple[bool, str]]
@@ -36,6 +38,27 @@ class Questions:
         self._tried: set[object] = set()
 
     def run(self) -> KernelGraph:
+        """A stream comes last, so that its gain is over the best that there is without it.
+
+        But it comes first if the smaller fusions would stand in its way.
+        """
+        regions = [region for region in self._grouping.regions if any(streams(self._grouping, [region]))]
+        if regions:
+            draft = Questions(
+                KernelGraph(self._grouping), lambda fusion: (fusion.gain > 0, "")
+            )._pair_by_pair()
+            for region in regions:
+                is_whole = len(stream_change(draft.grouping, region)[0]) == 1
+                if not is_whole and not any(streams(draft.grouping, [region])):
+                    self._offer(next(streams(self._grouping, [region]), None))
+        self._pair_by_pair()
+        taken = [region for region in regions if self._offer(next(streams(self._grouping, [region]), None))]
+        if taken:
+            self._edges("epilogue")
+            self._edges("products")
+        return self.graph
+
+    def _pair_by_pair(self) -> KernelGraph:
         self._biases()
         self._whole_chains()
         self._edges("chain")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, cast
@@ -13,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.fusion import FusionOp
-from shapewise.dialects.plan import Plan, ProductKernel
+from shapewise.dialects.plan import STREAM, Plan, ProductKernel
 from shapewise.lowering.fusion.anatomy import Anatomy, anatomy_of
 from shapewise.lowering.fusion.nodes import Node, Nodes, operations
 from shapewise.lowering.fusion.steps import Illegal
@@ -23,6 +24,8 @@ from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.problem import Problem
 from shapewise.lowering.kernels.product.plans import is_as_asked
 from shapewise.lowering.kernels.values import memory_order
+from shapewise.lowering.streams.stream import Stream, may_stream
+from shapewise.lowering.streams.work import StreamCounter
 from shapewise.machine.target import Target
 from shapewise.passes.planning.candidates import (
     Candidate,
@@ -35,6 +38,7 @@ from shapewise.passes.planning.cost import priced_seconds
 
 _ROW_TILES = (2, 4, 6, 8, 12, 24)
 """A task that has whole rows may need fewer of them than a plain product's, so that each thread gets some."""
+_ANY_PLAN = Plan(True, 1, STREAM)
 
 
 class Price(NamedTuple):
@@ -59,6 +63,7 @@ class Pricing:
         self._signatures: dict[Node, int] = {}
         self._prices: dict[Hashable, Price | str] = {}
         self._candidates: dict[Hashable, list[Candidate]] = {}
+        self._streams: dict[Hashable, Stream | Illegal] = {}
         self._orders: dict[Node, object] = {}
 
     def price(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
@@ -113,7 +118,14 @@ class Pricing:
         return anatomy_of(self.nodes.of(members), [self.nodes[v] for v in outputs], self.target.lanes)
 
     def _price(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
-        if not (anatomy := self._anatomy(members, outputs)):
+        streamed = [price for _, price in self._streamed_plans(members, outputs)]
+        try:
+            anatomy = self._anatomy(members, outputs)
+        except Illegal:
+            if not streamed:
+                raise
+            return min(streamed, key=lambda price: price.seconds)
+        if not anatomy:
             return self._with_own_kernel(members, outputs)
         lead, plan = self.lead(members, anatomy)
         plans, counts = [plan], [plan.threads]
@@ -122,18 +134,50 @@ class Pricing:
             counts = thread_counts(self._threads or 1)
         prices = [price for plan in plans for price in self._prices_under(anatomy, lead, plan, counts)]
         best = min(prices, key=lambda price: price.seconds)
-        return best._replace(reorders=len(members) > 1 and self._reorders(anatomy))
+        best = best._replace(reorders=len(members) > 1 and self._reorders(anatomy))
+        return min([best, *streamed], key=lambda price: price.seconds)
+
+    def stream(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Stream | Illegal | None:
+        """Or why these ops are none, if they come near."""
+        nodes, results = self.nodes.of(members), [self.nodes[value] for value in outputs]
+        if not self._may_replan(members) or not may_stream(nodes, results):
+            return None
+        if (key := (*members, *outputs)) not in self._streams:
+            try:
+                self._streams[key] = Stream(nodes, results)
+            except Illegal as why:
+                self._streams[key] = why
+        return self._streams[key]
+
+    def _streamed_plans(
+        self, members: Sequence[Operation], outputs: Sequence[SSAValue], own: Plan = _ANY_PLAN
+    ) -> list[tuple[Plan, Price]]:
+        if not isinstance(stream := self.stream(members, outputs), Stream):
+            return []
+        counts = thread_counts(self._threads or 1)
+        plans = dict.fromkeys(stream.plans(own, self.sizes, self.target, counts[-1]))
+        priced = ((plan, zip(counts, self._stream_prices(stream, plan, counts))) for plan in plans)
+        return [
+            (replace(plan, threads=threads), price) for plan, prices in priced for threads, price in prices
+        ]
+
+    def _stream_prices(self, stream: Stream, plan: Plan, thread_counts: Sequence[int]) -> list[Price]:
+        counter = StreamCounter(stream, self.sizes, plan, self.target)
+        launches = counter.launches()
+        price = Price(round(launches[0].footprint), round(counter.flops), 0, True, (), counter.held_bytes())
+        seconds = [priced_seconds(launches, self.target, n, self._program_bytes) for n in thread_counts]
+        return [price._replace(seconds=each) for each in seconds]
 
     def _may_replan(self, members: Sequence[Operation]) -> bool:
         is_kept = any(getattr(op, "kept", False) for op in members)
         return self._threads is not None and len(members) > 1 and not is_kept
 
-    def lead(self, members: Sequence[Operation], anatomy: Anatomy) -> tuple[SwOp, Plan]:
+    def lead(self, members: Sequence[Operation], anatomy: Anatomy | None) -> tuple[SwOp, Plan]:
         """The op whose plan the kernel follows, and that plan on the most threads that any op asks for."""
         planned = [op for op in members if type(op) in RULES and isinstance(op, SwOp)]
         lead = (
             anatomy.lead_product.op
-            if anatomy.products
+            if anatomy and anatomy.products
             else max(planned, key=lambda op: self.problem_of(op).flops)
         )
         assert isinstance(lead, SwOp)
@@ -196,30 +240,45 @@ class Pricing:
         self, members: Sequence[Operation], outputs: Sequence[SSAValue]
     ) -> tuple[SwOp, Problem, list[Candidate]] | None:
         """The plans of a fused kernel, cheapest first. None if it keeps the one that it has."""
-        if not self._may_replan(members) or not (anatomy := self._anatomy(members, outputs)):
+        if not self._may_replan(members):
+            return None
+        stream, anatomy = self.stream(members, outputs), None
+        with suppress(Illegal):
+            anatomy = self._anatomy(members, outputs)
+        if not anatomy and not isinstance(stream, Stream):
             return None
         lead, own = self.lead(members, anatomy)
         problem, counts = self.problem_of(lead), thread_counts(self._threads or 1)
+
+        def prices(plan: Plan, counts: Sequence[int]) -> list[Price]:
+            if plan.kernel == STREAM:
+                return self._stream_prices(cast(Stream, stream), plan, counts)
+            return self._prices_under(cast(Anatomy, anatomy), lead, plan, counts)
+
+        def candidate(plan: Plan, price: Price | None = None) -> Candidate:
+            price = price or prices(plan, [plan.threads])[0]
+            held = price.scratch_bytes
+            return Candidate(
+                **plan.as_dict(), estimate=price.seconds, scratch_bytes=held, priced_as=candidate
+            )
+
         if (key := self._structure(members, outputs)) not in self._candidates:
             # What was decomposed, packed and quantized for its present plan must serve the new one.
             plans = [
                 replace(plan, threads=1)
                 for plan in (own, *legal_plans(problem, self.target, counts[-1]))
-                if plan.fused == own.fused and is_as_asked(problem, plan) == is_as_asked(problem, own)
+                if anatomy
+                and plan.fused == own.fused
+                and is_as_asked(problem, plan) == is_as_asked(problem, own)
             ]
-            plans += self._with_fewer_rows(anatomy, plans[0])
-
-            def candidate(plan: Plan, price: Price | None = None) -> Candidate:
-                price = price or self._prices_under(anatomy, lead, plan, [plan.threads])[0]
-                held = price.scratch_bytes
-                return Candidate(
-                    **plan.as_dict(), estimate=price.seconds, scratch_bytes=held, priced_as=candidate
-                )
-
+            plans += self._with_fewer_rows(anatomy, plans[0]) if anatomy else []
+            plans += (
+                stream.plans(own, self.sizes, self.target, counts[-1]) if isinstance(stream, Stream) else ()
+            )
             found = [
                 candidate(replace(plan, threads=threads), price)
                 for plan in dict.fromkeys(plans)
-                for threads, price in zip(counts, self._prices_under(anatomy, lead, plan, counts))
+                for threads, price in zip(counts, prices(plan, counts))
             ]
             self._candidates[key] = sorted(found, key=lambda candidate: candidate.estimate)
         return lead, problem, self._candidates[key]

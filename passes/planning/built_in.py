@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from shapewise.dialects.plan import STREAM
 from shapewise.machine.target import Target
 from shapewise.passes.planning.policy import Policy
 
@@ -55,7 +56,9 @@ def _invariant(problem: Problem, target: Target, candidates: Sequence[Candidate]
     """A plan that the IR pins may leave none that is invariant."""
     from shapewise.lowering.kernels.families import family_for
 
-    kept = [c for c in candidates if family_for(problem).is_invariant(problem, target, c)]
+    kept = [
+        c for c in candidates if c.kernel != STREAM and family_for(problem).is_invariant(problem, target, c)
+    ]
     if not kept:
         return candidates[0].because("no candidate is invariant")
     return kept[0].because("the cheapest that gives a row the same bits at any batch size and thread count")

@@ -11,7 +11,8 @@ from xdsl.dialects.func import FuncOp
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.errors import unknown_name
-from shapewise.dialects.plan import LIMITS, Plan
+from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.plan import LIMITS, STREAM, Plan
 from shapewise.dialects.signature import MODEL_BYTES, arguments_of, tensor_functions
 from shapewise.dialects.sizes import UNKNOWN
 from shapewise.lowering.kernels.families import family_for
@@ -61,8 +62,8 @@ class Candidate(Plan):
                 raise ValueError(f"{name} must be an integer in 1..{LIMITS[name]}, not {value!r}")
             if value != getattr(self, name) and name in _TILES and self.kernel == "rowwise":
                 raise ValueError(f"a rowwise kernel sizes its own tasks, so it has no {name}")
-            if value != getattr(self, name) and name == "splits" and self.kernel != "head":
-                raise ValueError(f"only the head kernel has splits, and this one is {self.kernel}")
+            if value != getattr(self, name) and name == "splits" and self.kernel not in ("head", STREAM):
+                raise ValueError(f"only the head and stream kernels have splits; this one is {self.kernel}")
         assert self.priced_as
         plan = replace(self.plan, **{name: int(value) for name, value in fields.items()})
         return replace(self.priced_as(plan), asked_for=plan)
@@ -118,12 +119,16 @@ def weight_bytes(module: ModuleOp) -> int:
     return max(map(of, tensor_functions(module)), default=0)
 
 
+def leads_a_stream(op: SwOp) -> bool:
+    return bool(op.plan) and op.plan.kernel == STREAM and isinstance(op.parent_op(), FusionOp)  # type: ignore[union-attr]
+
+
 def usable_plan(op: SwOp, shapes: Shapes, target: Target) -> Plan:
     """Its own or, when passes were skipped and it has none that fits it as it stands, the cheapest."""
     problem = describe(op, shapes)
     family = family_for(problem)
     kernels = family.kernels(problem, True)
-    if op.plan and op.plan.kernel in kernels:
+    if op.plan and (op.plan.kernel in kernels or leads_a_stream(op)):
         return op.plan
     plans = legal_plans(problem, target, op.plan.threads if op.plan else target.cores)
     return priced(problem, target, [plan for plan in plans if plan.kernel in kernels])[0].plan

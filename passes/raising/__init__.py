@@ -6,12 +6,14 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from shapewise.dialects.glue import SliceOp
 from shapewise.dialects.pointwise import ElementwiseOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp
 from shapewise.passes.raising.attention import raise_attention
 from shapewise.passes.raising.dequantization import raise_dequantization
 from shapewise.passes.raising.matching import sweep
 from shapewise.passes.raising.softmax import raise_softmax
+from shapewise.passes.raising.top_k import raise_top_k
 
 
 @dataclass(frozen=True)
@@ -29,5 +31,5 @@ class RaisePass(ModulePass):
     name = "sw-raise"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        sweep(op, (MatmulOp, raise_dequantization))
+        sweep(op, (MatmulOp, raise_dequantization), (SliceOp, raise_top_k))
         FuseAttentionPass().apply(ctx, op)

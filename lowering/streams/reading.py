@@ -1,0 +1,229 @@
+"""Reading a kernel's nodes as terms, along the axis that it sorts, or else that of its longest reduction."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from shapewise.dialects.elements import BOOL, F32, I32, I64, INDEX
+from shapewise.dialects.glue import IotaOp, ReshapeOp
+from shapewise.dialects.panels import panels_of
+from shapewise.dialects.pointwise import FUNCTIONS, ArgsortOp, SoftmaxOp
+from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, quantized_layout
+from shapewise.dialects.rewriting import number_of, operands_of, producer
+from shapewise.dialects.sizes import is_one, shape_of
+from shapewise.dialects.tile.formulas import Formula, Index
+from shapewise.lowering.fusion.axes import Axes, Axis, reshape_groups, wide
+from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, nominal_size
+from shapewise.lowering.fusion.steps import Illegal, require
+from shapewise.lowering.streams.terms import Term, Terms
+
+MOST_PICKED = 32
+"""Of a top-k. Each that is kept costs a few operations at every insertion."""
+_SMALL_NUMBER = 2**30
+_AS_DIFFERENCE = {"le": (-1, 0), "lt": (-1, -1), "ge": (1, 0), "gt": (1, -1)}
+"""`a KIND b` holds if `sign * (a - b) + offset >= 0`."""
+
+
+def reduced_operand(node: Node) -> Node | None:
+    """That whose last axis a reduction, a product or a top-k runs along."""
+    if node.kind in (*REDUCTIONS, "product") or isinstance(node.op, ArgsortOp):
+        return (node.operands or node.in_memory)[0]
+    return None
+
+
+class Reader:
+    """Raises Illegal. A node may be read along several axes: in `i[:, None] >= i`, as rows and as keys."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.terms, self._inside = Terms(), set(nodes)
+        sources = [source for node in reversed(nodes) if (source := reduced_operand(node)) and source.shape]
+        require(sources, "it has no reduction")
+        sorted_rows = [node.in_memory[0] for node in nodes if isinstance(node.op, ArgsortOp)]
+        longest = max(sorted_rows or sources, key=lambda source: nominal_size(source.shape[-1:]))
+        self.key = Axis(longest, len(longest.shape) - 1)
+        self.channels: set[Axis] = set()
+        """The columns of the products that sum along the keys."""
+        self._inner: list[Axis] = []
+        self._places: dict[tuple[int, object], Axis] = {}
+        self.term = cache(self._term)
+        self.axes = {node: self._output_axes(node) for node in outputs}
+        self.outputs = {node: self.term(node, axes) for node, axes in self.axes.items()}
+
+    def _output_axes(self, node: Node) -> Axes:
+        """Results share an axis if it has the same size and place in them, not counting those of size 1."""
+        own = [index for index, size in enumerate(node.shape) if not is_one(size)]
+        axes = {i: self._places.setdefault((n, node.shape[i]), Axis(node, i)) for n, i in enumerate(own)}
+        return tuple(map(axes.get, range(len(node.shape))))
+
+    def _reduced_axis(self, source: Node, index: int, taken: Axes) -> Axis:
+        size = source.shape[index]
+        self._inner += (
+            []
+            if any(axis.size == size and axis not in taken for axis in self._inner)
+            else [Axis(source, index)]
+        )
+        return next(axis for axis in (self.key, *self._inner) if axis.size == size and axis not in taken)
+
+    def _read(self, node: Node, axes: Axes) -> Term:
+        """As an operand that broadcasts to these axes."""
+        own = tuple(
+            None if is_one(size) else axis
+            for size, axis in zip(node.shape, axes[len(axes) - len(node.shape) :])
+        )
+        is_alike = all(is_one(size) or (axis and axis.size == size) for size, axis in zip(node.shape, own))
+        require(is_alike, "a size may be broadcast at the call")
+        return self.term(node, own)
+
+    def _term(self, node: Node, axes: Axes) -> Term:
+        if node.kind == "constant":
+            return self.terms.constant(node.number, node.element)
+        if node not in self._inside and node.value and (number := number_of(node.value)) is not None:
+            return self.terms.constant(number, node.element)
+        if node not in self._inside:
+            return self.terms.make("load", (), node.element, (node, axes), wide(axes))
+        term = self._computed(node, axes)
+        self.terms.ops.setdefault(term, node.op)
+        return term
+
+    def _computed(self, node: Node, axes: Axes) -> Term:
+        if node.kind in FUNCTIONS:
+            operands = [self._read(operand, axes) for operand in node.operands]
+            flag = "softmax" if node.kind == "exp" and isinstance(node.op, SoftmaxOp) else None
+            return self._on_indices(node, operands) or self.terms.map(
+                node.kind, *operands, element=node.element, flag=flag
+            )
+        if node.kind in REDUCTIONS:
+            over = self._reduced_axis(source := node.operands[0], -1, axes)
+            return self.terms.reduce(
+                node.kind.removeprefix("reduce_"),
+                self._read(source, (*axes[:-1], over)).to(node.element),
+                over,
+            )
+        match node.kind, node.op:
+            case "product", _:
+                return self._product(node, axes)
+            case "broadcast", _:
+                return self._read(node.operands[0], axes)
+            case "transpose", op:
+                return self.term(
+                    node.operands[0], tuple(axes[op.permutation.index(own)] for own in range(len(axes)))
+                )
+            case "reshape", _:
+                groups = reshape_groups(node.operands[0].shape, node.shape)
+                require(
+                    all(len(old) == len(new) == 1 for old, new in groups), "a reshape splits or joins axes"
+                )
+                moved = {old[0]: axes[new[0]] for old, new in groups}
+                return self._read(node.operands[0], tuple(map(moved.get, range(len(node.operands[0].shape)))))
+            case "iota", IotaOp(start=start):
+                return self._index(
+                    sum(Formula.of(atom) for atom in (*wide(axes), *[node] * bool(start))), node.element
+                )
+            case "other", ArgsortOp():
+                return self._top(node, axes, "positions")
+            case "gather", _ if sort := self._sort_behind(node):
+                return self._top(sort, axes, "values")
+        raise Illegal(f"{node.op.name} cannot be part of a stream")
+
+    def _index(self, formula: Index, element: object) -> Term:
+        """Its atoms are axes, and iotas that stand for their dynamic starts."""
+        axes = [atom for atom in getattr(formula, "terms", ()) if isinstance(atom, Axis)]
+        if isinstance(formula, int):
+            return self.terms.constant(formula >= 0 if element is BOOL else formula, element)  # type: ignore[arg-type]
+        return self.terms.make("index", (), element, formula, axes)  # type: ignore[arg-type]
+
+    def _on_indices(self, node: Node, operands: list[Term]) -> Term | None:
+        """Sums of multiples of indices stay formulas. A comparison is one that must not be negative."""
+        if (
+            node.kind in ("le", "lt")
+            and operands[0].kind == "abs"
+            and operands[0].operands[0].kind == "index"
+        ):
+            inner = operands[0].operands[0]
+            sides = [
+                self._on_indices(node, [side, operands[1]])
+                for side in (inner, self._index(-inner.detail, inner.element))
+            ]
+            return self.terms.map("and", *sides) if all(sides) else None  # type: ignore[arg-type]
+        formulas = [x.detail if x.kind == "index" else x.constant for x in operands]
+        is_small = all(
+            isinstance(x, Formula) or (isinstance(x, int) and abs(x) < _SMALL_NUMBER) for x in formulas
+        )
+        if not is_small or not {x.element for x in operands} <= {I32, I64, INDEX}:
+            return None
+        a, b = formulas[0], formulas[-1]
+        if node.kind in _AS_DIFFERENCE:
+            sign, offset = _AS_DIFFERENCE[node.kind]
+            return self._index((a - b) * sign + offset, BOOL)
+        exact = {"add": a + b, "sub": a - b, "neg": -a, "cast": a}
+        exact |= {"mul": a * b} if isinstance(a, int) or isinstance(b, int) else {}
+        result = exact.get(node.kind) if node.element in (I64, INDEX) else None
+        numbers = [result] if isinstance(result, int) else [] if result is None else result.terms.values()
+        return (
+            None
+            if result is None or max(map(abs, numbers)) >= _SMALL_NUMBER
+            else self._index(result, node.element)
+        )
+
+    def _product(self, node: Node, axes: Axes) -> Term:
+        op, (x, w, *_) = node.op, (*node.operands, *node.in_memory)
+        require(not isinstance(op, GroupedMatmulOp), "an expert has only some of the rows")
+        is_packed = not isinstance(op, MatmulOp) or panels_of(op.b.type)
+        has_rows, has_columns = len(x.shape) > 1, is_packed or len(w.shape) > 1
+        column, leading = axes[-1:] if has_columns else (), axes[: len(axes) - bool(has_columns)]
+        batch, over = leading[: len(leading) - has_rows], self._reduced_axis(x, -1, axes)
+        if is_packed:
+            require(
+                column == (self.key,) and x not in self._inside,
+                "packed weights must give the keys, from rows in memory",
+            )
+            words = quantized_layout(op.operands[0])
+            left = (
+                self.terms.make("load", (), I32, (x, (*leading, over)), wide((*leading, over)))
+                if words
+                else self._read(x, (*leading, over))
+            )
+            right = self.terms.make("weights", (), F32, node, (self.key, over))
+        else:
+            left = self._read(x, (*leading, over) if has_rows else (over,))
+            right = self._read(
+                w,
+                (*batch, *((*column, over) if op.transpose_b else (over, *column)))
+                if has_columns
+                else (over,),
+            )
+        if over is self.key:
+            self.channels.update(wide(column))
+        return self.terms.make("dot", (left, right), F32, (over,))
+
+    def _top(self, sort: Node, axes: Axes, part: str) -> Term:
+        (source,), slot = sort.in_memory, axes[-1]
+        is_few = sort.op.first is not None and 0 < sort.op.first <= MOST_PICKED and source.element.is_float
+        require(
+            is_few and source.shape[-1] == self.key.size and self.key not in axes,
+            f"a sort streams only for up to {MOST_PICKED} floats of each row",
+        )
+        scores = self._read(source, (*axes[:-1], self.key))
+        element = I64 if part == "positions" else scores.element
+        return self.terms.make(
+            "top", [scores], element, (self.key, slot, sort.op.descending, part), wide([slot])
+        )
+
+    def _sort_behind(self, gather: Node) -> Node | None:
+        """The top-k whose values it picks: `x.reshape(-1)[arange(rows)[:, None] * length + positions]`."""
+        table, ids = gather.op.operands
+        starts, positions = operands_of(ids, "add") or (None, ids)
+        sort, flat = producer(positions, ArgsortOp), producer(table, ReshapeOp)
+        if not sort or sort.source is not (flat.source if flat else table) or len(shape_of(table.type)) != 1:
+            return None
+        *rows, length = shape_of(sort.source.type)
+        numbers, step = operands_of(starts, "mul") or (None, None)
+        view = producer(numbers, ReshapeOp)
+        iota = producer(view.source if view else numbers, IotaOp)
+        is_each_row = (
+            iota
+            and not iota.start
+            and numbers
+            and shape_of(numbers.type) == (*rows, 1)
+            and number_of(step) == length
+        )  # type: ignore[arg-type]
+        return next((n for n in self._inside if n.op is sort), None) if is_each_row else None
