@@ -100,7 +100,9 @@ def test_any_offered_steps_give_a_program(seed):
 
 
 def test_a_few_graphs_take_every_kind_of_fusion():
-    assert set().union(*map(run, range(6))) == set(get_args(FusionKind))
+    assert set().union(*map(run, range(6))) == set(get_args(FusionKind)) - {
+        "stream"
+    }  # their rows are short; see test_streams.py
 
 
 @pytest.mark.slow
