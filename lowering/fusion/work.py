@@ -22,8 +22,13 @@ from shapewise.lowering.kernels.values import memory_order
 from shapewise.lowering.kernels.work import Work
 from shapewise.machine.target import Target
 
-_LATE_BYTES = 512
-"""What could have been read while a new run of memory is waited for."""
+_LATE_BYTES, _LATE_STORED = 512, 2048
+"""What could have been moved while a new run of memory is waited for. Nothing fetches ahead of a store."""
+_MOST_LATE = 4
+"""Times a run's own bytes. The waits for shorter runs overlap."""
+_LOAD_FROM_L1 = 0.5
+_LOADS_PER_GATHERED = 4
+"""What an element costs that lies in a cache line of its own."""
 _MOST_EVALUATIONS = 2048
 """For one vector. Each is emitted, and a few slices of slices can ask for millions."""
 
@@ -38,6 +43,7 @@ class WorkCounter:
         self.grid = Grid(anatomy, plans, sizes)
         self.column_blocks = sum(self.grid.cuts[branch.columns].tasks for branch in anatomy.branches)
         self.work = Work(self.grid.cuts[anatomy.rows].tasks * self.column_blocks, 0, 0)
+        self.work.only_sweeps = not anatomy.products
         self.flops = 0.0
         self.computed: dict[Node, float] = defaultdict(float)
         """How many elements of each pointwise node are computed, with those that are computed again."""
@@ -57,6 +63,7 @@ class WorkCounter:
                     self._quantize(step, branch)
         moved = [*self._distinct_bytes(self._read), *map(self._bytes, anatomy.stored)]
         work.footprint += sum(moved)
+        work.bytes_apart = sum(moved) if anatomy.products else 0
         # No more than one op has alone, or values would seem to leave the cache because their ops are fused.
         work.working_set = work.weights + 3 * max(moved, default=0)
         if not anatomy.products:
@@ -105,11 +112,14 @@ class WorkCounter:
         return [min(size, self._bytes(array)) for array, size in seen.items()]
 
     def _loads(self, node: Node, position: Position, lane: Axis | None) -> int:
-        """For one vector of an input. Elements that lie apart are picked from as many vectors."""
-        stride, shape = 1, node.shape_in(self.sizes)
-        for axis in memory_order(node.value) if node.value else ():
+        """For one vector. Elements that lie a little apart are picked from as many vectors."""
+        if all(index.variable is not lane and not isinstance(index.variable, tuple) for index in position):
+            return 0  # it stays in a register
+        stride, shape, lanes = 1, node.shape_in(self.sizes), self.target.lanes
+        for axis in memory_order(node.value) if node.value and node not in self._written else ():
             if position[axis].variable is lane:
-                return max(1, min(stride * abs(position[axis].step), self.target.lanes))
+                stride *= abs(position[axis].step)
+                return stride if stride <= lanes // 2 else lanes * _LOADS_PER_GATHERED
             stride *= shape[axis]
         return 1
 
@@ -145,39 +155,47 @@ class WorkCounter:
         return float(max(1, total / max(1, part)))
 
     def _sweep(self, sweep: Sweep, branch: Branch | None) -> None:
-        anatomy, work, target = self.anatomy, self.work, self.target
-        elements, lane = self._elements(sweep.axes, branch), sweep.axes[-1] if sweep.axes else None
+        anatomy, elements = self.anatomy, self._elements(sweep.axes, branch)
+        lane = sweep.axes[-1] if sweep.axes else None
         run = max(1, round(elements) if anatomy.is_one_line else self._share(lane) if lane else 1)
-        is_cut_short = lane is not None and run < lane.size_in(self.sizes)
-        bytes_in_task = 4 * math.prod(map(self._share, sweep.axes))
-        arithmetic, loads = len(sweep.reductions), 0
-        inputs, held = set[Node](), set[Node]()
+        rows = elements / run
+        vectors = rows * ceil_div(run, self.target.lanes)
+        computed, read = [(node, 1) for node in sweep.reductions], []
         for count, (node, position) in enumerate(anatomy.steps.evaluated(sweep, self._written)):
             require(count < _MOST_EVALUATIONS, "its values would be needed at too many positions")
-            if node in self._written:
-                loads += 1
-                held.add(node)
-            elif node in anatomy.loops.axes:
-                terms = node.operands[0].shape[-1] if node.kind in REDUCTIONS else 1
-                arithmetic += operations(node.kind) * terms
+            if node in anatomy.loops.axes and node not in self._written:
+                computed.append((node, node.operands[0].shape[-1] if node.kind in REDUCTIONS else 1))
                 self.computed[node] += elements
-                work.footprint += elements * node.element.size if node.kind == "gather" else 0
+                self.work.footprint += elements * node.element.size if node.kind == "gather" else 0
             elif node.kind != "constant":
-                loads += self._loads(node, position, lane)
-                inputs.add(node)
-        if bytes_in_task > target.l2_bytes / 2:
-            work.rereads += sum(self._distinct_bytes(inputs & self._read)) + sum(map(self._bytes, held))
-        if is_cut_short:
-            work.rereads += sum(self._distinct_bytes(inputs)) * min(4, _LATE_BYTES / (4 * run))
-        self._read |= inputs
-        rows = elements / run
-        vectors = rows * ceil_div(run, target.lanes)
-        across = sum(anatomy.loops.reduced_axis(node) is not lane for node in sweep.reductions)
-        self._add(multiply=vectors * arithmetic, move=vectors * (len(sweep.stores) + across), row=rows)
-        self._add(load=vectors * loads * (1 if bytes_in_task > target.l1_bytes else 0.5))
-        self._add(lane_sum=rows * (len(sweep.reductions) - across))
+                read.append((node, position))
+        for node, terms in computed:
+            self.flops += elements * terms * operations(node.kind)
+            self._add(pointwise=vectors * terms * operations(node.kind) * ceil_div(node.element.bits, 32))
+        along = sum(anatomy.loops.reduced_axis(node) is lane for node in sweep.reductions)
+        self._add(row=rows, lane_sum=rows * along, load=vectors * (len(sweep.reductions) - along))
+        self._traffic(sweep, read, vectors, run)
         self._written |= {*sweep.reductions, *(store.into for store in sweep.stores)}
-        self.flops += elements * arithmetic
+
+    def _traffic(self, sweep: Sweep, read: list[tuple[Node, Position]], vectors: float, run: int) -> None:
+        """A sweep's loads and stores, and the bytes that it waits for again or late."""
+        target, lane = self.target, sweep.axes[-1] if sweep.axes else None
+        bytes_in_task = 4 * math.prod(map(self._share, sweep.axes))
+        for node, position in read:
+            is_in_l1 = min(bytes_in_task, self._bytes(node)) <= target.l1_bytes
+            self._add(load=vectors * self._loads(node, position, lane) * (_LOAD_FROM_L1 if is_in_l1 else 1))
+        # A line that leaves the task must first be fetched, or taken from the core that last read it.
+        leaving = [s.node for s in sweep.stores if s.into in self.anatomy.stored and self.work.only_sweeps]
+        self._add(move=vectors * (len(sweep.stores) + len(leaving)))
+        nodes = {node for node, _ in read}
+        inputs = nodes - self._written
+        if bytes_in_task > target.l2_bytes / 2:
+            self.work.rereads += sum(self._distinct_bytes(inputs & self._read))
+            self.work.rereads += sum(map(self._bytes, nodes & self._written))
+        if lane and run < lane.size_in(self.sizes):
+            self.work.rereads += sum(self._distinct_bytes(inputs)) * min(_MOST_LATE, _LATE_BYTES / (4 * run))
+            self.work.rereads += sum(map(self._bytes, leaving)) * min(_MOST_LATE, _LATE_STORED / (4 * run))
+        self._read |= inputs
 
     def _add(self, **counts: float) -> None:
         """No weights are on their way while a task does anything but multiply."""

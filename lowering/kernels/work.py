@@ -24,6 +24,10 @@ class Work:
     """The average task's size over a whole one's."""
     overlaps: bool = True
     """Whether it computes while memory is on its way."""
+    only_sweeps: bool = False
+    """Whether it has no product, so that its bytes come at the rate of a plain read."""
+    bytes_apart: float = 0
+    """The part of its footprint that it moves between products, with no arithmetic to hide the wait."""
     weights: float = 0
     """The part of its footprint that comes from as far away as all the program's weights must."""
     working_set: float = math.inf

@@ -31,7 +31,7 @@ from shapewise.passes.fusing.moves import (
 
 _FUSION_FACTS = (
     *("id", "kind", "ops", "rows", "columns", "saved_bytes", "extra_flops"),
-    *("gain", "duplicates", "reorders", "reuse"),
+    *("freed_bytes", "gain", "duplicates", "reorders", "reuse"),
 )
 _KERNEL_FACTS = (
     "ops",
@@ -192,6 +192,33 @@ class Fusion(NamedTuple):
     @property
     def extra_flops(self) -> int:
         return max(0, self._growth("flops"))
+
+    @property
+    def freed_bytes(self) -> int:
+        """Of the values that are no longer stored."""
+        change, bytes_of = self.move.change, self.move.consumer.pricing.bytes_of
+        before, after = (
+            [value for group in side for value in group.outputs] for side in (change.before, change.after)
+        )
+        return max(0, sum(map(bytes_of, before)) - sum(map(bytes_of, after)))
+
+    @property
+    def gain_in_all(self) -> float:
+        """Of a copy: the gain if every reader takes one, so that the value is never stored."""
+        move, gain = self.move, self.move.gain
+        if not move.copied:
+            return gain
+        grouping = self.graph.grouping.changed(move.change, move.kind, "")
+        for value in (value for value in move.consumer.reads if value.owner in move.copied):
+            while readers := grouping.readers(value):
+                producer = grouping.owner(value.owner)
+                cone = [op for op in producer.needed_for([value.owner]) if op in move.copied]
+                try:
+                    step = make_move(grouping, "recompute", producer, readers[:1], cone)
+                except Illegal:
+                    return move.gain
+                grouping, gain = grouping.changed(step.change, step.kind, ""), gain + step.gain
+        return gain
 
     def _growth(self, count: str) -> int:
         change = self.move.change

@@ -61,6 +61,7 @@ class Questions:
     def _pair_by_pair(self) -> KernelGraph:
         self._biases()
         self._whole_chains()
+        self._sole_readers()
         self._edges("chain")
         self._sibling_products()
         for _ in range(2):  # one kind of fusion can make another legal
@@ -80,7 +81,11 @@ class Questions:
         return self.graph.grouping
 
     def _offer(self, move: Move | None) -> bool:
-        if not move or move.id in self.declined:
+        if not move:
+            return False
+        # The same ops are another question once they have other values to store.
+        earlier = self.declined.get(move.id)
+        if earlier and earlier[0].move.change.joined.key == move.change.joined.key:
             return False
         fusion = Fusion(move, self.graph)
         is_wanted, reason = self._ask(fusion)
@@ -96,7 +101,17 @@ class Questions:
         return is_new
 
     def _join(self, parts: Sequence[Group]) -> bool:
-        return self._is_new(*parts) and self._offer(join_if_legal(self._grouping, parts))
+        if not self._is_new(*parts) or not (move := join_if_legal(self._grouping, parts)):
+            return False
+        # A value that has other readers is stored either way, so a copy that gains more is asked about first.
+        is_shared = (
+            len(parts) == 2 and move.kind == "chain" and len(self._grouping.consumers(move.producer)) > 1
+        )
+        rivals = copies(self._grouping, move.producer, move.consumer) if is_shared else []
+        better = sorted(
+            (copy for copy in rivals if copy.gain > max(0, move.gain)), key=lambda copy: -copy.gain
+        )
+        return any(map(self._offer, [*better, move]))
 
     def _owners(self, ops: Iterable[Operation]) -> list[Group]:
         return list(dict.fromkeys(map(self._grouping.owner, ops)))
@@ -126,6 +141,24 @@ class Questions:
         for op in self._an_op_of_each_group():
             self._grow(op, producers)
 
+    def _sole_readers(self) -> None:
+        """Chains that do away with a temporary, the largest first. Any other could stand in their way.
+
+        In `(near * v).sum(1)`, the product of the two should go with its sum. Joined to `near` first, it
+        would be stored, for a sum along another axis.
+        """
+        while True:
+            before, grouping = self.graph, self._grouping
+            producers = [group for group in grouping.groups if not group.is_heavy and not group.is_returned]
+            producers.sort(key=lambda group: -sum(map(group.pricing.bytes_of, group.outputs)))
+            for value in [group.outputs[0] for group in producers if group.outputs]:
+                producer = self._grouping.owner(value.owner)
+                consumers = self._grouping.consumers(producer)
+                if len(consumers) == 1 and kind_of_join(producer, consumers[0]) == "chain":
+                    self._join([producer, *consumers])
+            if self.graph is before:
+                return
+
     def _siblings(self) -> None:
         for op in self._an_op_of_each_group():
             self._grow(op, lambda group: reversed(earlier_siblings(self._grouping, group)))
@@ -141,9 +174,9 @@ class Questions:
                         break
 
     def _whole_chains(self) -> None:
-        """The longest chains that lose next to nothing at any step."""
+        """The longest chains of sole readers that lose next to nothing at any step."""
         draft = Questions(KernelGraph(_with_flat_chains(self._grouping)), _loses_little)
-        draft._edges("chain")
+        draft._sole_readers()
         for chain in draft._grouping.groups:
             parts = self._owners(chain.ops)
             if len(parts) > 1:
@@ -219,4 +252,6 @@ def search(graph: KernelGraph, target: object) -> KernelGraph:
                     beam.append(state.apply(fusion, reason))
             losses = losses + 1 if beam and beam[0].estimate >= lowest else 0
             best = min([best, *beam], key=lambda state: state.estimate)
+    for fusion in best.fusions():
+        best = best.decline(fusion, "no graph with a lower estimate was found beyond it")
     return best

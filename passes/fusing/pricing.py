@@ -216,7 +216,7 @@ class Pricing:
         more = sum(map(self.bytes_of, (*read, *outputs))) - self.bytes_of(anchor.results[0])
         flops = elements * sum(operations(node.kind) for node in nodes)
         launches[-1].footprint += more
-        launches[-1].add_apart(multiply=flops / self.target.lanes, move=more / 4 / self.target.lanes)
+        launches[-1].add_apart(pointwise=flops / self.target.lanes, move=more / 4 / self.target.lanes)
         return Price(
             problem.bytes + more, problem.flops + flops, priced_seconds(launches, self.target, plan.threads)
         )

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from shapewise.passes.planning.candidates import Candidate
 
 
+_WORTH_TWICE_THE_TIME = 1 << 30
+"""Bytes of temporaries. So a fusion that frees 10 MB may lose 1% of its kernels' time."""
+
+
 def _summary(candidate: Candidate) -> str:
     threads = f"{candidate.threads} thread{'s' * (candidate.threads > 1)}"
     return f"{candidate.estimate * 1e6:,.1f} us {'fused' if candidate.fused else 'unfused'} on {threads}"
@@ -65,10 +69,20 @@ def _invariant(problem: Problem, target: Target, candidates: Sequence[Candidate]
 
 
 def _if_it_gains(fusion: Fusion, target: Target) -> tuple[bool, str]:
-    return (
-        fusion.gain > 0,
-        f"estimated to {'save' if fusion.gain > 0 else 'lose'} {abs(fusion.gain) * 1e6:,.1f} us",
-    )
+    if fusion.gain > 0:
+        return True, f"estimated to save {fusion.gain * 1e6:,.1f} us"
+    loss = f"estimated to lose {-fusion.gain * 1e6:,.1f} us"
+    grouping, change = fusion.graph.grouping, fusion.move.change
+    if -fusion.gain < grouping.seconds(change.before) * min(1, fusion.freed_bytes / _WORTH_TWICE_THE_TIME):
+        return True, f"{loss}, but it frees {fusion.freed_bytes / 2**20:,.1f} MiB"
+    # The other copies can repay no more than the producer takes.
+    if (
+        fusion.duplicates
+        and -fusion.gain < grouping.seconds([fusion.move.producer])
+        and (gain := fusion.gain_in_all) > 0
+    ):
+        return True, f"{loss}, but to save {gain * 1e6:,.1f} us once every reader has a copy"
+    return False, loss
 
 
 def _if_it_keeps_the_bits(fusion: Fusion, target: Target) -> tuple[bool, str]:

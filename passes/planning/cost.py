@@ -10,6 +10,16 @@ from shapewise.lowering.kernels.problem import Problem
 from shapewise.lowering.kernels.work import Work
 from shapewise.machine.target import Target
 
+_LEVELS = ("l2", "l3", "memory")
+_OWN_SHARE_OF_L3 = 0.5
+"""The rest is taken to be other programs'."""
+_UNFETCHED_SLOWDOWN = 2
+"""Of memory that nothing asks for ahead of its use."""
+_LAST_THREAD_LAG = 0.15
+"""In claims. However many there are, one thread ends a little after the others."""
+_IDLE_THREADS_NANOSECONDS = 1
+"""So that threads which get no work lose a tie."""
+
 
 class Cost(NamedTuple):
     estimate: float
@@ -25,30 +35,63 @@ def estimate(problem: Problem, target: Target, plan: Plan, program_bytes: int = 
 
 
 def priced_seconds(kernels: Sequence[Work], target: Target, threads: int, least_bytes: int = 0) -> float:
+    """Of kernels that run in turn. `least_bytes` are all the weights of their program."""
     footprint = sum(min(kernel.footprint, kernel.working_set) for kernel in kernels)
-    near, far = (_per_byte(size, target, threads) for size in (footprint, max(least_bytes, footprint)))
-    return sum(_nanoseconds(kernel, target, threads, near, far) for kernel in kernels) / 1e9
+    per_weight_byte = _per_byte(max(least_bytes, footprint), target, threads)
+    per_byte, per_swept_byte = (price(footprint, target, threads) for price in (_per_byte, _per_swept_byte))
+    nanoseconds = 0.0
+    for kernel in kernels:
+        others = kernel.footprint - kernel.weights - kernel.bytes_apart + kernel.rereads
+        waiting = kernel.weights * per_weight_byte + others * (
+            per_swept_byte if kernel.only_sweeps else per_byte
+        )
+        alone = _on_one_thread(kernel, target, waiting) + kernel.bytes_apart * per_swept_byte
+        nanoseconds += _shared(kernel, alone, target, threads)
+    return nanoseconds / 1e9
 
 
-def _per_byte(footprint: float, target: Target, threads: int = 1) -> float:
-    """What does not fit in one cache comes from the next. Half of L3 is taken to be others'."""
-    capacities = {"l2": 0, "l3": target.l2_bytes, "memory": target.l3_bytes / 2}
-    prices = dict(target.profile.nanoseconds_per_byte)
-    prices["memory"] *= target.profile.rates.crowding("memory", min(threads, target.cores))
-    return sum(prices[level] * max(0, 1 - before / max(1, footprint)) for level, before in capacities.items())
+def _beyond(capacity: float, footprint: float) -> float:
+    """The share of the bytes that do not fit in a cache, and so come from the next level."""
+    return max(0, 1 - capacity / max(1, footprint))
 
 
-def _nanoseconds(kernel: Work, target: Target, threads: int, near: float, far: float) -> float:
+def _per_byte(footprint: float, target: Target, threads: int) -> float:
+    """Nanoseconds. A byte pays for each level that it comes through."""
+    prices = target.profile.nanoseconds_per_byte
+    crowding = target.profile.rates.crowding("memory", min(threads, target.cores))
+    through_l3 = prices["l3"] * _beyond(target.l2_bytes, footprint)
+    through_memory = prices["memory"] * crowding * _beyond(_OWN_SHARE_OF_L3 * target.l3_bytes, footprint)
+    return prices["l2"] + through_l3 + through_memory
+
+
+def _per_swept_byte(footprint: float, target: Target, threads: int) -> float:
+    """Nanoseconds, at the rates of a plain read. A sweep has too little arithmetic to hide its caches."""
+    rates, workers = target.profile.rates, min(threads, target.cores)
+    l2, l3, memory = (1e9 * rates.crowding(level, workers) / rates.per_second[level][0] for level in _LEVELS)
+    # Threads claim tasks as they come, so most of what the last kernel left lies in another core's L2.
+    past_l2 = max(_beyond(target.l2_bytes, footprint), 1 - 1 / workers)
+    past_l3 = _beyond(_OWN_SHARE_OF_L3 * target.l3_bytes, footprint)
+    return l2 + (l3 - l2) * past_l2 + (memory - l3) * past_l3
+
+
+def _on_one_thread(kernel: Work, target: Target, waiting: float) -> float:
+    """Nanoseconds. Arithmetic and memory that overlap take a little longer than the longer of the two."""
     prices = target.profile.nanoseconds
-    claims = max(1, kernel.tasks * kernel.fill / max(1, WORK_PER_CLAIM // max(1, kernel.task_size)))
+    computing = prices["task"] * kernel.tasks + sum(prices[unit] * n for unit, n in kernel.counts.items())
+    both = math.hypot(computing, waiting) if kernel.overlaps else computing + _UNFETCHED_SLOWDOWN * waiting
+    return both + sum(prices[unit] * n for unit, n in kernel.counts_apart.items())
+
+
+def _shared(kernel: Work, alone: float, target: Target, threads: int) -> float:
+    """Nanoseconds until the last thread ends. Threads claim tasks in batches.
+
+    Of 3 claims, one of 2 threads takes two, so the kernel takes 2/3 of its time alone, and a handoff.
+    """
+    prices = target.profile.nanoseconds
+    tasks_per_claim = max(1, WORK_PER_CLAIM // max(1, kernel.task_size))
+    claims = max(1, kernel.tasks * kernel.fill / tasks_per_claim)
     workers = min(threads, target.cores, math.ceil(claims))
-    arithmetic = prices["task"] * kernel.tasks
-    arithmetic += sum(prices[name] * count for name, count in kernel.counts.items())
-    memory = (kernel.footprint - kernel.weights + kernel.rereads) * near + kernel.weights * far
-    alone = math.hypot(arithmetic, memory) if kernel.overlaps else arithmetic + 2 * memory
-    alone += sum(prices[name] * count for name, count in kernel.counts_apart.items())
     if workers == 1:
-        return prices["kernel"] + alone + (threads > 1)  # threads that get no work must not win a tie
-    # The slowest thread has a whole number of claims; with many, it still ends a little after the others.
-    share = max(math.ceil(int(claims) / workers), claims / workers + 0.15) / claims
-    return prices["kernel"] + prices["handoff"] + alone * share
+        return prices["kernel"] + alone + (_IDLE_THREADS_NANOSECONDS if threads > 1 else 0)
+    slowest = max(math.ceil(int(claims) / workers), claims / workers + _LAST_THREAD_LAG)
+    return prices["kernel"] + prices["handoff"] + alone * slowest / claims

@@ -64,8 +64,8 @@ class Policy:
                 f"policy {self.name} must return one of the candidates for {problem.op}, not {choice!r}"
             )
         if choice.threads > (most := max(candidate.threads for candidate in candidates)):
-            message = f"policy {self.name} asks for {choice.threads} threads for {problem.op}, which may have {most}"
-            raise ShapewiseError(message, _place_of(self.function))
+            message = f"policy {self.name} asks for {choice.threads} threads for {problem.op}"
+            raise ShapewiseError(f"{message}, which may have {most}", _place_of(self.function))
         return choice.because(self._reason(choice.reason, "chosen"))
 
     def estimate(self, kernel: Kernel, target: Target) -> float:

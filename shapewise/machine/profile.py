@@ -20,6 +20,7 @@ _MAX_BYTES = 1 << 20
 
 UNITS = {
     "multiply": "a vector multiply-add",
+    "pointwise": "an addition or the like, which more of a core's units can do",
     "broadcast": "an element of the other operand, spread over a vector",
     "byte_dot": "a vector of byte products",
     "pair_dot": "a vector of bf16 products, two to a sum",

@@ -249,3 +249,57 @@ def test_the_cost_model_knows_the_whole_program():
 def test_a_faulty_partition_is_named_with_its_place(partition, message):
     with pytest.raises(sw.ShapewiseError, match=rf"^\S*test_partition.py:\d+:\d+: error: .*{message}.*$"):
         sw.jit(lambda x: np.exp(x) + x, policy=SimpleNamespace(partition=partition))(values((4,)))
+
+
+def zeros(*shapes):
+    return [np.zeros(shape, np.float32) for shape in shapes]
+
+
+def test_the_default_computes_a_cheap_outer_product_again_only_where_it_is_large():
+    def scaling(a, b):
+        near = np.exp(-np.abs(a[:, None] - b))
+        v = 1 / near.sum(0)
+        u = 1 / (near * v).sum(1, keepdims=True)
+        return 1 / (near * u).sum(0)
+
+    large, small = (
+        decided(scaling, zeros((n,), (m,)), "default").of(Partition)[0].graph
+        for n, m in ((4096, 4096), (2048, 48))
+    )
+    assert large.peak_bytes < 4096 * 4096 // 100
+    assert sum(kernel.ops.count("exp") for kernel in small.kernels) == 1
+
+
+def test_the_gain_of_a_copy_for_every_reader_includes_the_store():
+    def partition(graph, target):
+        first = next(fusion for fusion in graph.fusions() if fusion.duplicates)
+        after = graph.apply(first)
+        last = next(fusion for fusion in after.fusions() if fusion.producer == first.producer)
+        assert (first.freed_bytes, last.freed_bytes) == (0, 1024 * 1024 * 4)
+        assert first.gain_in_all == pytest.approx(first.gain + last.gain) and last.gain_in_all == last.gain
+        return graph
+
+    decided(lambda a: ((y := a[:, None] - a).sum(0), y.max(1)), zeros((1024,)), partition)
+
+
+def test_the_default_gives_a_little_time_for_much_memory():
+    def estimate(kernel, target):
+        return len(kernel.ops) * (1.1 if len(kernel.ops) > 1 else 1)
+
+    assert [
+        len(kernels(lambda x: np.exp(x).sum(-1), zeros((rows, 8192)), estimate)) for rows in (1024, 8192)
+    ] == [2, 1]
+
+
+def test_the_default_stops_fusing_a_stencil_where_its_work_would_multiply():
+    def smoothed(x):
+        for _ in range(6):
+            x = np.tanh(x[:-2] + x[1:-1] + x[2:])
+        return x
+
+    default, never = (
+        decided(smoothed, zeros((1 << 16,)), p).of(Partition)[0].graph for p in ("default", "never")
+    )
+    assert sum(kernel.flops for kernel in default.kernels) < 1.5 * sum(
+        kernel.flops for kernel in never.kernels
+    )
