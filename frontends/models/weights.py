@@ -237,7 +237,6 @@ class _Packer:
 
     def _held(self, floats: Array) -> Array:
         copy = np.array(floats, order="C")
-        copy.flags.writeable = False  # so that a call need not check it for changes
         self.nbytes += copy.nbytes
         return copy
 

@@ -337,7 +337,7 @@ class Jitted:
             if any(share_memory(loan.array, x) for x in (*arrays, *(other.array for other in others))):
                 raise graph.error("the function writes to a captured array that overlaps another one")
         if is_open := reach.is_open and Reach(roots, ran).is_open:
-            warnings.warn(f"{getattr(self, '__name__', 'a function')} {_OPEN}", stacklevel=1)
+            warnings.warn(f"{getattr(self, '__name__', 'a function')} {_OPEN}", stacklevel=5)
         is_reusable = not (is_open or changed) and reach.is_current()
         outputs, results.leaves = list(map(graph.constant, results.leaves)), []
         numbers = {loan: number for number, loan in enumerate(loans.values())}

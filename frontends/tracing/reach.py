@@ -30,7 +30,8 @@ from shapewise.tracing.packing import PackedWeights
 from shapewise.tracing.trees import VALUES, is_array, static_key
 
 _PYTHONS = os.path.dirname(os.__file__)
-Getter, Setter = Callable[[], Any], Callable[[Any], Any]
+Getter = Callable[[], Any]
+Setter = Callable[[Any], Any]
 _ANY_ATTRIBUTE = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"}
 _OPEN_BUILT_INS = {"open", "input", "eval", "exec", "globals", "__import__"}
 _OPEN_IN_NUMPY = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
