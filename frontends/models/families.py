@@ -303,5 +303,8 @@ FAMILIES = {
     "smollm3": ModelFamily(smollm3, ("SmolLM3",), _SMOLLM3, "smollm3", True),
     "phi3": ModelFamily(phi3, ("Phi3",), _PHI3, "phi3", gguf_names={"ffn_up": "mlp.gate_up_proj"}),
     "gemma3_text": ModelFamily(gemma3, ("Gemma3",), _GEMMA3, "gemma3", names=_GEMMA3_NAMES),
+    "gpt_oss": ModelFamily(
+        gpt_oss, ("GptOss",), _GPT_OSS, "gpt-oss", False, _GPT_OSS_NAMES, _NORM_BEFORE_MLP
+    ),
 }
 """By `model_type`."""

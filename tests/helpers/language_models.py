@@ -64,6 +64,7 @@ FAMILIES = {
         "mlp_only_layers": [1],
     },
     "olmoe": {"num_experts": 7, "num_experts_per_tok": 3, "clip_qkv": 1.5},
+    "gpt_oss": EXPERTS | {"head_dim": 10, "sliding_window": 5, "swiglu_limit": 1.5, "swiglu_alpha": 1.3},
 }
 
 
@@ -84,6 +85,8 @@ def stock_model(family, sizes=ODD, **changes):
     model.eval().requires_grad_(False)
     for name, weights in model.named_parameters():
         weights.normal_(float("norm" in name), 0.2)
+        if name.endswith(("A_log", "sinks")):  # states that last long and short, and sinks that matter
+            weights.uniform_(-5, 3)
     return model
 
 

@@ -1,6 +1,7 @@
 """Each family, from a folder and from a GGUF file, against transformers."""
 
 import json
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from language_models import (
     stock_model,
 )
 
+from shapewise import ShapewiseError
 from shapewise.models import load
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +50,7 @@ def test_logits_and_greedy_tokens_match_from_shards(family, tmp_path):
     stock = stock_model(family)
     stock.save_pretrained(tmp_path, max_shard_size="60KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    model, prompt = load(tmp_path, None), random_ids(300 if family == "llama" else 37)  # several chunks
+    model, prompt = load(tmp_path, None), random_ids(300 if family in ("llama", "qwen3_5_text") else 37)
     np.testing.assert_allclose(model.logits(prompt), stock_logits(stock, prompt), atol=1e-3)
     if family in ("llama", "gemma3_text", "granitemoe"):
         assert list(model.generate(prompt, 20, stop_at_eos=False)) == stock_tokens(stock, prompt, 20)
@@ -124,6 +126,67 @@ def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
     model = load(tmp_path, None)
     np.testing.assert_allclose(model.logits(prompt), stock_logits(stock, prompt), atol=1e-3)
     assert model.config.end_ids == {2, 6}
+
+
+@pytest.mark.slow
+def test_the_experts_of_gpt_oss_stay_in_mxfp4(tmp_path):
+    from safetensors.torch import load_file, save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    (stock := stock_model("gpt_oss", WHOLE_BLOCKS)).save_pretrained(tmp_path)
+    tensors, prompt = load_file(path := tmp_path / "model.safetensors"), random_ids(14)
+    for name, floats in stock.named_parameters():
+        if name.endswith("_proj"):
+            experts, inputs, outputs = tensors.pop(name).shape
+            scales = torch.randint(121, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+            blocks = torch.randint(256, (*scales.shape, 16), dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            floats[:] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, path)
+    entries = json.loads((tmp_path / "config.json").read_text())
+    entries["quantization_config"] = {"quant_method": "mxfp4"}
+    (tmp_path / "config.json").write_text(json.dumps(entries))
+    model, truth = load(tmp_path, None), stock_logits(stock, prompt)
+    np.testing.assert_allclose(model.logits(prompt), truth, atol=2e-3)
+    assert model.nbytes < 1.2 * path.stat().st_size
+    assert error(load(tmp_path).logits(prompt), truth) < 0.2
+    del tensors["model.layers.1.mlp.experts.down_proj_scales"]
+    save_file(tensors, path)
+    with pytest.raises(ShapewiseError, match="down_proj_scales' must hold a scale"):
+        load(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss"])
+def test_batches_beams_and_later_turns_give_the_ids_of_transformers(family, tmp_path, monkeypatch):
+    stock, ends = stock_model(family), list(range(0, 101, 9))
+    stock.generation_config.eos_token_id = ends
+    stock.save_pretrained(tmp_path)
+    model, prompts = load(tmp_path, None), [random_ids(count) for count in (37, 1, 16)]
+    alone = [stock_tokens(stock, prompt, 12, ends) for prompt in prompts]
+    assert list(map(list, zip_longest(*alone))) == list(model.generate_batch(prompts, 12))
+    assert len(set(map(len, alone))) > 1
+    for prompt in map(random_ids, (2, 19, 35)):
+        assert model.beam_search(prompt, 10, beams=3) == stock_tokens(stock, prompt, 10, ends, num_beams=3)
+
+    offsets, step = [], model._step
+    monkeypatch.setattr(
+        model, "_step", lambda *given, **states: offsets.append(given[2][0]) or step(*given, **states)
+    )
+
+    def first_offset(prompt):
+        offsets.clear()
+        assert list(model.generate(prompt, 6, stop_at_eos=False)) == stock_tokens(stock, prompt, 6)
+        return offsets[0]
+
+    # A recurrent model goes back to the last chunk that started 16 tokens or more before its prompt's end.
+    text, recurs = random_ids(47), family == "qwen3_5_text"
+    assert first_offset(text[:40]) == 0
+    assert first_offset([*text[:40], *stock_tokens(stock, text[:40], 6), 1]) == (16 if recurs else 45)
+    assert first_offset([*text[:37], 1, 2, 3]) == (16 if recurs else 37)
+    assert first_offset([*text[:15], 1, 2, 3]) == (0 if recurs else 15)
+    model.logits(text[::-1])
+    assert first_offset([*text[::-1], 1]) == (0 if recurs else 47)
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ def refusal(*arguments, **options):
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping 50"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 3}, "layer 'chunked_attention'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types must be a list of 3"),
+        ({"model_type": "qwen3_5_moe"}, "the architecture 'qwen3_5_moe'"),
+        (EXPERTS | {"model_type": "gpt_oss", "head_dim": 14}, "'model.layers.0.self_attn.sinks' is missing"),
         ({"model_type": "qwen2_moe"}, "the architecture 'qwen2_moe'"),
         (MIXTRAL | {"scoring_func": "sigmoid"}, "the router 'sigmoid'"),
         (MIXTRAL | {"num_experts_per_tok": 6}, "cannot choose 6 of 5 experts"),

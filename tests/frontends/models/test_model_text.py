@@ -233,6 +233,27 @@ def test_a_gguf_chat_starts_with_one_bos_and_ends_where_llama_cpp_ends_it(templa
     assert model.config.end_ids == {2, 3, 4}
 
 
+def test_a_turn_of_gpt_oss_goes_on_past_the_end_of_its_reasoning(tmp_path):
+    words = ["a", "<|end|>", "<|return|>", "<|call|>"]
+    assert gguf_with(tmp_path / "m.gguf", "gpt2", words, words[1:]).config.end_ids == {2, 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("qwen35", ["It", "'s", " camelCase", " ", "1", "2", "3", "4", " e\u0301e", "!\n", "/", " x"]),
+        ("gpt-4o", ["It's", " camel", "Case", " ", "123", "4", " e\u0301e", "!\n/", " x"]),
+    ],
+)
+def test_how_a_gguf_file_splits_text_into_words(name, words, tmp_path):
+    model = gguf_with(
+        tmp_path / "m.gguf", "gpt2", [*"ab", "ab"], [], tokenizer_pre=name, token_merges=["a b"]
+    )
+    text = "".join(words)
+    found = model.tokenizer._coder.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:end] for _, (start, end) in found] == words
+
+
 def test_a_pre_tokenizer_that_we_lack_is_refused_by_name(tmp_path):
     model = gguf_with(tmp_path / "m.gguf", "gpt2", ["a"], [], tokenizer_pre="falcon")
     with pytest.raises(ShapewiseError, match="the pre-tokenizer 'falcon'"):
