@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.traits import HasCanonicalizationPatternsTrait
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import BF16, F16, F32, F64, Element, computed_in, element_of
+from shapewise.dialects.fusion import YieldOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, PadOp, ReshapeOp, SliceOp, TransposeOp
-from shapewise.dialects.pointwise import ElementwiseOp
+from shapewise.dialects.pointwise import CumsumOp, ElementwiseOp
 from shapewise.dialects.products import MatmulOp
-from shapewise.dialects.rewriting import Rewrite, number_of, producer
+from shapewise.dialects.rewriting import Rewrite, number_of, producer, tensor
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.sizes import UNKNOWN, shape_of
+from shapewise.dialects.symbols import axis_name
 
 Fold = Callable[[Any, Rewrite], SSAValue | None]
 """Gives a simpler value for an op's result, or builds nothing and gives None."""
@@ -157,6 +160,22 @@ def _float_constants(op: ElementwiseOp, rewrite: Rewrite) -> SSAValue | None:
         return rewrite.constant(np.full(shape, _EXACT[op.kind](*operands)), element)
 
 
+def cumsum_as_scan(op: CumsumOp, rewrite: Rewrite) -> SSAValue:
+    element, rank = element_of(op.source), len(shape_of(op.source.type))
+    terms = rewrite.transposed(op.source, [rank - 1, *range(rank - 1)])
+    wide, shape = F64 if element.is_float else element, shape_of(terms.type)[1:]
+    sizes = ", ".join(axis_name(1, axis + 1) for axis, size in enumerate(shape) if size is UNKNOWN)
+    first = rewrite.add(BroadcastOp, rewrite.constant(-0.0, wide), terms, shape=shape, sizes=sizes or None)
+    step = Block(arg_types=[first.type, tensor(shape, element)])
+    step.add_op(term := ElementwiseOp.make(first.type, step.args[1], kind="cast"))
+    step.add_op(total := ElementwiseOp.make(first.type, step.args[0], term.result, kind="add"))
+    step.add_op(rounded := ElementwiseOp.make(step.args[1].type, total.result, kind="cast"))
+    step.add_op(YieldOp(total.result, rounded.result))
+    rewrite.insert(scan := ScanOp.around(step, [first, terms], [first.type, terms.type], states=1, inputs=1))
+    return rewrite.transposed(scan.results[1], [*range(1, rank), 0])
+
+
+CumsumOp.traits.add_trait(Folds((cumsum_as_scan,)))
 ReshapeOp.traits.add_trait(Folds((_same_view, _view_of_view, _view_of_constant)))
 BroadcastOp.traits.add_trait(Folds((_same_view, _view_of_view)))
 SliceOp.traits.add_trait(Folds((_same_view, _slice_of_slice)))

@@ -53,7 +53,7 @@ class FusionOp(IRDLOperation):
             raise ShapewiseError("its region holds sw ops and then sw.yield, and takes no arguments")
         if not isinstance(self.end, YieldOp) or self.end.operand_types != self.result_types:
             raise ShapewiseError("it must end by yielding its result types")
-        own = {op.output for op in self.members}
+        own = {result for op in self.members for result in op.results}
         if not self.results or len(own & set(self.end.operands)) != len(self.results):
             raise ShapewiseError("it must yield distinct results of its own ops")
 

@@ -146,7 +146,7 @@ class SoftmaxOp(RowOp):
 
 @irdl_op_definition
 class CumsumOp(SwOp):
-    """The running sums along the last axis. Floats are summed in f32, and integers wrap."""
+    """The running sums along the last axis. It is short for a `sw.scan`, which it becomes."""
 
     name = "sw.cumsum"
     source = operand_def()

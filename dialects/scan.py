@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import irdl_op_definition, region_def, traits_def, var_operand_def, var_result_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -16,13 +16,14 @@ from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import ShapewiseError, error_at
 from shapewise.dialects.fusion import YieldOp
 from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp
-from shapewise.dialects.options import integer_from, option
+from shapewise.dialects.options import integer_from, option, to_attribute
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.rewriting import tensor
 from shapewise.dialects.sizes import Shape, Sizes, shape_of
 
 Shapes = Mapping[SSAValue, Shape]
+LONGEST = 256
 
 
 @irdl_op_definition
@@ -39,7 +40,16 @@ class ScanOp(SwOp):
     body = region_def("single_block")
     states = option("states", integer_from(0), 0)
     inputs = option("inputs", integer_from(1), 1)
+    longest = option("longest", integer_from(1), LONGEST)
+    """A bound on each `?` that the step needs all of, as a sum does, since scratch must hold that."""
     traits = traits_def(Pure(), IsolatedFromAbove())
+
+    @classmethod
+    def around(
+        cls, step: Block, given: Sequence[SSAValue], types: Sequence[Attribute], **counts: int
+    ) -> Self:
+        attributes = {name: to_attribute(count) for name, count in counts.items()}
+        return cls.create(operands=given, result_types=types, attributes=attributes, regions=[Region(step)])
 
     @property
     def step(self) -> list[SwOp]:

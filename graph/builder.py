@@ -20,7 +20,7 @@ from shapewise.dialects.base import SwOp, check_type
 from shapewise.dialects.elements import F32, I64, element_of
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp, LayoutOp, ReshapeOp
-from shapewise.dialects.pointwise import CumsumOp, ElementwiseOp, ReduceOp
+from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.dialects.sizes import UNKNOWN, Dim, Shape, shape_of
 from shapewise.dialects.symbols import Symbol
 from shapewise.graph.captures import Captures, StandIn
@@ -34,7 +34,7 @@ from shapewise.passes.decisions import is_heard, report
 from shapewise.runtime.arguments import as_array
 from shapewise.runtime.calls.program import Traced
 
-_TAKE_F64 = (ElementwiseOp, ReduceOp, CumsumOp, LayoutOp, ConcatOp, GatherOp)
+_TAKE_F64 = (ElementwiseOp, ReduceOp, LayoutOp, ConcatOp, GatherOp)
 
 
 class Graph:

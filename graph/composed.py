@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from shapewise.dialects.elements import BOOL, computed_in
-from shapewise.graph.pointwise import alike, astype, tensor_in
-from shapewise.graph.shapes import axes_of, listed
+from shapewise.graph.indexing import take
+from shapewise.graph.pointwise import alike, astype, elementwise, tensor_in, where
+from shapewise.graph.shapes import axes_of, concatenate, listed, moveaxis
 from shapewise.graph.tensor import RULES, Tensor, graph_of, implements
 
 
@@ -16,8 +17,8 @@ from shapewise.graph.tensor import RULES, Tensor, graph_of, implements
 def _logaddexp(*operands: Any) -> Tensor:
     given = alike(*operands, to_float=True)
     a, b = (astype(x, computed_in(x.element)) for x in given)
-    gap = np.where(a == b, 0, abs(a - b))  # of equal infinities too
-    return astype(np.maximum(a, b) + np.log1p(np.exp(-gap)), given[0].element)
+    gap = where(a == b, 0, abs(a - b))  # of equal infinities too
+    return astype(elementwise("max", a, b) + np.log1p(np.exp(-gap)), given[0].element)
 
 
 @implements(np.diff)
@@ -28,10 +29,10 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     (axis,) = axes_of(a, axis)
     edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
     parts = alike(*(x for x in (prepend, a, append) if x is not None and (n or x is a)))
-    a = np.moveaxis(np.concatenate([x if x.ndim else np.broadcast_to(x, edge) for x in parts], axis), axis, 0)
+    a = moveaxis(concatenate([x if x.ndim else np.broadcast_to(x, edge) for x in parts], axis), axis, 0)
     for _ in range(n):
         a = a[1:] != a[:-1] if a.element is BOOL else a[1:] - a[:-1]
-    return np.moveaxis(a, 0, axis)
+    return moveaxis(a, 0, axis)
 
 
 @implements(np.roll)
@@ -44,17 +45,22 @@ def _roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     for by, one in zip(shifts * len(axes) if len(shifts) == 1 else shifts, axes * len(shifts)):
         size = a.shape[one := axes_of(a, one)[0]]
         if isinstance(by, Integral) and isinstance(size, int):
-            a = np.concatenate(np.split(a, [-int(by) % max(size, 1)], one)[::-1], one)
+            a = concatenate(np.split(a, [-int(by) % max(size, 1)], one)[::-1], one)
         else:
-            a = np.take(a, (a.graph.iota(0, size) - by) % size, one)
+            a = take(a, (a.graph.iota(0, size) - by) % size, one)
     return a
 
 
 @implements(np.diagonal)
 def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    a = np.moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    a = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     places = a.graph.iota(0, np.minimum(*a.shape[-2:]))
     return a[..., places, places]
+
+
+@implements(np.trace)
+def _trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return _diagonal(a, offset, axis1, axis2).sum(-1)
 
 
 @implements(np.tensordot)
@@ -66,7 +72,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     summed = [a.shape[axis] for axis in of_a]
     if summed != [b.shape[axis] for axis in of_b]:
         raise graph.error(f"tensordot: axes {of_a} of {list(a.shape)} are unlike {of_b} of {list(b.shape)}")
-    a, b = np.moveaxis(a, of_a, range(-len(summed), 0)), np.moveaxis(b, of_b, range(len(summed)))
+    a, b = moveaxis(a, of_a, range(-len(summed), 0)), moveaxis(b, of_b, range(len(summed)))
     rows, columns, depth = a.shape[: a.ndim - len(summed)], b.shape[len(summed) :], math.prod(summed)
     return (a.reshape(*rows, depth) @ b.reshape(depth, math.prod(columns))).reshape((*rows, *columns))
 
@@ -90,7 +96,4 @@ def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     return astype(result if keepdims else result.squeeze(axes), element)
 
 
-RULES |= {
-    np.outer: lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
-    np.trace: lambda a, offset=0, axis1=0, axis2=1: _diagonal(a, offset, axis1, axis2).sum(-1),
-}
+RULES[np.outer] = lambda a, b: np.ravel(a)[:, None] * np.ravel(b)

@@ -1,4 +1,4 @@
-"""NumPy's reductions, running sums and sorts, over any axes. Narrow floats are summed in f32."""
+"""NumPy's reductions and sorts, over any axes. Narrow floats are summed in f32."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 
 from shapewise.dialects.elements import BOOL, F32, F64, I32, I64, U8, U32, U64, Element, computed_in
 from shapewise.dialects.glue import GatherOp, ReshapeOp
-from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ReduceOp
+from shapewise.dialects.pointwise import ArgsortOp, ReduceOp
 from shapewise.graph.pointwise import astype, elementwise, where
 from shapewise.graph.shapes import axes_of, made_by, moveaxis, reshape, squeeze
 from shapewise.graph.tensor import Size, Tensor, implements
@@ -155,11 +155,6 @@ def _along(a: Tensor, axis: int | None, of_rows: Callable[[Tensor], Tensor]) -> 
     if axis is None or not a.ndim:
         return of_rows(reshape(a, -1))
     return moveaxis(of_rows(moveaxis(a, axis, -1)), -1, axis)
-
-
-@implements(np.cumsum)
-def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return _along(terms(a, dtype), axis, lambda rows: a.graph.add(CumsumOp, rows))
 
 
 def _order(x: Tensor, descending: bool = False, first: int | None = None) -> Tensor:

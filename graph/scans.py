@@ -6,23 +6,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from shapewise.dialects.constants import is_constant
-from shapewise.dialects.elements import F64, computed_in
+from shapewise.dialects.elements import BOOL, F64, U8, computed_in
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.fusion import YieldOp
-from shapewise.dialects.glue import AssertOp, GatherOp
+from shapewise.dialects.glue import AssertOp, GatherOp, ReshapeOp
 from shapewise.dialects.options import to_attribute
 from shapewise.dialects.panels import panels_of
-from shapewise.dialects.scan import STEP_OPS, ScanOp
+from shapewise.dialects.pointwise import ElementwiseOp
+from shapewise.dialects.scan import LONGEST, STEP_OPS, ScanOp
 from shapewise.graph.constants import tensor_type
 from shapewise.graph.pointwise import astype, elementwise
 from shapewise.graph.precision import may_be_large
 from shapewise.graph.reductions import terms
-from shapewise.graph.shapes import axes_of, full, moveaxis, reshape
+from shapewise.graph.shapes import axes_of, full, made_by, moveaxis, reshape
 from shapewise.graph.tensor import RULES, Tensor, implements
 
+_SHORT = 256
 Step = Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]]
 """From the states and an element of each input, the next states and then the outputs."""
 
@@ -36,29 +38,42 @@ def scan(step: Step, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list
     body = Block(arg_types=[tensor_type(x.element, shape) for x, shape in zip(given, shapes)])
     arguments, last_before = list(map(graph.tensor, body.args, shapes)), graph.block.last_op
     graph.small.update(inner.value for inner, outer in zip(arguments, given) if not may_be_large(outer))
-    yielded = list(map(graph.constant, step(arguments[:count], arguments[count:])))
+    wanted = list(map(graph.constant, step(arguments[:count], arguments[count:])))
+    yielded = wanted[:count] + [_before_joining(x) for x in wanted[count:]]
     inside = _move_dependents(last_before.next_op if last_before else graph.block.first_op, body)
 
     # A kernel cannot stop halfway, so the steps give their ids too, to be checked afterwards.
     gathers = [
         (graph.tensors[op.ids], graph.tensors[op.table]) for op in body.ops if isinstance(op, GatherOp)
     ]
-    wanted, yielded = len(yielded), yielded + [ids for ids, _ in gathers]
+    yielded += [ids for ids, _ in gathers]
     body.add_op(YieldOp(*(x.value for x in yielded)))
     shapes = shapes[:count] + [(length, *x.symbols) for x in yielded[count:]]
-    op = ScanOp.create(
-        operands=[x.value for x in given] + _isolate(body, inside),
-        result_types=[tensor_type(x.element, shape) for x, shape in zip(yielded, shapes)],
-        attributes={"states": to_attribute(count), "inputs": to_attribute(len(inputs))},
-        regions=[Region(body)],
-    )
+    types = [tensor_type(x.element, shape) for x, shape in zip(yielded, shapes)]
+    operands = [x.value for x in given] + _isolate(body, inside)
+    op = ScanOp.around(body, operands, types, states=count, inputs=len(inputs))
+    if len({x.symbols for x in yielded}) > 1 or not all(isinstance(x, ElementwiseOp) for x in op.step):
+        _bound_sizes(graph, op, [*states, *map(graph.tensors.get, inside)])
     results = list(map(graph.tensor, graph.append(op).results, shapes))
-    for ids, (_, table) in zip(results[wanted:], gathers):
+    for ids, (_, table) in zip(results[len(wanted) :], gathers):
         are_valid = ((ids >= -table.shape[0]) & (ids < table.shape[0])).all()
         graph.add(AssertOp, are_valid, message="an index in the step of a scan is out of range")
     for value in inside:
         del graph.tensors[value]
-    return results[:wanted]
+    stacked = [reshape(x, (x.shape[0], *y.shape)) for x, y in zip(results[count:], wanted[count:])]
+    return results[:count] + stacked
+
+
+def _before_joining(x: Tensor) -> Tensor:
+    """An output is reshaped afterwards, since tasks cannot divide two axes that the step joins."""
+    return max(x, made_by(x, ReshapeOp)[1], key=lambda x: sum(size != 1 for size in x.symbols))
+
+
+def _bound_sizes(graph: Any, op: ScanOp, tensors: list[Tensor]) -> None:
+    """A task may need all of a dynamic axis. A call that outgrows the bound is traced again."""
+    sizes, longest = {size for x in tensors for size in x.symbols if not isinstance(size, int)}, LONGEST
+    while any(graph.sizes.at_least(longest, size) is False for size in sizes):
+        op.attributes["longest"] = to_attribute(longest := 2 * longest)
 
 
 def _move_dependents(op: Operation | None, body: Block) -> set[SSAValue]:
@@ -92,8 +107,14 @@ def _isolate(body: Block, inside: set[SSAValue]) -> list[SSAValue]:
 
 
 def _running(kind: str, a: Tensor, has_outputs: bool = True) -> list[Tensor]:
-    """Along the first axis. Floats are summed in f64, so that the error does not grow with the length."""
-    wide = F64 if kind == "add" and a.element.is_float else computed_in(a.element)
+    """Along the first axis. A long sum is kept in f64, to bound its error. A short one has NumPy's bits."""
+    if a.element is BOOL:
+        return [
+            astype(x, BOOL)
+            for x in _running("max" if kind in ("add", "max") else "min", astype(a, U8), has_outputs)
+        ]
+    is_long_sum = kind == "add" and a.element.is_float and not a.graph.sizes.at_least(_SHORT, a.shape[0])
+    wide = F64 if is_long_sum else computed_in(a.element)
     least, greatest = (-np.inf, np.inf) if wide.is_float else wide.limits
     first = full(a.shape[1:], {"add": -0.0, "mul": 1, "max": least, "min": greatest}[kind], wide, like=a)
 
@@ -124,6 +145,7 @@ def product(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = 
 
 
 RULES |= {
+    np.cumsum: lambda a, axis=None, dtype=None: _accumulate("add", a, axis, dtype),
     np.cumprod: lambda a, axis=None, dtype=None: _accumulate("mul", a, axis, dtype),
     np.add.accumulate: partial(_accumulate, "add"),
     np.multiply.accumulate: partial(_accumulate, "mul"),

@@ -18,12 +18,14 @@ from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.glue import BroadcastOp, LayoutOp, PadOp, SliceOp, TransposeOp
 from shapewise.dialects.plan import STREAM, Plan
 from shapewise.dialects.products import GroupedMatmulOp
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import infer_shapes, returned
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.checked_sizes import CheckedSizes
 from shapewise.lowering.fusion.anatomy import anatomy_of
 from shapewise.lowering.fusion.kernel import epilogue, tile_kernel
 from shapewise.lowering.fusion.nodes import TILED_OPS, Nodes
+from shapewise.lowering.fusion.scans import tile_scan
 from shapewise.lowering.fusion.steps import Illegal, Untileable
 from shapewise.lowering.kernels.attention.heads import Epilogue
 from shapewise.lowering.kernels.families import RULES
@@ -128,6 +130,11 @@ class OpLowering:
             return
         except Illegal as why:
             raise error_at(op, f"these ops cannot be one kernel: {why}") from None
+        if scan := next((member for member in members if isinstance(member, ScanOp)), None):
+            views = zip(yielded, op.results, list(map(values.define, op.results)))
+            used = {nodes[value]: view for value, result, view in views if result.uses}
+            tile_scan(values, nodes, scan, nodes.of(members), used)
+            return
         if anatomy is None and len(members) == 1:
             self._one_by_one(op, values, function)
             return

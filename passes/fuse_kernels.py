@@ -168,7 +168,9 @@ def _plan_again(group: Group, policy: Policy, target: Target) -> Iterator[Decisi
 
 def _fusion_op(group: Group, body: dict[Operation, Operation], replanned: Decision | None) -> FusionOp:
     """`body` has the op, or the copy of it, that stands in this kernel for each of its members."""
-    local: dict[SSAValue, SSAValue] = {old.results[0]: new.results[0] for old, new in body.items()}
+    local: dict[SSAValue, SSAValue] = {
+        a: b for old, new in body.items() for a, b in zip(old.results, new.results)
+    }
     for old, new in body.items():
         new.operands = [local.get(value, value) for value in new.operands]
         if replanned and old is replanned.op:

@@ -12,6 +12,9 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from shapewise.dialects.calls import callee_of
+from shapewise.dialects.canonicalization import cumsum_as_scan
+from shapewise.dialects.pointwise import CumsumOp
+from shapewise.dialects.rewriting import Rewrite
 from shapewise.dialects.signature import tensor_functions
 from shapewise.lowering.function import lower_function
 from shapewise.machine.target import target_of
@@ -27,6 +30,8 @@ class LowerToTilesPass(ModulePass):
         functions = tensor_functions(op)
         called = {callee_of(call) for f in functions for call in f.body.block.ops if isinstance(call, CallOp)}
         for function in functions:
+            for cumsum in [inner for inner in function.walk() if isinstance(inner, CumsumOp)]:
+                (rewrite := Rewrite(cumsum)).finish(cumsum_as_scan(cumsum, rewrite))
             plan_leftovers(function, target)
         # A function that is called becomes a routine of its callers.
         lowered = {

@@ -325,10 +325,12 @@ class TileBuilder:
         combine: Callable[[list[Tile], list[Tile]], Sequence[Tile]] | None = None,
         splits: Index = 1,
         names: Sequence[str | None] = (),
+        layouts: Sequence[Sequence[Formula]] = (),
     ) -> Iterator[Body]:
-        """Without a `block_size`, its index is a single one. A scan's state has the types of `init`."""
+        """Without a `block_size`, its index is a single one. `layouts` are the state's, if not `init`'s."""
         index_type = TileType.of([self._new_axis(name, block_size)], I64.type) if block_size else IndexType()
-        types = [] if combine else [TileType.of(tile.axes, tile.element.type) for tile in init]
+        axes = [list(map(_axis, layout)) for layout in layouts] or [list(tile.axes) for tile in init]
+        types = [] if combine else [TileType.of(own, tile.element.type) for own, tile in zip(axes, init)]
         block = Block(arg_types=[index_type, *types])
         block.args[0].name_hint = name
         body = Body(

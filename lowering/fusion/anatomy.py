@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from shapewise.dialects.attention import HeadsOp
 from shapewise.dialects.pointwise import FUNCTIONS
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, Space, amount, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, cone, downstream, nominal_size
@@ -249,7 +250,9 @@ def anatomy_of(nodes: Sequence[Node], outputs: Sequence[Node], lanes: int) -> An
         if 0 in outputs[0].shape:
             raise Untileable("its result is empty")
         return Anatomy(nodes, outputs, lanes)
-    if len(nodes) > 1:
+    if isinstance(others[0].op, ScanOp):
+        require(after_scan(nodes).keys() >= set(outputs), "an input of the scan is needed elsewhere too")
+    elif len(nodes) > 1:
         _check_epilogue(others[0], nodes, outputs)
     return None
 
@@ -265,3 +268,26 @@ def _check_epilogue(anchor: Node, nodes: Sequence[Node], outputs: Sequence[Node]
         require(
             node is anchor or is_pointwise or is_input, "attention takes only pointwise ops of its own shape"
         )
+
+
+def after_scan(nodes: Sequence[Node]) -> dict[Node, tuple[Node, tuple[int, ...]]]:
+    """For each node that follows a scan: the result that it comes from, and the order of its axes."""
+    results = [node for node in nodes if node.kind == "other"]
+    require(len({node.op for node in results}) == 1, "a scan joins no other op that has a kernel of its own")
+    found = {node: (node, tuple(range(len(node.shape)))) for node in results}
+    for node in (node for node in nodes if node.kind != "other"):
+        sources = [x for x in node.operands if x in found]
+        if not sources:
+            require(
+                node.kind in (*FUNCTIONS, *VIEWS, "iota", "gather"), "only pointwise ops can precede a scan"
+            )
+        elif node.kind == "transpose":
+            result, order = found[sources[0]]
+            found[node] = result, tuple(order[axis] for axis in node.op.permutation)
+        else:
+            is_aligned = all(x.shape == node.shape and found[x] == found[sources[0]] for x in sources)
+            require(
+                node.kind in FUNCTIONS and is_aligned, "only pointwise ops of one result can follow a scan"
+            )
+            found[node] = found[sources[0]]
+    return found

@@ -17,6 +17,7 @@ from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, GatherOp, IotaOp, ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, QMatmulOp, QuantizeOp
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import symbolic_shapes
 from shapewise.dialects.sizes import Shape
 from shapewise.lowering.loops.elementary import LOWEST
@@ -70,18 +71,29 @@ class Nodes:
     """`nodes[value]` computes a value of the function, and `parts[op]` are all the nodes of an op."""
 
     def __init__(self, function: FuncOp) -> None:
-        self._shapes = symbolic_shapes(function)
+        self.shapes = symbolic_shapes(function)
         self._nodes: dict[SSAValue, Node] = {}
         self.parts: dict[Operation, list[Node]] = {}
-        for top in function.body.block.ops:
-            for op in top.members if isinstance(top, FusionOp) else [top]:
-                if isinstance(op, SwOp):
-                    self.parts[op] = []
-                    self._nodes[op.output] = self._expand(op)
+        for op in function.body.block.ops:
+            self._visit(op)
+
+    def _visit(self, op: Operation) -> None:
+        for inner in op.body.ops if isinstance(op, FusionOp | ScanOp) else ():
+            self._visit(inner)
+        if isinstance(op, ScanOp):
+            given, walked = tuple(self[value] for value in op.given), op.states + op.inputs
+            self.parts[op] = [
+                Node("other", given[:walked], element_of(x), self.shapes[x], x, op, in_memory=given[walked:])
+                for x in op.results
+            ]
+            self._nodes |= zip(op.results, self.parts[op])
+        elif isinstance(op, SwOp):
+            self.parts[op] = []
+            self._nodes[op.output] = self._expand(op)
 
     def __getitem__(self, value: SSAValue) -> Node:
         if value not in self._nodes:
-            node = self._nodes[value] = Node("input", (), element_of(value), self._shapes[value], value)
+            node = self._nodes[value] = Node("input", (), element_of(value), self.shapes[value], value)
             if (array := constant_array(value)) is not None and array.size == 1:
                 node.kind, node.number = "constant", array.item()
         return self._nodes[value]
@@ -90,7 +102,7 @@ class Nodes:
         return [node for op in ops for node in self.parts[op]]
 
     def _add(self, op: SwOp, kind: str, *operands: Node, element: Element | None = None) -> Node:
-        node = Node(kind, operands, element or element_of(op.output), self._shapes[op.output], op.output, op)
+        node = Node(kind, operands, element or element_of(op.output), self.shapes[op.output], op.output, op)
         self.parts[op].append(node)
         return node
 

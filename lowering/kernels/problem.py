@@ -22,7 +22,8 @@ class Kind(StrEnum):
     GROUPED_MATMUL = "grouped_matmul"
     SOFTMAX = "softmax"
     ELEMENTWISE = "elementwise"
-    CUMSUM = "cumsum"
+    SCAN = "scan"
+    CUMSUM = "cumsum"  # only stored tables have it
     ARGSORT = "argsort"
 
     def __repr__(self) -> str:
@@ -78,6 +79,8 @@ class Problem:
                 * self.visible_keys
                 * (s["head_size"] + s["value_size"])
             )
+        if self.op is Kind.SCAN:
+            return int(s["columns"] * self.options["operations"])
         return 2 * s["batch"] * s["m"] * s["n"] * s["k"] if self.is_product else s["rows"] * s["columns"]
 
     @property
@@ -93,7 +96,7 @@ class Problem:
                 round(matrices * s["n"] * s["k"] * self.weight_bytes)
                 + s["batch"] * s["m"] * (s["k"] + s["n"]) * size
             )
-        return 2 * math.prod(s.values()) * size
+        return int(self.options.get("bytes", 2 * math.prod(s.values()) * size))
 
     @property
     def weight_bytes(self) -> float:

@@ -1,4 +1,4 @@
-"""The kernels that run through a row in order: running sums, and sorting.
+"""The kernels that run through a row in order: scans, whose tiles lowering/fusion builds, and sorting.
 
 A sort packs each value and its position into one 64-bit key. No two keys are equal, so any network is stable.
 """
@@ -9,47 +9,29 @@ from shapewise.dialects.elements import F32, I32, I64, U32, Element, element_of
 from shapewise.dialects.glue import AssertOp
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import KERNELS, Plan
-from shapewise.dialects.pointwise import ArgsortOp, CumsumOp
+from shapewise.dialects.pointwise import ArgsortOp, ReduceOp
+from shapewise.dialects.products import MatmulOp
+from shapewise.dialects.scan import ScanOp
+from shapewise.lowering.fusion.nodes import operations
+from shapewise.lowering.fusion.scan_axes import StepAxes
 from shapewise.lowering.kernels.family import Family, OpRules, ValueShapes, types_of
 from shapewise.lowering.kernels.problem import Kind, Problem
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.kernels.work import Work
 from shapewise.lowering.loops.buffers import scratch, temporary
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size, identical
-from shapewise.lowering.loops.pointwise import in_registers, narrow, widen
+from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
 from shapewise.machine.target import Target
 
-_TERMS_PER_SUM = 256  # long rows are summed in two levels, to bound the rounding error
 _FEW = 128
 """Up to this many of the least keys are kept in order while the row is read. For more, it is merge sorted."""
 _AFTER_ALL = 2**63 - 1
-_ELEMENT_WORK = {Kind.CUMSUM: 64, Kind.ARGSORT: 256}
-"""What an element costs, in the multiply-adds that the thread pool counts in."""
-
-
-def _cumsum(values: Values, op: CumsumOp, plan: Plan) -> None:
-    """Terms are added one by one, so the sums of positive terms never fall. Adjacent rows share a vector."""
-    b, element = values.b, element_of(op.source)
-    source, out = (
-        view.with_unit_axis(0).transposed for view in (values[op.source], values.define(op.result))
-    )
-    *outer, length, rows = source.shape
-    width = b.lanes if identical(source.strides[-1], 1) else 1
-    zero = b.splat(-0.0 if element.is_float else 0, in_registers(element))
-    grid = [*outer, ceil_div(rows, width)]
-    with b.parallel("cumsum", grid, plan.threads, length * _ELEMENT_WORK[Kind.CUMSUM]) as (*point, block):
-        first = block * width
-        count = 1 if width == 1 else b.min(width, rows - first)
-        total = Variable(zero)
-        with b.loop(0, length, _TERMS_PER_SUM) as start:
-            part = Variable(zero)
-            with b.loop(start, b.min(start + _TERMS_PER_SUM, length)) as at:
-                part.value += widen(source[*point, at].raw(first, count), element)
-                out[*point, at].store(first, narrow(total.value + part.value, element), count)
-            total.value += part.value
+_STEP_LATENCY = 16
+"""The operations that could run while a step waits for the last one's state."""
+_ELEMENT_WORK = 256
+"""What an element of a sort costs, in the multiply-adds that the thread pool counts in."""
 
 
 def _argsort(values: Values, op: ArgsortOp, plan: Plan) -> None:
@@ -66,7 +48,7 @@ def _argsort(values: Values, op: ArgsortOp, plan: Plan) -> None:
         keys = (~order if op.descending else order).to(I64) << 32 | positions
         return (positions < length).where(keys, _AFTER_ALL)
 
-    with b.parallel("argsort", grid, plan.threads, length * _ELEMENT_WORK[Kind.ARGSORT]) as point:
+    with b.parallel("argsort", grid, plan.threads, length * _ELEMENT_WORK) as point:
         if halves is None:
             ordered = scratch(b, "least", max(kept, b.lanes), element=I64)
             with b.loop(0, ordered.shape[0], b.lanes) as at:
@@ -156,10 +138,37 @@ def _merge(b: Builder, source: View, into: View, bounds: tuple[Size, Size, Size]
     into.store(end - b.lanes, rest.value)
 
 
-def _describe(op: CumsumOp | ArgsortOp, shapes: ValueShapes) -> Problem:
+def _describe(op: ArgsortOp, shapes: ValueShapes) -> Problem:
     *rows, columns = shapes[op.source]
-    kind = Kind.CUMSUM if isinstance(op, CumsumOp) else Kind.ARGSORT
-    return Problem(kind, {"rows": math.prod(rows), "columns": columns}, types_of(op))
+    return Problem(Kind.ARGSORT, {"rows": math.prod(rows), "columns": columns}, types_of(op))
+
+
+def _describe_scan(op: ScanOp, shapes: ValueShapes) -> Problem:
+    """A step is a column, and an element of the largest state a row. `operations` are a whole step's."""
+    axes = StepAxes(op, shapes)
+    sizes = {
+        "rows": math.prod(shapes[value][n] for value, n in axes.largest),
+        "columns": shapes[op.given[op.states]][0],
+    }
+    options = {
+        "operations": _operations(op, shapes),
+        "independent": math.prod(shapes[value][n] for value, n in axes.independent),
+        "bytes": sum(math.prod(shapes[x]) * element_of(x).size for x in (*op.given, *op.results)),
+    }
+    return Problem(Kind.SCAN, sizes, types_of(op), options)
+
+
+def _operations(scan: ScanOp, shapes: ValueShapes) -> int:
+    total = 0
+    for op in scan.step:
+        elements = math.prod(shapes[op.source if isinstance(op, ReduceOp) else op.output])
+        if isinstance(op, ScanOp):
+            total += _operations(op, shapes) * shapes[op.given[op.states]][0]
+        elif isinstance(op, MatmulOp):
+            total += elements * shapes[op.a][-1]
+        else:
+            total += elements * operations(getattr(op, "kind", op.name.removeprefix("sw.")))
+    return total
 
 
 def _describe_assert(op: AssertOp, shapes: ValueShapes) -> Problem:
@@ -176,14 +185,20 @@ def _assert(values: Values, op: AssertOp, plan: Plan) -> None:
 
 def _work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
     rows, columns = problem.sizes["rows"], problem.sizes["columns"]
-    task_size = columns * _ELEMENT_WORK[problem.op]
+    if problem.op is Kind.SCAN:
+        tasks = max(1, ceil_div(problem.options["independent"], target.lanes))
+        step = max(problem.options["operations"] / tasks / max(1, min(rows, target.lanes)), _STEP_LATENCY)
+        return [
+            Work(tasks, columns * step * target.lanes, problem.bytes).add(multiply=tasks * columns * step)
+        ]
+    task_size = columns * _ELEMENT_WORK
     return [Work(rows, task_size, problem.bytes).add(multiply=rows * task_size / target.lanes)]
 
 
 RUNNING = Family(
-    kinds=(Kind.CUMSUM, Kind.ARGSORT),
+    kinds=(Kind.SCAN, Kind.ARGSORT),
     ops={
-        CumsumOp: OpRules(_describe, _cumsum),
+        ScanOp: OpRules(_describe_scan),
         ArgsortOp: OpRules(_describe, _argsort),
         AssertOp: OpRules(_describe_assert, _assert),
     },

@@ -48,6 +48,8 @@ class Lazy(Places):
         super().__init__(b)
         self.aliases: dict[SSAValue, SSAValue] = {}
         """What the arguments of a `combine` stand for."""
+        self.carried: dict[SSAValue, Variable] = {}
+        """A scan's single numbers are in registers too, so no step waits for the last one's store."""
 
     def vector(self, value: SSAValue, point: Point, known: Known) -> Vec:
         value = self.aliases.get(value, value)
@@ -57,6 +59,8 @@ class Lazy(Places):
 
     def _evaluate(self, value: SSAValue, point: Point, known: Known) -> Vec:
         op, element = value.owner, element_of(value)
+        if value in self.carried:
+            return self.carried[value].value
         if value in self.held:
             return self.read(self.held[value], point, element)
         if isinstance(op, ElementwiseOp):

@@ -19,7 +19,7 @@ from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.pointwise import narrow
-from shapewise.lowering.loops.vectors import Vec
+from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.dots import DotEmitter
 from shapewise.lowering.tiles.lazy import Known, Lazy
@@ -86,6 +86,9 @@ class Task(Lazy):
                 self._when(op)
             case ops.FoldOp():
                 self.start_fold(op)
+                for state, result in zip(op.body.args[1:], op.results):
+                    if not axes_of(state):
+                        self.carried[state] = Variable(self.vector(result, Point(), {}))
                 for start, size in self.blocks(op, *self.bounds(op)):
                     self.step(op, start, size)
 
@@ -265,7 +268,11 @@ class Task(Lazy):
     def join(self, op: ops.FoldOp, state: Sequence[Held], values: Sequence[SSAValue]) -> None:
         """Takes what a step has yielded into the state."""
         if not (combine := op.combine):
+            pairs = [(self.carried.get(own), value) for own, value in zip(op.body.args[1:], values)]
+            following = [(carried, self.vector(value, Point(), {})) for carried, value in pairs if carried]
             self.assign(zip(values, state))
+            for carried, vector in following:
+                carried.value = vector
             return
         self.held |= zip(combine.args, state)
         self.aliases |= zip(combine.args[len(state) :], values)
@@ -288,7 +295,7 @@ def _only_updates_the_state(dot: ops.DotOp) -> bool:
 
 
 def _last_read_by(hold: ops.HoldOp) -> SSAValue | None:
-    """A product, or an update of one, whose place the hold can take: nothing after it reads that again."""
+    """A product, an update of one or a state, whose place the hold can take: nothing reads it again."""
 
     def is_spent(value: SSAValue) -> bool:
         users = [use.operation for use in value.uses]
@@ -305,14 +312,17 @@ def _last_read_by(hold: ops.HoldOp) -> SSAValue | None:
         if isinstance(op := value.owner, ElementwiseOp):
             sources += [x for x in op.inputs if x not in sources]
         is_alike = value.type == hold.result.type and not hold.transposes
-        if (
-            is_alike
-            and isinstance(op, ops.DotOp | ops.WhenOp)
-            and op.parent is hold.parent
-            and is_spent(value)
-        ):
+        is_product = isinstance(op, ops.DotOp | ops.WhenOp) and op.parent is hold.parent
+        if is_alike and (is_product or _is_next_state(hold, value)) and is_spent(value):
             return value
     return None
+
+
+def _is_next_state(hold: ops.HoldOp, state: SSAValue) -> bool:
+    if not isinstance(fold := hold.parent_op(), ops.FoldOp) or fold.combine:
+        return False
+    end = fold.body.last_op
+    return isinstance(end, ops.YieldOp) and (state, hold.result) in zip(fold.body.args[1:], end.values())
 
 
 def _precedes(op: Operation, other: Operation) -> bool:

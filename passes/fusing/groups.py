@@ -17,6 +17,7 @@ from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.glue import ConcatOp, GatherOp, IotaOp
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import QuantizeOp
+from shapewise.dialects.scan import ScanOp
 from shapewise.lowering.fusion.nodes import PRODUCT_OPS
 from shapewise.lowering.fusion.steps import require
 from shapewise.passes.fusing.dataflow import Dataflow
@@ -25,7 +26,7 @@ from shapewise.passes.fusing.regions import Region, regions
 
 POINTWISE = ElementwiseOp | IotaOp | GatherOp
 LIGHT = POINTWISE | ConcatOp | QuantizeOp | ReduceOp | SoftmaxOp
-HEAVY = (HeadsOp, *PRODUCT_OPS)
+HEAVY = (HeadsOp, ScanOp, *PRODUCT_OPS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,7 @@ class Group:
     @cached_property
     def kind(self) -> str:
         heaviest_first: dict[str, Any] = {
+            "other": ScanOp,
             "attention": HeadsOp,
             "product": PRODUCT_OPS,
             "reduction": ReduceOp | SoftmaxOp,
@@ -85,7 +87,7 @@ class Group:
 
     @property
     def is_heavy(self) -> bool:
-        return self.kind in ("product", "attention")
+        return any(isinstance(op, HEAVY) for op in self.inner_ops)
 
     @property
     def is_returned(self) -> bool:

@@ -205,15 +205,18 @@ class Pricing:
         return [Price(moved, flops, each, computed=computed, scratch_bytes=held) for each in seconds]
 
     def _with_own_kernel(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
-        """Attention with its epilogue, or an op that does not fuse."""
+        """Attention or a scan with its neighbours, or an op that does not fuse."""
         nodes = self.nodes.of(members)
-        (anchor,) = [node.op for node in nodes if node.kind == "other"]
-        assert anchor
+        own = [node for node in nodes if node.kind == "other"]
+        anchor = own[0].op
         problem, plan = self.problem_of(anchor), self.plan_of(anchor)
         launches = family_for(problem).work(problem, self.target, plan)
-        elements = math.prod(self.sizes[anchor.results[0]])
+        # However few its elements, an op takes a vector at each step of a scan's tasks.
+        steps = launches[-1].tasks * problem.sizes["columns"] * self.target.lanes if own[0].operands else 0
+        elements = max(steps, *(math.prod(self.sizes[result]) for result in anchor.results))
         read = {x.value for node in nodes for x in node.operands if x not in nodes and x.value}
-        more = sum(map(self.bytes_of, (*read, *outputs))) - self.bytes_of(anchor.results[0])
+        alone = {x.value for x in (*own, *own[0].operands) if x.value}
+        more = sum(map(self.bytes_of, (*read, *outputs))) - sum(map(self.bytes_of, alone))
         flops = elements * sum(operations(node.kind) for node in nodes)
         launches[-1].footprint += more
         launches[-1].add_apart(pointwise=flops / self.target.lanes, move=more / 4 / self.target.lanes)

@@ -143,6 +143,14 @@ def _run_any(
     for result in op.results[op.states :]:
         require_memory(math.prod(shapes[result]) * element_of(result).size, f"the scan at {location_of(op)}")
         outputs.append(Computed(np.zeros(shapes[result], element_of(result).dtype)))
+    if (
+        len(given) == 2 == op.states + 1
+        and (totals := glue.accumulated(op, *(x.array for x in given))) is not None
+    ):
+        outputs[0].array[...] = totals[1:]
+        size = largest(totals) if element_of(op.output).is_float else 0
+        values.update(zip(op.results, (Computed(totals[-1, ...], size), Computed(outputs[0].array, size))))
+        return
     constants = {
         x: Computed(array)
         for inner in op.body.ops

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import BOOL, Array, Element, element_of
 from shapewise.dialects.glue import BroadcastOp, ConcatOp, GatherOp, IotaOp, PadOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import ArgsortOp, CumsumOp, ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.dialects.rewriting import operands_of
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.sizes import Shape
 from shapewise.runtime.reference.blocks import Piece, take, tiles
 
@@ -79,6 +83,21 @@ def cumsum(op: CumsumOp, shape: Shape, source: Array) -> Iterator[Piece]:
     for rows in tiles(shape[:-1], shape[-1]):
         block = _exact(source[rows])
         yield Piece(rows, block.cumsum(-1, block.dtype), np.abs(block).cumsum(-1))
+
+
+def accumulated(op: ScanOp, first: Array, terms: Array) -> Array | None:
+    """All the states at once, if a step only joins its input to its state and gives that."""
+
+    def uncast(value: SSAValue) -> SSAValue:
+        return next(iter(operands_of(value, "cast")), value) if element_of(value).is_float else value
+
+    total, kind = op.yielded[0], getattr(op.yielded[0].owner, "kind", "")
+    used = list(map(uncast, (*operands_of(total, kind), *op.yielded[1:])))
+    if kind not in ("add", "mul", "max", "min") or used != [*op.body.block.args, total]:
+        return None
+    everything = np.empty((1 + len(terms), *first.shape), first.dtype)
+    everything[0], np.moveaxis(everything[1:], 0, -1)[...] = first, np.moveaxis(terms, 0, -1)
+    return cast(np.ufunc, _FUNCTIONS[kind]).accumulate(everything, 0, first.dtype)
 
 
 def argsort(op: ArgsortOp, shape: Shape, source: Array) -> Iterator[Piece]:

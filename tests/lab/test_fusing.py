@@ -50,7 +50,7 @@ def test_explain_says_what_was_fused_declined_and_illegal(tmp_path):
     text = MLP.read_text().replace('sw.elementwise %g {kind = "neg"}', "sw.cumsum %g")
     (tmp_path / "rows.mlir").write_text(text)
     out = " ".join(shapewise("explain", tmp_path / "rows.mlir", "--policy", rule).out.split())
-    assert "illegal epilogue of" in out and "sw.cumsum does not fuse" in out and "declined prologue of" in out
+    assert "illegal products of" in out and "can precede a scan" in out and "declined prologue of" in out
 
 
 def test_explain_shows_the_python_line_of_a_traced_op(tmp_path):

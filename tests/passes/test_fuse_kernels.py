@@ -87,7 +87,10 @@ def test_pointwise_ops_of_one_shape_fuse_whether_or_not_they_fit_in_the_cache_to
     [
         (lambda x, w: x @ np.exp(w), "reads that operand from memory"),
         (lambda x, w: np.exp((x @ w).ravel()), "rows and columns"),
-        (lambda x, w: np.cumsum(e := x @ w, 1) * e, "another kernel must run between them"),
+        (
+            lambda x, w: np.argsort(e := x @ w, 1).astype(np.float32) * e,
+            "another kernel must run between them",
+        ),
         (lambda x, w: (x @ w).T @ w, "different rows"),
         (lambda x, w: (e := np.exp(x)) + e.T, "along the kernel's rows and across them"),
     ],
@@ -132,9 +135,13 @@ def test_a_fusion_that_a_user_writes_runs_or_is_refused_with_the_reason():
     assert len(program.profile(x)) == 1
     np.testing.assert_allclose(program(x), abs(x @ x), atol=1e-5)
     with pytest.raises(
-        sw.ShapewiseError, match=r"<text>:3:3: error: .*cannot be one kernel: sw.cumsum reads that operand"
+        sw.ShapewiseError, match=r"<text>:3:3: error: .*cannot be one kernel: sw.matmul reads that operand"
     ):
-        sw.compile(WRITTEN.format("sw.cumsum %p"))(x)
+        sw.compile(
+            WRITTEN.format("sw.matmul %x, %p").replace(
+                "p : (tensor<4x4xf32>", "p : (tensor<4x4xf32>, tensor<4x4xf32>"
+            )
+        )(x)
 
 
 def test_an_ops_own_policy_holds():

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from front_door import shapewise
 
 import shapewise as sw
 
-BACKENDS = ["reference"]
+BACKENDS = ["reference", "native", pytest.param("numpy", marks=pytest.mark.slow)]
 RNG = np.random.default_rng(0)
 
 
@@ -168,3 +169,68 @@ def test_an_index_out_of_range_is_an_error(backend):
         sw.jit(lambda rows: sw.scan(lambda at, row: (row[at], at), 0, rows), backend=backend)(
             np.full((3, 2), 2)
         )
+
+
+def test_it_works_on_arrays_at_any_length():
+    step = CASES["decay"][0]
+    for length in (1, 33):
+        inputs = floats(length, 3, 1), floats(length, 21)
+        assert_as_looped(step, first := floats(3, 21), inputs, sw.scan(step, first, inputs))
+    last, outputs = sw.scan(lambda s, x: (s + x, s), 2.5, floats(0))
+    assert (last, outputs.shape) == (2.5, (0,))
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_dynamic_axis_that_a_step_sums_may_have_any_size(backend):
+    def step(state, x):
+        state = state * 0.5 + x * state.mean(-1, keepdims=True)
+        return state, state.reshape(-1)
+
+    scanned = sw.jit(
+        lambda first, x: sw.scan(step, first, x), backend=backend, dynamic={"first": [0, 1], "x": [0, 1, 2]}
+    )
+    for shape in [(3, 2, 5), (2, 3, 300)]:
+        assert_as_looped(step, first := floats(*shape[1:]), x := floats(*shape), scanned(first, x))
+
+
+def neighbours(x, gate):
+    step = lambda s, x: (s * x[0] + x[1], s.T)  # noqa: E731
+    last, y = sw.scan(step, gate[0] * 2, (np.exp(-abs(gate)), (x * np.arange(19, like=x)).swapaxes(0, 1)))
+    return last + 1, np.tanh(y.transpose(2, 0, 1)) * x
+
+
+@pytest.mark.parametrize(("policy", "kernels"), [("fused", 1), ("never", 10)])
+def test_the_policy_decides_what_fuses_with_a_scan(policy, kernels):
+    arrays = floats(3, 6, 19), floats(6, 3, 19)
+    jitted = sw.jit(neighbours, policy=policy)
+    assert min(len(jitted.profile(*arrays)), 10) == kernels
+    for result, right in zip(jitted(*arrays), sw.jit(neighbours, backend="reference")(*arrays)):
+        np.testing.assert_allclose(result, right, 1e-4, 1e-5)
+
+
+def test_running_functions_fuse():
+    def function(x):
+        return np.cumsum(x * x, 1) - x, np.cumprod(1 + x / 8, 0) * 2, np.maximum.accumulate(-x, 1) == -x
+
+    jitted, x = sw.jit(function), floats(37, 300)
+    assert [kernel.name for kernel in jitted.profile(x)].count("scan") == 3 >= len(jitted.profile(x)) - 1
+    for result, right in zip(jitted(x), function(x)):
+        np.testing.assert_allclose(result, right, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("passes", ["sw-pipeline", "sw-lower-to-loops,sw-widen-indices"])
+def test_a_stored_cumsum_runs(passes, tmp_path):
+    kind = "tensor<?x3x?xf16>"
+    body = f"%y = sw.cumsum %x : ({kind}) -> {kind}\nfunc.return %y : {kind}"
+    text = f"func.func @main(%x: {kind}) -> {kind} {{\n{body}\n}}"
+    (path := tmp_path / "stored.mlir").write_text(text)
+    x = floats(2, 3, 40).astype(np.float16)
+    lowered = shapewise("opt", path, "-p", passes).out
+    assert np.array_equal(sw.compile(lowered)(x), x.cumsum(-1, float).astype(np.float16))
+
+
+def test_equal_scans_share_their_code():
+    x = floats(5, 7)
+    np.testing.assert_allclose(
+        sw.jit(lambda x: x.cumsum(0).cumsum(0).cumsum(0))(x), x.cumsum(0).cumsum(0).cumsum(0)
+    )

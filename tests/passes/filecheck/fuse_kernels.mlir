@@ -37,15 +37,16 @@ func.func @gated(%x: tensor<?x20xf32>, %gate: tensor<20x20xf32>, %up: tensor<20x
   func.return %y : tensor<?x20xf32>
 }
 
-// The first and the last op are neighbours, but a scan runs between them, so the last gets a copy of the first.
+// The first and the last op are neighbours, but a sort runs between them, so the last gets a copy of the first.
 // CHECK-LABEL: func.func @diamond
 // CHECK-NEXT:  %e = sw.elementwise %x {kind = "sin"}
-// CHECK-NEXT:  sw.cumsum %e
-// CHECK-NEXT:  sw.fusion attributes {kinds = "recompute"
+// CHECK-NEXT:  sw.argsort %e
+// CHECK-NEXT:  sw.fusion attributes {kinds = "{{.*}}recompute
 // CHECK-NEXT:  sw.elementwise %x {kind = "sin"}
 func.func @diamond(%x: tensor<?x20xf32>, %w: tensor<20x20xf32>) -> tensor<?x20xf32> {
   %e = sw.elementwise %x {kind = "sin"} : (tensor<?x20xf32>) -> tensor<?x20xf32>
-  %p = sw.cumsum %e : (tensor<?x20xf32>) -> tensor<?x20xf32>
+  %o = sw.argsort %e : (tensor<?x20xf32>) -> tensor<?x20xi64>
+  %p = sw.elementwise %o {kind = "cast"} : (tensor<?x20xi64>) -> tensor<?x20xf32>
   %y = sw.elementwise %p, %e {kind = "mul"} : (tensor<?x20xf32>, tensor<?x20xf32>) -> tensor<?x20xf32>
   func.return %y : tensor<?x20xf32>
 }

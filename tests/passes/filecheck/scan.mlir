@@ -1,5 +1,13 @@
 // RUN: shapewise-opt %s | shapewise-opt | filecheck %s
 // RUN: shapewise-opt %s --print-op-generic | shapewise-opt -p canonicalize | filecheck %s
+// RUN: shapewise-opt %s -p "sw-pipeline{through=sw-lower-to-tiles}" | shapewise-opt | filecheck %s --check-prefix=TILES
+
+// A task has one of the 4 rows. The state is updated where it lies, and the fold has no combine.
+// TILES: tile.grid (%{{.*}}) in 4
+// TILES: tile.fold (%step, %state) from 0 to {{.*}} : !tile.of<inner: 8, f32>
+// TILES: %next{{.*}} = tile.hold
+// TILES-NEXT: tile.reduce %next
+// TILES-NOT: combine
 
 !state = tensor<4x8xf32>
 
