@@ -33,6 +33,7 @@ from shapewise.lowering.tiles.kernels import Kernels, formula
 
 _STEPS_AHEAD = 4
 _CHEAP = 8  # operations
+_PAGE = 1024  # elements
 
 
 def tile_scan(
@@ -42,13 +43,15 @@ def tile_scan(
     assert op.plan
     task = _Scan(Kernels(values.b), values, nodes, op, members)
     t, blocks = task.t, task.axes.blocks(values.b.lanes, op.plan.threads)
+    length = formula(values.shapes[op.given[op.states]][0])
     if task.lane in blocks and task.reads_along_time():
-        # Each lane would walk along a row of its own, which only a costly step repays.
+        # Each lane would walk along a row of its own, which only a costly step repays. Rows that lie whole
+        # pages apart compete for one set of the cache, so few of those are walked at once.
         is_cheap = sum(operations(node.kind) for node in task.nodes) <= _CHEAP
-        blocks[task.lane] = 1 if is_cheap else values.b.lanes
+        blocks[task.lane] = 1 if is_cheap else ROWS if length % _PAGE == 0 else values.b.lanes
     sizes = {f"i{n}": ceil_div(task.size_of(axis), block) for n, (axis, block) in enumerate(blocks.items())}
     elements = math.prod(blocks.get(axis) or task.size_of(axis) for axis in task.axes.largest)
-    work = formula(values.shapes[op.given[op.states]][0]) * (elements * 8 + 64)
+    work = length * (elements * 8 + 64)
     order = after_scan(members)
 
     def store(result: SSAValue, value: Node, when: Point) -> None:
