@@ -75,7 +75,7 @@ class StreamCounter:
             self._count(term)
         for term in parts(derivation.combined()[state] for state in stream.states) if derivation else ():
             work.add(
-                multiply=self.blocks * self._vectors(term) * operations(term.kind) * (term.kind in FUNCTIONS)
+                pointwise=self.blocks * self._vectors(term) * operations(term.kind) * (term.kind in FUNCTIONS)
             )
         for node in stream.reader.axes:
             work.footprint += (size := math.prod(node.shape_in(self.sizes))) * node.element.size
@@ -104,8 +104,7 @@ class StreamCounter:
                 self.keys, self.rows * slots_ * (1 + math.log(max(1, self.keys / self.rows / slots_)))
             )
             work.add(
-                multiply=self.points
-                * rows
+                pointwise=self.points * rows
                 * (self.keys * _PER_KEY_OF_A_TOP_K + insertions * slots_ * _PER_SLOT)
             )
         elif term.over:
@@ -116,13 +115,13 @@ class StreamCounter:
                 * (self.blocks if term.over is stream.key else 1)
             )
             work.add(
-                multiply=vectors * (3 if term.kind == "reduce_max" else 1),
+                pointwise=vectors * (3 if term.kind == "reduce_max" else 1),
                 load=vectors,
                 lane_sum=rows * is_along,
                 row=rows * is_along,
             )
         elif term.kind in FUNCTIONS:
-            work.add(multiply=vectors * operations(term.kind) * max(1, term.element.size // 4))
+            work.add(pointwise=vectors * operations(term.kind) * max(1, term.element.size // 4))
         self.flops += (
             vectors * lanes * (2 if term.kind == "dot" else operations(term.kind) if term.operands else 0)
         )
