@@ -21,9 +21,9 @@ class ProductKernel:
 
 
 PRODUCT_KERNELS = (ProductKernel.BLOCKED, ProductKernel.DIRECT, ProductKernel.ADAPTIVE, ProductKernel.PAIRED)
-STREAM = "stream"
-"""The kernel of a whole fusion. One of its ops has the plan."""
-KERNELS = (*ATTENTION_KERNELS, *PRODUCT_KERNELS, STREAM, "rowwise")
+STREAM, HALO = "stream", "halo"
+"""The kernels of a whole fusion. One of its ops has the plan."""
+KERNELS = (*ATTENTION_KERNELS, *PRODUCT_KERNELS, STREAM, HALO, "rowwise")
 
 
 @dataclass(frozen=True)

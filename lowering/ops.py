@@ -16,13 +16,14 @@ from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.glue import BroadcastOp, LayoutOp, PadOp, SliceOp, TransposeOp
-from shapewise.dialects.plan import STREAM, Plan
+from shapewise.dialects.plan import HALO, STREAM, Plan
 from shapewise.dialects.products import GroupedMatmulOp
 from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import infer_shapes, returned
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.checked_sizes import CheckedSizes
 from shapewise.lowering.fusion.anatomy import anatomy_of
+from shapewise.lowering.fusion.halos import stencil_of, tile_stencil
 from shapewise.lowering.fusion.kernel import epilogue, tile_kernel
 from shapewise.lowering.fusion.nodes import TILED_OPS, Nodes
 from shapewise.lowering.fusion.scans import tile_scan
@@ -71,7 +72,7 @@ class OpLowering:
         guarded = [
             inner
             for op in ops
-            if not _stream_plan(op)  # it gathers only at the positions that it has found itself
+            if not _plan_of(op, STREAM)  # it gathers only at the positions that it has found itself
             for inner in _members(op)
             if type(inner) in RULES and RULES[type(inner)].guard
         ]
@@ -115,7 +116,12 @@ class OpLowering:
     def _kernel(self, op: Operation, values: Values, function: FuncOp) -> None:
         nodes, members = self._nodes(function), _members(op)
         yielded = op.end.operands if isinstance(op, FusionOp) else op.results
-        if plan := _stream_plan(op):
+        if (plan := _plan_of(op, HALO)) and (
+            stencil := stencil_of(nodes.of(members), [nodes[v] for v in yielded])
+        ):
+            tile_stencil(values, stencil, plan, dict(zip(stencil.outputs, map(values.define, op.results))))
+            return
+        if plan := _plan_of(op, STREAM):
             outputs = {nodes[value]: values.define(result) for value, result in zip(yielded, op.results)}
             try:
                 stream = Stream(nodes.of(members), list(outputs))
@@ -209,9 +215,9 @@ def _members(op: Operation) -> list[SwOp]:
     return op.members if isinstance(op, FusionOp) else [op] if isinstance(op, SwOp) else []
 
 
-def _stream_plan(op: Operation) -> Plan | None:
+def _plan_of(op: Operation, kernel: str) -> Plan | None:
     plans = (member.plan for member in op.members) if isinstance(op, FusionOp) else ()
-    return next((plan for plan in plans if plan and plan.kernel == STREAM), None)
+    return next((plan for plan in plans if plan and plan.kernel == kernel), None)
 
 
 def _is_ready(value: SSAValue, values: Values) -> bool:

@@ -15,7 +15,7 @@ MOST_OPS, MOST_READS, LEAST_LOOP = 50, 4, 8
 def is_inlined(fusion, shared_ops):
     """A pointwise value is stored only if it is used again, and is heavy, long or reads many slices."""
     producer, ops = fusion.producer, fusion.producer.members
-    if fusion.kind == "siblings" or fusion.duplicates != (len(producer.users) > 1) or producer.is_returned:
+    if fusion.kind != ("recompute" if len(producer.users) > 1 else "chain") or producer.is_returned:
         return False
     if producer.reduced >= LEAST_LOOP or any(k.kind not in LOOPS for k in (producer, *producer.users)):
         return False
@@ -41,6 +41,8 @@ def share_outer_loops(producer, consumer):
 
 def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
+    if fusion.kind == "stream":
+        return "no reduction is rewritten to run block by block"
     if fusion.duplicates:
         return "the value is heavy, long, reads much or is needed in memory"
     if producer.kind not in LOOPS or consumer.kind not in LOOPS:

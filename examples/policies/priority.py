@@ -1,4 +1,4 @@
-"""XLA's priority fusion: the producer that saves the most time goes into all its users, or into none.
+"""XLA's priority fusion on GPUs: the producer that saves the most time goes into all its users or none.
 
 It departs from XLA in two ways. The times come from shapewise's cost model, and a producer's saving is the
 sum of its steps, each priced alone, with the last user taking the producer itself.
@@ -6,11 +6,13 @@ sum of its steps, each priced alone, with the last user taking the producer itse
 
 from collections import defaultdict
 
+UNLIKE_XLA = ("siblings", "stream")
+
 
 def into_every_user(graph, producer, offered):
     """The graph with a copy in each user but the last, which takes the producer. None if one cannot."""
     for user in producer.users:
-        steps = [f for f in offered if f.consumer == user and f.kind != "siblings"]
+        steps = [f for f in offered if f.consumer == user and f.kind not in UNLIKE_XLA]
         is_last = len(steps and steps[0].producer.users) == 1 and not producer.is_returned
         if not (steps := [f for f in steps if f.duplicates != is_last]):
             return None
@@ -43,6 +45,6 @@ def partition(graph, target):
     for fusion in graph.fusions():
         reason = "the producer saves no time by going into all its users"
         graph = graph.decline(
-            fusion, "only a producer and its users fuse" if fusion.kind == "siblings" else reason
+            fusion, "only a producer and its users fuse" if fusion.kind in UNLIKE_XLA else reason
         )
     return graph

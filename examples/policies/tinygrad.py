@@ -11,7 +11,7 @@ MOST_BUFFERS = 3
 def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
     is_shared = len(producer.users) > 1 or producer.is_returned
-    if fusion.kind in ("siblings", "products") or fusion.duplicates != is_shared:
+    if fusion.kind in ("siblings", "products", "stream") or fusion.duplicates != is_shared:
         return "a kernel has one result, so a value is inlined into each user or stored"
     if producer.kind == "pointwise":
         return f"it reads over {MOST_BUFFERS} buffers" if len(producer.inputs) > MOST_BUFFERS else None

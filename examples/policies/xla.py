@@ -28,6 +28,8 @@ def is_library(kernel):
 def objection(fusion):
     producer, consumer = fusion.producer, fusion.consumer
     is_shared = len(producer.users) > 1 or producer.is_returned
+    if fusion.kind == "stream":
+        return "no reduction is rewritten to run block by block"
     if fusion.kind == "siblings" or is_shared != fusion.duplicates:
         return "a kernel has one result, so a shared producer is copied or stored"
     if is_library(producer) or is_library(consumer):

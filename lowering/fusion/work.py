@@ -33,6 +33,30 @@ _MOST_EVALUATIONS = 2048
 """For one vector. Each is emitted, and a few slices of slices can ask for millions."""
 
 
+def bytes_of(node: Node, sizes: ValueShapes) -> int:
+    size = 1 if node.value and quantized_layout(node.value) else node.element.size
+    return int(math.prod(node.shape_in(sizes)) * size)
+
+
+def distinct_bytes(nodes: Iterable[Node], sizes: ValueShapes) -> list[int]:
+    """For each array that they are views of. Views that overlap, or repeat it, read it only once."""
+    seen: dict[Node, int] = defaultdict(int)
+    for node in nodes:
+        array, size = node, bytes_of(node, sizes)
+        while array.kind in VIEWS:
+            array = array.operands[0]
+            size = min(size, bytes_of(array, sizes))
+        seen[array] += size
+    return [min(size, bytes_of(array, sizes)) for array, size in seen.items()]
+
+
+def late_bytes(read: int, written: int, run: int) -> float:
+    """The wait for memory that is moved in separate runs of so many elements, as bytes."""
+    return read * min(_MOST_LATE, _LATE_BYTES / (4 * run)) + written * min(
+        _MOST_LATE, _LATE_STORED / (4 * run)
+    )
+
+
 class WorkCounter:
     """`sizes` has a number for each dynamic size, and `plans` are those of the products."""
 
@@ -61,7 +85,7 @@ class WorkCounter:
                     self._product(step)
                 else:
                     self._quantize(step, branch)
-        moved = [*self._distinct_bytes(self._read), *map(self._bytes, anatomy.stored)]
+        moved = [*distinct_bytes(self._read, self.sizes), *map(self._bytes, anatomy.stored)]
         work.footprint += sum(moved)
         work.bytes_apart = sum(moved) if anatomy.products else 0
         # No more than one op has alone, or values would seem to leave the cache because their ops are fused.
@@ -97,19 +121,7 @@ class WorkCounter:
         return 1 if is_routed or self.anatomy.is_batched(self.anatomy.lead_product) else self.work.tasks
 
     def _bytes(self, node: Node) -> int:
-        size = 1 if node.value and quantized_layout(node.value) else node.element.size
-        return int(math.prod(node.shape_in(self.sizes)) * size)
-
-    def _distinct_bytes(self, nodes: Iterable[Node]) -> list[int]:
-        """For each array that they are views of. Views that overlap, or repeat it, read it only once."""
-        seen: dict[Node, int] = defaultdict(int)
-        for node in nodes:
-            array, size = node, self._bytes(node)
-            while array.kind in VIEWS:
-                array = array.operands[0]
-                size = min(size, self._bytes(array))
-            seen[array] += size
-        return [min(size, self._bytes(array)) for array, size in seen.items()]
+        return bytes_of(node, self.sizes)
 
     def _loads(self, node: Node, position: Position, lane: Axis | None) -> int:
         """For one vector. Elements that lie a little apart are picked from as many vectors."""
@@ -190,11 +202,11 @@ class WorkCounter:
         nodes = {node for node, _ in read}
         inputs = nodes - self._written
         if bytes_in_task > target.l2_bytes / 2:
-            self.work.rereads += sum(self._distinct_bytes(inputs & self._read))
+            self.work.rereads += sum(distinct_bytes(inputs & self._read, self.sizes))
             self.work.rereads += sum(map(self._bytes, nodes & self._written))
         if lane and run < lane.size_in(self.sizes):
-            self.work.rereads += sum(self._distinct_bytes(inputs)) * min(_MOST_LATE, _LATE_BYTES / (4 * run))
-            self.work.rereads += sum(map(self._bytes, leaving)) * min(_MOST_LATE, _LATE_STORED / (4 * run))
+            read_bytes = sum(distinct_bytes(inputs, self.sizes))
+            self.work.rereads += late_bytes(read_bytes, sum(map(self._bytes, leaving)), run)
         self._read |= inputs
 
     def _add(self, **counts: float) -> None:

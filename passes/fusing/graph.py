@@ -206,7 +206,7 @@ class Fusion(NamedTuple):
     def gain_in_all(self) -> float:
         """Of a copy: the gain if every reader takes one, so that the value is never stored."""
         move, gain = self.move, self.move.gain
-        if not move.copied:
+        if not self.duplicates:
             return gain
         grouping = self.graph.grouping.changed(move.change, move.kind, "")
         for value in (value for value in move.consumer.reads if value.owner in move.copied):

@@ -14,9 +14,10 @@ from xdsl.ir import Operation, SSAValue
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.fusion import FusionOp
-from shapewise.dialects.plan import STREAM, Plan, ProductKernel
+from shapewise.dialects.plan import HALO, STREAM, Plan, ProductKernel
 from shapewise.lowering.fusion.anatomy import Anatomy, anatomy_of
-from shapewise.lowering.fusion.nodes import Node, Nodes, operations
+from shapewise.lowering.fusion.halos import Stencil, StencilCounter, stencil_of
+from shapewise.lowering.fusion.nodes import VIEWS, Node, Nodes, operations
 from shapewise.lowering.fusion.steps import Illegal
 from shapewise.lowering.fusion.work import WorkCounter
 from shapewise.lowering.kernels.families import RULES, family_for
@@ -48,7 +49,7 @@ class Price(NamedTuple):
     reorders: bool = False
     """Whether a sum takes its terms in another order than it would alone."""
     computed: tuple[float, ...] = ()
-    """For each of its nodes, the elements that sweeps compute."""
+    """For each of its nodes, the elements that sweeps compute or, under a halo, read."""
     scratch_bytes: int = 0
 
 
@@ -93,7 +94,7 @@ class Pricing:
 
         def visit(node: Node, is_member: bool) -> int:
             if node not in places:
-                operands = (*node.operands, *node.in_memory) if is_member or node.kind == "transpose" else ()
+                operands = (*node.operands, *node.in_memory) if is_member or node.kind in VIEWS else ()
                 key.extend([visit(operand, False) for operand in operands])
                 key.extend([-2 if is_member else -1, self._signature(node)])
                 places[node] = len(places)
@@ -118,14 +119,21 @@ class Pricing:
         return anatomy_of(self.nodes.of(members), [self.nodes[v] for v in outputs], self.target.lanes)
 
     def _price(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
-        streamed = [price for _, price in self._streamed_plans(members, outputs)]
+        prices = [price for _, price in self._streamed_plans(members, outputs)]
+        if stencil := self._stencil(members, outputs):
+            counts = thread_counts(self._threads or 1)
+            prices += [
+                price for plan in stencil.plans() for price in self._halo_prices(stencil, plan, counts)
+            ]
         try:
-            anatomy = self._anatomy(members, outputs)
+            prices.insert(0, self._by_anatomy(members, outputs))
         except Illegal:
-            if not streamed:
+            if not prices:
                 raise
-            return min(streamed, key=lambda price: price.seconds)
-        if not anatomy:
+        return min(prices, key=lambda price: price.seconds)
+
+    def _by_anatomy(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Price:
+        if not (anatomy := self._anatomy(members, outputs)):
             return self._with_own_kernel(members, outputs)
         lead, plan = self.lead(members, anatomy)
         plans, counts = [plan], [plan.threads]
@@ -134,8 +142,18 @@ class Pricing:
             counts = thread_counts(self._threads or 1)
         prices = [price for plan in plans for price in self._prices_under(anatomy, lead, plan, counts)]
         best = min(prices, key=lambda price: price.seconds)
-        best = best._replace(reorders=len(members) > 1 and self._reorders(anatomy))
-        return min([best, *streamed], key=lambda price: price.seconds)
+        return best._replace(reorders=len(members) > 1 and self._reorders(anatomy))
+
+    def _stencil(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Stencil | None:
+        nodes, results = self.nodes.of(members), [self.nodes[value] for value in outputs]
+        return stencil_of(nodes, results) if self._may_replan(members) else None
+
+    def _halo_prices(self, stencil: Stencil, plan: Plan, thread_counts: Sequence[int]) -> list[Price]:
+        counter = StencilCounter(stencil, self.sizes, plan, self.target)
+        launches = counter.launches()
+        read = tuple(counter.elements(stencil.reads[node]) for node in stencil.nodes)
+        price = Price(round(launches[0].footprint), counter.flops, 0, False, read, counter.held_bytes())
+        return [price._replace(seconds=priced_seconds(launches, self.target, n)) for n in thread_counts]
 
     def stream(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Stream | Illegal | None:
         """Or why these ops are none, if they come near."""
@@ -245,10 +263,12 @@ class Pricing:
         """The plans of a fused kernel, cheapest first. None if it keeps the one that it has."""
         if not self._may_replan(members):
             return None
-        stream, anatomy = self.stream(members, outputs), None
+        stream, stencil, anatomy = self.stream(members, outputs), self._stencil(members, outputs), None
         with suppress(Illegal):
+            if stencil:  # it may be too deep to compute for each shift
+                self._by_anatomy(members, outputs)
             anatomy = self._anatomy(members, outputs)
-        if not anatomy and not isinstance(stream, Stream):
+        if not anatomy and not stencil and not isinstance(stream, Stream):
             return None
         lead, own = self.lead(members, anatomy)
         problem, counts = self.problem_of(lead), thread_counts(self._threads or 1)
@@ -256,6 +276,8 @@ class Pricing:
         def prices(plan: Plan, counts: Sequence[int]) -> list[Price]:
             if plan.kernel == STREAM:
                 return self._stream_prices(cast(Stream, stream), plan, counts)
+            if plan.kernel == HALO and stencil:
+                return self._halo_prices(stencil, plan, counts)
             return self._prices_under(cast(Anatomy, anatomy), lead, plan, counts)
 
         def candidate(plan: Plan, price: Price | None = None) -> Candidate:
@@ -278,6 +300,7 @@ class Pricing:
             plans += (
                 stream.plans(own, self.sizes, self.target, counts[-1]) if isinstance(stream, Stream) else ()
             )
+            plans += stencil.plans() if stencil else ()
             found = [
                 candidate(replace(plan, threads=threads), price)
                 for plan in dict.fromkeys(plans)

@@ -11,6 +11,7 @@ from test_partition import decided
 import shapewise as sw
 from shapewise.dialects import simd
 from shapewise.lowering.fusion.nodes import operations
+from shapewise.passes.fusing import pricing
 from shapewise.runtime import checked
 
 X = np.ones((24, 240), np.float32)
@@ -37,6 +38,27 @@ def smoothed(y):
     return y[:, :-2] + y[:, 1:-1] + y[:, 2:]
 
 
+@pytest.fixture
+def without_halos(monkeypatch):
+    monkeypatch.setattr(pricing, "stencil_of", lambda nodes, outputs: None)
+
+
+def root_last(told):
+    def partition(graph, target):
+        while joins := [fusion for fusion in graph.fusions() if not fusion.duplicates]:
+            told.append(min(joins, key=lambda fusion: "sqrt" in fusion.ops))
+            graph = graph.apply(told[-1])
+        return graph
+
+    return partition
+
+
+def test_a_value_that_is_held_with_its_halo_is_read_three_times_and_computed_once():
+    roots = executed(lambda x: smoothed(np.sqrt(x)), root_last(told := []))["sqrt"]
+    assert roots == X.size and told[-1].extra_flops == 0 and told[-1].reuse == pytest.approx(3, rel=0.02)
+
+
+@pytest.mark.usefixtures("without_halos")
 @pytest.mark.parametrize(
     ("consumer", "times"),
     [
@@ -50,16 +72,7 @@ def smoothed(y):
     ],
 )
 def test_a_value_is_computed_once_for_each_shift_of_it(consumer, times):
-    told = []
-
-    def partition(graph, target):
-        """The root joins last."""
-        while joins := [fusion for fusion in graph.fusions() if not fusion.duplicates]:
-            told.append(min(joins, key=lambda fusion: "sqrt" in fusion.ops))
-            graph = graph.apply(told[-1])
-        return graph
-
-    roots = executed(lambda x: consumer(np.sqrt(x)), partition)["sqrt"]
+    roots = executed(lambda x: consumer(np.sqrt(x)), root_last(told := []))["sqrt"]
     assert roots == pytest.approx(times * X.size, rel=0.02)
     assert told[-1].reuse == pytest.approx(max(1, times), rel=0.02)
     assert told[-1].extra_flops == pytest.approx(max(0, roots - X.size) * operations("sqrt"), rel=0.03)
@@ -78,8 +91,10 @@ def random_function(seed):
         lambda y: np.sqrt(y.reshape(len(y), -1, 8)[:, ::-1]).reshape(y.shape) + y,
     ]
 
+    chosen = random.Random(seed).choices(steps, k=5)
+
     def function(x):
-        for step in random.Random(seed).choices(steps, k=5):
+        for step in chosen:
             x = step(x)
         return x
 

@@ -113,7 +113,7 @@ def test_a_published_heuristic_fuses_and_keeps_the_answer(policy):
     assert len(kernels(layer, INPUTS, policy)) <= len(kernels(layer, INPUTS, "never")) - 4
     np.testing.assert_allclose(sw.jit(layer, policy=policy)(*INPUTS), layer(*INPUTS), atol=1e-4)
     if policy != "search":
-        assert len(policy.read_text().splitlines()) <= 70
+        assert len(policy.read_text().splitlines()) <= 75
         reasons = {d.reason for d in decided(layer, INPUTS, policy).of(FusionDecision)}
         assert "the partition leaves it" not in reasons and "None" not in reasons
 
@@ -274,7 +274,7 @@ def test_the_gain_of_a_copy_for_every_reader_includes_the_store():
     def partition(graph, target):
         first = next(fusion for fusion in graph.fusions() if fusion.duplicates)
         after = graph.apply(first)
-        last = next(fusion for fusion in after.fusions() if fusion.producer == first.producer)
+        last = next(fusion for fusion in after.fusions() if fusion.kind == "chain")
         assert (first.freed_bytes, last.freed_bytes) == (0, 1024 * 1024 * 4)
         assert first.gain_in_all == pytest.approx(first.gain + last.gain) and last.gain_in_all == last.gain
         return graph

@@ -45,7 +45,7 @@ def test_a_policy_reads_the_kernel_s_ops_and_sets_its_blocks():
         ("matmul", lambda c: c.replace(tile_rows=2.5), "tile_rows must be an integer"),
         ("matmul", lambda c: c.replace(block_row=8), "did you mean 'block_rows'"),
         ("matmul", lambda c: c.replace(kernel="head"), "kernel cannot be replaced"),
-        ("matmul", lambda c: c.replace(splits=2), "has splits"),
+        ("matmul", lambda c: c.replace(splits=2), "have splits"),
         ("matmul", lambda c: c.replace(threads=3), "asks for 3 threads for matmul, which may have 2"),
         ("tanh", lambda c: c.replace(block_rows=8), "sizes its own tasks"),
         ("matmul", lambda c: dataclasses.replace(c.replace(), block_rows=-1), "one of the candidates"),
