@@ -63,7 +63,7 @@ def model_errors(contests: Sequence[Contest]) -> dict[str, ModelError]:
         for name in estimates[0]:
             own = np.array([each[name] for each in estimates])
             logs = np.log(np.maximum(own, _LEAST_SECONDS) / [*map(contest.seconds, contest.choices)])
-            regret = contest.slowdown(contest.choices[own.argmin()]).value
+            regret = contest.slowdown(contest.choices[int(own.argmin())]).value
             found[name].append((abs(logs).mean(), abs(logs - np.median(logs)).mean(), np.log(regret)))
     return {name: ModelError(*np.exp(np.mean(logs, axis=0)).tolist()) for name, logs in found.items()}
 

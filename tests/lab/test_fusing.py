@@ -207,3 +207,22 @@ def test_several_sizes_are_drawn_as_curves_from_the_smallest_on(chain, tmp_path,
     assert shapewise(*command, "f.py", *sizes, "--plot", "plot.svg").status == 0
     picture = (tmp_path / "plot.svg").read_text()
     assert picture.index("x=2x8") < picture.index("x=16x8") and picture.count("chain -->") == 1
+
+
+def test_a_function_that_is_called_twice_counts_twice_in_its_partitions(chain, tmp_path):
+    t = "tensor<4x8xf32>"
+    (tmp_path / "twice.mlir").write_text(f"""
+    func.func private @layer(%x: {t}) -> {t} {{
+      %a = sw.elementwise %x {{kind = "exp"}} : ({t}) -> {t}
+      %b = sw.elementwise %a {{kind = "tanh"}} : ({t}) -> {t}
+      func.return %b : {t}
+    }}
+    func.func @main(%x: {t}) -> {t} {{
+      %a = func.call @layer(%x) : ({t}) -> {t}
+      %b = func.call @layer(%a) : ({t}) -> {t}
+      func.return %b : {t}
+    }}""")
+    found = json.loads(shapewise("sweep", "twice.mlir", "--partitions", 9, "--json").out)["partitions"]
+    kernels = [[(k["ops"], k["runs"]) for k in each["kernels"] if k["flops"]] for each in found]
+    assert kernels == [[(["exp", "tanh"], 2)], [(["exp"], 2), (["tanh"], 2)]]
+    assert [each["bytes"] for each in found] == [512, 1024]
