@@ -1,19 +1,24 @@
 """Reading a kernel's nodes as terms, along the axis that it sorts, or else that of its longest reduction."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
-from shapewise.dialects.elements import BOOL, F32, I32, I64, INDEX
+from xdsl.ir import SSAValue
+
+from shapewise.dialects.attention import AttentionOp
+from shapewise.dialects.elements import BOOL, F32, I32, I64, INDEX, Element, element_of
 from shapewise.dialects.glue import IotaOp, ReshapeOp
 from shapewise.dialects.panels import panels_of
-from shapewise.dialects.pointwise import FUNCTIONS, ArgsortOp, SoftmaxOp
+from shapewise.dialects.pointwise import FUNCTIONS, ArgsortOp, ElementwiseOp, SoftmaxOp
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, quantized_layout
 from shapewise.dialects.rewriting import number_of, operands_of, producer
 from shapewise.dialects.sizes import is_one, shape_of
 from shapewise.dialects.tile.formulas import Formula, Index
-from shapewise.lowering.fusion.axes import Axes, Axis, reshape_groups, wide
+from shapewise.lowering.fusion.axes import Axes, Axis, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, nominal_size
 from shapewise.lowering.fusion.steps import Illegal, require
+from shapewise.lowering.loops.elementary import LOWEST
 from shapewise.lowering.streams.terms import Term, Terms
 
 MOST_PICKED = 32
@@ -30,6 +35,25 @@ def reduced_operand(node: Node) -> Node | None:
     return None
 
 
+def attention_among(nodes: Sequence[Node]) -> Node | None:
+    return next((node for node in nodes if isinstance(node.op, AttentionOp)), None)
+
+
+def _behind_view(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
+    """The same elements, before a transpose, or a reshape that only adds or drops axes of size 1."""
+    if node.kind == "transpose":
+        return node.operands[0], tuple(axes[node.op.permutation.index(own)] for own in range(len(axes)))
+    if node.kind == "reshape":
+        (source,), own = node.operands, iter(wide(axes))
+        if [n for n in source.shape if not is_one(n)] == [n for n in node.shape if not is_one(n)]:
+            return source, tuple(None if is_one(n) else next(own) for n in source.shape)
+    return None
+
+
+def behind_views(node: Node, axes: Axes) -> tuple[Node, Axes]:
+    return behind_views(*source) if (source := _behind_view(node, axes)) else (node, axes)
+
+
 class Reader:
     """Raises Illegal. A node may be read along several axes: in `i[:, None] >= i`, as rows and as keys."""
 
@@ -39,11 +63,13 @@ class Reader:
         require(sources, "it has no reduction")
         sorted_rows = [node.in_memory[0] for node in nodes if isinstance(node.op, ArgsortOp)]
         longest = max(sorted_rows or sources, key=lambda source: nominal_size(source.shape[-1:]))
-        self.key = Axis(longest, len(longest.shape) - 1)
+        attention = attention_among(nodes)
+        self.key = Axis(attention.in_memory[1], 2) if attention else Axis(longest, len(longest.shape) - 1)
         self.channels: set[Axis] = set()
         """The columns of the products that sum along the keys."""
         self._inner: list[Axis] = []
         self._places: dict[tuple[int, object], Axis] = {}
+        self._loads: dict[tuple[Node, Axes], Term] = {}
         self.term = cache(self._term)
         self.axes = {node: self._output_axes(node) for node in outputs}
         self.outputs = {node: self.term(node, axes) for node, axes in self.axes.items()}
@@ -79,7 +105,8 @@ class Reader:
         if node not in self._inside and node.value and (number := number_of(node.value)) is not None:
             return self.terms.constant(number, node.element)
         if node not in self._inside:
-            return self.terms.make("load", (), node.element, (node, axes), wide(axes))
+            load = self.terms.make("load", (), node.element, (node, axes), wide(axes))
+            return self._loads.setdefault(behind_views(node, axes), load)
         term = self._computed(node, axes)
         self.terms.ops.setdefault(term, node.op)
         return term
@@ -88,11 +115,12 @@ class Reader:
         if node.kind in FUNCTIONS:
             operands = [self._read(operand, axes) for operand in node.operands]
             flag = "softmax" if node.kind == "exp" and isinstance(node.op, SoftmaxOp) else None
-            return self._on_indices(node, operands) or self.terms.map(
-                node.kind, *operands, element=node.element, flag=flag
-            )
+            return self._map(node.kind, operands, node.element, flag)
         if node.kind in REDUCTIONS:
-            over = self._reduced_axis(source := node.operands[0], -1, axes)
+            source = node.operands[0]
+            # A norm of a result runs along that result's own axis, so that the result is computed once.
+            own = [x[-1] for y, x in self.axes.items() if y.shape == source.shape and x[:-1] == axes[:-1]]
+            over = next(filter(None, own), None) or self._reduced_axis(source, -1, axes)
             return self.terms.reduce(
                 node.kind.removeprefix("reduce_"),
                 self._read(source, (*axes[:-1], over)).to(node.element),
@@ -103,17 +131,10 @@ class Reader:
                 return self._product(node, axes)
             case "broadcast", _:
                 return self._read(node.operands[0], axes)
-            case "transpose", op:
-                return self.term(
-                    node.operands[0], tuple(axes[op.permutation.index(own)] for own in range(len(axes)))
-                )
-            case "reshape", _:
-                groups = reshape_groups(node.operands[0].shape, node.shape)
-                require(
-                    all(len(old) == len(new) == 1 for old, new in groups), "a reshape splits or joins axes"
-                )
-                moved = {old[0]: axes[new[0]] for old, new in groups}
-                return self._read(node.operands[0], tuple(map(moved.get, range(len(node.operands[0].shape)))))
+            case "transpose" | "reshape", _ if source := _behind_view(node, axes):
+                return self.term(*source)
+            case "other", AttentionOp():
+                return self._attention(node, axes)
             case "iota", IotaOp(start=start):
                 return self._index(
                     sum(Formula.of(atom) for atom in (*wide(axes), *[node] * bool(start))), node.element
@@ -124,23 +145,23 @@ class Reader:
                 return self._top(sort, axes, "values")
         raise Illegal(f"{node.op.name} cannot be part of a stream")
 
-    def _index(self, formula: Index, element: object) -> Term:
+    def _index(self, formula: Index, element: Element) -> Term:
         """Its atoms are axes, and iotas that stand for their dynamic starts."""
         axes = [atom for atom in getattr(formula, "terms", ()) if isinstance(atom, Axis)]
         if isinstance(formula, int):
-            return self.terms.constant(formula >= 0 if element is BOOL else formula, element)  # type: ignore[arg-type]
-        return self.terms.make("index", (), element, formula, axes)  # type: ignore[arg-type]
+            return self.terms.constant(formula >= 0 if element is BOOL else formula, element)
+        return self.terms.make("index", (), element, formula, axes)
 
-    def _on_indices(self, node: Node, operands: list[Term]) -> Term | None:
+    def _map(self, kind: str, operands: list[Term], element: Element, flag: str | None = None) -> Term:
+        exact = self._on_indices(kind, operands, element)
+        return exact or self.terms.map(kind, *operands, element=element, flag=flag)
+
+    def _on_indices(self, kind: str, operands: list[Term], element: Element) -> Term | None:
         """Sums of multiples of indices stay formulas. A comparison is one that must not be negative."""
-        if (
-            node.kind in ("le", "lt")
-            and operands[0].kind == "abs"
-            and operands[0].operands[0].kind == "index"
-        ):
+        if kind in ("le", "lt") and operands[0].kind == "abs" and operands[0].operands[0].kind == "index":
             inner = operands[0].operands[0]
             sides = [
-                self._on_indices(node, [side, operands[1]])
+                self._on_indices(kind, [side, operands[1]], element)
                 for side in (inner, self._index(-inner.detail, inner.element))
             ]
             return self.terms.map("and", *sides) if all(sides) else None  # type: ignore[arg-type]
@@ -151,17 +172,17 @@ class Reader:
         if not is_small or not {x.element for x in operands} <= {I32, I64, INDEX}:
             return None
         a, b = formulas[0], formulas[-1]
-        if node.kind in _AS_DIFFERENCE:
-            sign, offset = _AS_DIFFERENCE[node.kind]
+        if kind in _AS_DIFFERENCE:
+            sign, offset = _AS_DIFFERENCE[kind]
             return self._index((a - b) * sign + offset, BOOL)
         exact = {"add": a + b, "sub": a - b, "neg": -a, "cast": a}
         exact |= {"mul": a * b} if isinstance(a, int) or isinstance(b, int) else {}
-        result = exact.get(node.kind) if node.element in (I64, INDEX) else None
+        result = exact.get(kind) if element in (I64, INDEX) else None
         numbers = [result] if isinstance(result, int) else [] if result is None else result.terms.values()
         return (
             None
             if result is None or max(map(abs, numbers)) >= _SMALL_NUMBER
-            else self._index(result, node.element)
+            else self._index(result, element)
         )
 
     def _product(self, node: Node, axes: Axes) -> Term:
@@ -194,6 +215,44 @@ class Reader:
         if over is self.key:
             self.channels.update(wide(column))
         return self.terms.make("dot", (left, right), F32, (over,))
+
+    def _attention(self, node: Node, axes: Axes) -> Term:
+        """As the two products and the softmax that it stands for."""
+        terms, op, (q, k, v, *more), (*rows, channel) = self.terms, node.op, node.in_memory, axes
+        has_more = op.clause_values.keys() - {"mask"} or op.causal or op.softcap or op.window != (-1, -1)
+        is_as_spelled = op.spelled in ("plain", "softmax") or not (op.spelled or op.mods or op.mask)
+        require(is_as_spelled and not has_more, "attention streams with others only as plain ops spell it")
+        require(k.shape[1] in (1, q.shape[1]), "attention with grouped heads streams alone")
+        require(
+            channel and not is_one(q.shape[-1]) and k.shape[2] == self.key.size, "its sizes do not stream"
+        )
+        depth = self._reduced_axis(q, -1, (*axes, self.key))
+        inputs = [self._read(x, (*rows, self.key)) for x in more]
+        sides = self._read(q, (*rows, depth)), self._read(k, (*rows[:2], self.key, depth))
+        scores = terms.make("dot", sides, F32, (depth,)) * op.scale_for(q.shape[-1])
+        scores = self._modified(op, scores, inputs) if op.mods else scores
+        if op.mask:
+            mask = inputs[-1]
+            scores = terms.map("where", mask, scores, -math.inf) if mask.element is BOOL else scores + mask
+        terms.ops[scores] = op
+        weights = terms.map("exp", scores - terms.reduce("max", scores, self.key).max(LOWEST), flag="softmax")
+        scale = terms.map("div", 1, total := terms.reduce("sum", weights, self.key))
+        scale = scale if op.spelled == "plain" else terms.map("where", total.equals(0), 0, scale)
+        self.channels.update(wide([channel]))
+        values = self._read(v, (*rows[:2], self.key, channel))
+        return terms.make("dot", (weights * scale, values), F32, (self.key,)).to(node.element)
+
+    def _modified(self, op: AttentionOp, scores: Term, inputs: Sequence[Term]) -> Term:
+        assert op.mods
+        known: dict[SSAValue | None, Term] = dict(zip(op.mods.block.args, [scores, *inputs]))
+        for inner in op.mods.ops:
+            if isinstance(inner, ElementwiseOp):
+                operands = [known[x] for x in inner.inputs]
+                known[inner.result] = self._map(inner.kind, operands, element_of(inner.result))
+            else:
+                known |= {x: self.terms.constant(number_of(x), element_of(x)) for x in inner.results}
+        is_shown = known.get(op.mod(BOOL), self.terms.constant(True, BOOL))
+        return self.terms.map("where", is_shown, known.get(op.mod(F32), scores), -math.inf)
 
     def _top(self, sort: Node, axes: Axes, part: str) -> Term:
         (source,), slot = sort.in_memory, axes[-1]

@@ -16,7 +16,7 @@ from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.values import memory_order
 from shapewise.lowering.streams.derivation import Derivation
 from shapewise.lowering.streams.masks import Bounds, bounds_of
-from shapewise.lowering.streams.reading import Reader, reduced_operand
+from shapewise.lowering.streams.reading import Reader, attention_among, reduced_operand
 from shapewise.lowering.streams.terms import Term, parts
 from shapewise.machine.target import Target
 
@@ -30,6 +30,10 @@ _POINTS_PER_THREAD = 4  # with so many, the threads are busy without splitting a
 def may_stream(nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
     """A quick test: whether some long values that it computes are reduced, and so never stored."""
     inside, largest = set(nodes), max(nominal_size(node.shape) for node in outputs)
+    if attention := attention_among(nodes):  # it takes pointwise ops into a kernel of its own
+        return nominal_size(attention.in_memory[1].shape[2:3]) >= LEAST_KEYS and any(
+            map(reduced_operand, nodes)
+        )
     for node in nodes:
         if (source := reduced_operand(node)) in inside and source and source.shape:
             is_long = nominal_size(source.shape[-1:]) >= LEAST_KEYS or node.kind == "other"
@@ -92,6 +96,9 @@ class Stream:
         self.row = self.outer.pop(self.outer.index(rows[-1])) if rows else None
         self.inner = {axis for term in self.terms for axis in term.axes} - {self.key, self.row, *self.outer}
         self.inner |= {axis for axes in results for axis in axes} - {self.row, *self.outer}
+        require(
+            all(x.over not in (*self.outer, self.row) for x in self.terms if x.over), "it reduces its rows"
+        )
         for axis in self.inner:
             require(
                 isinstance(axis.size, int) and axis.size <= _LONGEST_INNER,

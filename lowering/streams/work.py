@@ -6,10 +6,11 @@ from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.pointwise import FUNCTIONS
 from shapewise.lowering.fusion.axes import Axis
-from shapewise.lowering.fusion.nodes import operations
+from shapewise.lowering.fusion.nodes import Node, operations
 from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.work import Work, slots
+from shapewise.lowering.streams.reading import behind_views
 from shapewise.lowering.streams.stream import Stream, unit_axis
 from shapewise.lowering.streams.terms import Term, parts
 from shapewise.machine.target import Target
@@ -30,6 +31,7 @@ class StreamCounter:
         self.splits = max(1, min(plan.splits, self.all_keys // plan.block_columns))
         self.blocks = max(self.splits, math.ceil(self.keys / plan.block_columns)) if stream.derivation else 1
         self.flops = 0.0
+        self._fetched: set[Node] = set()
         size = self.all_keys * plan.block_rows * (16 + sum(axis.size for axis in stream.inner))
         self.work = Work(self.points * self.splits, size / self.splits, 0)
 
@@ -104,7 +106,8 @@ class StreamCounter:
                 self.keys, self.rows * slots_ * (1 + math.log(max(1, self.keys / self.rows / slots_)))
             )
             work.add(
-                pointwise=self.points * rows
+                pointwise=self.points
+                * rows
                 * (self.keys * _PER_KEY_OF_A_TOP_K + insertions * slots_ * _PER_SLOT)
             )
         elif term.over:
@@ -141,10 +144,14 @@ class StreamCounter:
         own = size * math.prod(
             self.all_keys if axis is stream.key else self._size(axis) for axis in term.axes
         )
-        work.footprint += total
-        work.rereads += max(0, self._vectors(term) * lanes * size - total) * min(
-            1, own / self.target.l2_bytes
-        )
+        # A block that is read twice, as keys that are also the values, is in the cache by then.
+        source = term.detail if term.kind == "weights" else behind_views(*term.detail)[0]
+        if source not in self._fetched:
+            self._fetched.add(source)
+            work.footprint += total
+            work.rereads += max(0, self._vectors(term) * lanes * size - total) * min(
+                1, own / self.target.l2_bytes
+            )
         is_turned = stream.has_rows_in_lanes and stream.row in term.axes and unit_axis(term) is not stream.row
         work.add(
             **{
