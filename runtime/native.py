@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -99,7 +100,7 @@ class Launch:
                 arena = aligned_bytes(self.arena_bytes)
                 if self.arena_bytes <= KEPT_ARENA_BYTES:
                     arenas.arena = arena
-            results = [self._empty(shape, dtype) for shape, dtype in self._results]
+            results = [*starmap(self._empty, self._results)]
         except MemoryError as error:
             raise ShapewiseError(f"out of memory: {error}") from None
         if status := self._call(frame or self._address, (*arrays, *results, arena)):

@@ -62,6 +62,7 @@ class _Trace(NamedTuple):
         return (*arrays, *map((reached + self.caches).__getitem__, self.picks))
 
     def launch_for(self, like: Sequence[Array], reached: list[Array]) -> Callable[..., Any]:
+        """It takes the arrays of a call, and those that the function reaches."""
         launch, results, given = (
             self.dispatcher.launch_for(self.given(like, reached)),
             self.results,
@@ -69,11 +70,14 @@ class _Trace(NamedTuple):
         )
         if results.updated:
             return lambda arrays, reached: self._updating(launch, given(arrays, reached))
-        if self.picks:
-            return lambda arrays, reached: results.filled(launch(given(arrays, reached)))
-        if results.is_one_array:
-            return lambda arrays, reached: launch(tuple(arrays))[0]
-        return lambda arrays, reached: results.filled(launch(tuple(arrays)))
+        filled = operator.itemgetter(0) if results.is_one_array else results.filled
+        if self.picks == list(range(len(reached))):
+            return lambda arrays, reached: filled(launch((*arrays, *reached)))
+        # A slice, since for one index an itemgetter gives no sequence.
+        first = self.picks[0] if self.picks else 0
+        picks = self.picks if self.picks[1:] else [slice(first, first + len(self.picks))]
+        pick, caches = operator.itemgetter(*picks), self.caches
+        return lambda arrays, reached: filled(launch((*arrays, *pick(reached + caches))))
 
     def _updating(self, launch: Callable[..., list[Array]], arrays: tuple[Array, ...]) -> Any:
         for i in self.results.updated:
@@ -103,7 +107,10 @@ class _Traces:
     """What a trace relied on, of an array that it reaches."""
 
     def holds(self, reached: Sequence[Array]) -> bool:
-        return all(check(reached[number]) for number, check in list(self.checks.values()))
+        for number, check in list(self.checks.values()):  # noqa: SIM110 (a generator would slow each call)
+            if not check(reached[number]):
+                return False
+        return True
 
     def rely_on(self, number: int, loan: Loan) -> None:
         if loan.contents is not None:
@@ -125,15 +132,14 @@ class _Context:
     def __init__(self, reach: Reach, state: _Traces, owners: list[Any]) -> None:
         self.reach, self.state, self._owners = reach, state, owners
         self.arrays, self.can_change = reach.arrays, reach.can_change
-        self._layouts = layouts = tuple(map(LAYOUT, reach.arrays))
+        layouts = tuple(map(LAYOUT, reach.arrays))
+        self._layouts = list(layouts)
         self.launches = state.launches.get(layouts) or remember(state.launches, layouts, {})
 
     def is_current(self) -> bool:
-        return (
-            self.reach.is_current()
-            and (not self.arrays or tuple(map(LAYOUT, self.arrays)) == self._layouts)
-            and (not self.state.checks or self.state.holds(self.arrays))
-        )
+        if not self.reach.is_current() or (self.arrays and [*map(LAYOUT, self.arrays)] != self._layouts):
+            return False
+        return not self.state.checks or self.state.holds(self.arrays)
 
 
 def _owning(objects: Sequence[Any], known: dict[Any, Any], key: Any) -> list[Any]:

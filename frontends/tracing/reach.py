@@ -41,6 +41,8 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _OF_DATACLASSES = ("__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__")
 _WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func", "registry")
 _MISSING = object()
+_END = (object(),)
+"""It follows the items of a collection, so one that grows or shrinks no longer matches."""
 
 
 @lru_cache(4096)
@@ -81,6 +83,7 @@ class Reach:
         self._getters: list[Getter] = []
         self._values: list[Any] = []
         self._collections: list[Any] = []
+        self._namespaces: list[Any] = []
         self._places: list[tuple[Getter, Setter, Any]] = []
         self._seen: dict[int, tuple[int, Any]] = {}
         self._attributes: set[str] = set()
@@ -88,21 +91,21 @@ class Reach:
         for root in roots:
             self._visit(root, False)
         self._read_attributes()
+        if not self._attributes.isdisjoint({"hasattr", *_ANY_ATTRIBUTE}):  # so a new attribute shows too
+            self._namespaces += [scope for scope, owner, _ in self._scopes.values() if owner]
         self.is_open |= id(np) in self._seen and not self._attributes.isdisjoint(_OPEN_IN_NUMPY)
-        self._sized = [*self._collections, *(scope for scope, owner, _ in self._scopes.values() if owner)]
-        self._sizes, self._items = list(map(len, self._sized)), list(chain(*self._collections))
-        self.can_change = bool(self._getters or self._sized or self.arrays)
+        self._collections += [*self._namespaces, _END] if self._namespaces else []
+        self._values += chain(*self._collections)
+        self.can_change = bool(self._values or self.arrays)
         del self._seen, self._scopes  # they would keep the roots alive
 
     def is_current(self) -> bool:
         """Whether everything is still bound to what it was. Every call runs this."""
-        if self._sized and not (
-            list(map(len, self._sized)) == self._sizes
-            and all(map(operator.is_, chain(*self._collections), self._items))
-        ):
-            return False
+        now = map(operator.call, self._getters)
         try:
-            return all(map(operator.is_, map(operator.call, self._getters), self._values))
+            return all(
+                map(operator.is_, chain(now, *self._collections) if self._collections else now, self._values)
+            )
         except (AttributeError, ValueError):  # a slot or a cell has been emptied
             return False
 
@@ -205,7 +208,7 @@ class Reach:
 
     def _visit_collection(self, value: Any) -> None:
         is_dict = isinstance(value, dict)
-        self._collections += (value, value.values()) if is_dict else (value,)
+        self._collections += (value, value.values(), _END) if is_dict else (value, _END)
         self.key.append(len(value))
         if is_dict:
             self._visit(tuple(value), False)
@@ -237,7 +240,9 @@ class Reach:
                     # Appending to a list reads nothing of it. Any other use of the name is watched.
                     if not (is_appended_to and type(cells[name].cell_contents) is list):
                         self._watch_attribute(cells[name], "cell_contents")
-            elif kind not in ("GLOBAL", "NAME") or (name not in scope and name in _ANY_ATTRIBUTE):
+            elif kind not in ("GLOBAL", "NAME") or (
+                name not in scope and name in {"hasattr", *_ANY_ATTRIBUTE}
+            ):
                 self._attributes.add(name)
             elif name not in scope and hasattr(builtins, name):
                 self.is_open |= name in _OPEN_BUILT_INS
@@ -288,7 +293,7 @@ class Reach:
             self._visit(tuple(getattr(value, name, None) for name in _WRAPPED), False)
             self._attributes |= _ANY_ATTRIBUTE & {kind.__name__}
         elif type(own := getattr(value, "__dict__", None)) is dict:
-            self._collections.append(own)
+            self._namespaces.append(own)
             self._scopes[id(value)] = own, None, set()
         if isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):  # of a class in C
             self.is_open |= not is_pure(value.__objclass__.__module__)
@@ -309,7 +314,11 @@ class Reach:
             known = (len(self._attributes), len(self._scopes))
             reads_any = not self._attributes.isdisjoint(_ANY_ATTRIBUTE)
             for number, (scope, owner, done) in enumerate(list(self._scopes.values())):
-                for name in [name for name in scope if name not in done]:
+                # A class may come to override what it inherits.
+                inherited = [base for base in getattr(owner, "__mro__", ())[1:] if id(base) in self._scopes]
+                for name in chain(list(scope), *map(vars, inherited)):
+                    if name in done:
+                        continue
                     if name in self._attributes or (reads_any and not name.startswith("__")):
                         done.add(name)
                         self.key += number, name

@@ -123,6 +123,16 @@ def test_names_that_are_bound_anew(monkeypatch):
     assert_follows(lambda x: layer(x) + b + x**settings.power, changes)
 
 
+def test_attributes_that_appear_and_items_that_move():
+    class Derived(Layer):
+        pass
+
+    layer, first, second = Derived(), [1, 2], [3]
+    assert_follows(layer, [partial(setattr, Derived, "shift", 4)])
+    assert_follows(lambda x: x * hasattr(layer, "extra"), [partial(setattr, Derived, "extra", 0)])
+    assert_follows(lambda x: x * sum(first) + sum(second), [lambda: second.insert(0, first.pop())])
+
+
 def test_slots_defaults_and_partial_functions():
     @dataclass(slots=True)
     class Holder:
