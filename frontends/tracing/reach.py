@@ -93,6 +93,7 @@ class Reach:
         self._read_attributes()
         if not self._attributes.isdisjoint({"hasattr", *_ANY_ATTRIBUTE}):  # so a new attribute shows too
             self._namespaces += [scope for scope, owner, _ in self._scopes.values() if owner]
+            self.key += [tuple(scope) for scope in self._namespaces]
         self.is_open |= id(np) in self._seen and not self._attributes.isdisjoint(_OPEN_IN_NUMPY)
         self._collections += [*self._namespaces, _END] if self._namespaces else []
         self._values += chain(*self._collections)

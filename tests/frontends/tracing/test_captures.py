@@ -130,6 +130,7 @@ def test_attributes_that_appear_and_items_that_move():
     layer, first, second = Derived(), [1, 2], [3]
     assert_follows(layer, [partial(setattr, Derived, "shift", 4)])
     assert_follows(lambda x: x * hasattr(layer, "extra"), [partial(setattr, Derived, "extra", 0)])
+    assert_follows(lambda x: x * hasattr(layer, "own"), [partial(setattr, layer, "own", 0)])
     assert_follows(lambda x: x * sum(first) + sum(second), [lambda: second.insert(0, first.pop())])
 
 
