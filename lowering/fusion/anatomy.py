@@ -14,7 +14,7 @@ from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, Space, amount, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, cone, downstream, nominal_size
-from shapewise.lowering.fusion.splits import Split, splits_along
+from shapewise.lowering.fusion.splits import splits_along
 from shapewise.lowering.fusion.steps import Illegal, Steps, Untileable, is_short, require
 from shapewise.lowering.kernels.product.describe import has_one_matrix
 
@@ -33,7 +33,7 @@ class Anatomy:
         self.everything = self.nodes
         """With the tail, which `nodes` loses."""
         self.products = [node for node in nodes if node.kind == "product"]
-        self.splits: dict[Node, Split] = {}
+        self.splits: dict[Node, Axis] = {}
         self.tail: Anatomy | None = None
         """What is computed from merged reductions, once all the tasks have ended."""
         self.branches = self._branches()
@@ -183,7 +183,7 @@ class Anatomy:
                 whole.is_whole = True
         while self._settle():
             pass
-        for axis in {split.axis for split in self.splits.values()}:
+        for axis in set(self.splits.values()):
             assert axis.space
             is_lowest = amount(axis.unit) == amount(axis.space.granule)
             if axis.role != "moving" or not is_lowest or amount(axis.extent) != amount(axis.space.period):
@@ -213,7 +213,7 @@ class Anatomy:
     def _check_products(self) -> None:
         experts = {_routing(product) for product in self.products}
         require(len(experts) <= 1, "products fuse with experts only if they send each row to the same one")
-        divides_rows = any(split.space is self.rows for split in self.splits.values())
+        divides_rows = any(axis.space is self.rows for axis in self.splits.values())
         if any(experts) and (divides_rows or amount(self.rows.granule) != 1):
             raise Illegal("an expert has only some of the rows")
         for product in self.products:

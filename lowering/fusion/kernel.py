@@ -14,7 +14,6 @@ from shapewise.lowering.fusion.body import Body, Point, pointwise
 from shapewise.lowering.fusion.grid import Grid
 from shapewise.lowering.fusion.nodes import Node, operations
 from shapewise.lowering.fusion.products import Products
-from shapewise.lowering.fusion.splits import Split
 from shapewise.lowering.fusion.task import Share, Task
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import temporary
@@ -40,8 +39,8 @@ def tile_kernel(
     if anatomy.is_flat and _flat(body, name, anatomy, outputs, threads):
         return
     grid, partials = Grid(anatomy, plans, _Sizes(values), greatest), {}
-    for node, split in anatomy.splits.items():
-        blocks = Grid(anatomy, plans, values.shapes, b.max).cuts[split.space].blocks
+    for node, axis in anatomy.splits.items():
+        blocks = Grid(anatomy, plans, values.shapes, b.max).cuts[axis.space].blocks
         partials[node] = temporary(b, (blocks, *node.shape_in(values.shapes)), node.element)
 
     def numbered(task: Task, space: Space, number: Index) -> Task:
@@ -67,8 +66,8 @@ def tile_kernel(
             task.run([step for steps in anatomy.steps.of.values() for step in steps])
 
     results = {n: outputs.get(n) or temporary(b, n.shape_in(values.shapes), n.element) for n in partials}
-    for node, split in anatomy.splits.items():
-        _merge(body, node, split, partials, results, threads)
+    for node in anatomy.splits:
+        _merge(t, node, partials[node], results[node], threads)
     if anatomy.tail:
         tile_kernel(values, "finish", anatomy.tail, given | results, outputs, {}, threads)
 
@@ -108,34 +107,16 @@ def _flat(body: Body, name: str, anatomy: Anatomy, outputs: Views, threads: int)
     return True
 
 
-def _merge(body: Body, node: Node, split: Split, partials: Views, results: Views, threads: int) -> None:
-    """Join the tasks' partial results, in order. A maximum that they depend on is joined already."""
-    t, top, tasks = body.t, split.top or node, partials[node].shape[0]
-    views = [results[node], results[top], partials[node][0], partials[top][0]]
-    cost = operations("exp" if split.top else "add") * min(t.b.range(tasks).high, 1024)
-    kind, element = node.kind.removeprefix("reduce_"), node.element
-    with t.flat_grid("merge", views, cost, threads) as ((out, true_top, *firsts), point):
+def _merge(t: Kernels, node: Node, partials: View, result: View, threads: int) -> None:
+    """Joins the tasks' partial results, in order."""
+    tasks = partials.shape[0]
+    cost = min(t.b.range(tasks).high, 1024)
+    with t.flat_grid("merge", [result, partials[0]], cost, threads) as ((out, first), point):
         task = t.range("task", 0, formula(tasks))
         t.order.insert(0, "task")
-        stacks = [
-            replace(x, shape=(tasks, *x.shape), strides=(partials[node].strides[0], *x.strides))
-            for x in firsts
-        ]
-        part, own_top = (t.load(t.memory(stack)[task, *point]) for stack in stacks)
-        if split.top:
-            part = _corrected(body, split, part, own_top, t.load(t.memory(true_top)[point]))
-        t.store(t.reduce(kind, part.to(element), task, lazy=True), t.memory(out)[point])
-
-
-def _corrected(body: Body, split: Split, part: Tile, own_top: Tile, true_top: Tile) -> Tile:
-    if not split.fill:
-        # A task that has only -inf has summed NaNs, and counts for nothing.
-        factor = body.t.map("exp", own_top - true_top, softmax=True)
-        return factor.equals(0).where(0, part * factor)
-    body.known = {}
-    fill = body.get(split.fill, (0,) * len(split.fill.shape))
-    fill = body.t.map("not", fill) if split.is_mirrored else fill
-    return (own_top.equals(true_top) | own_top.differs(own_top)).where(part, fill)
+        stack = replace(first, shape=(tasks, *first.shape), strides=(partials.strides[0], *first.strides))
+        part = t.load(t.memory(stack)[task, *point]).to(node.element)
+        t.store(t.reduce(node.kind.removeprefix("reduce_"), part, task, lazy=True), t.memory(out)[point])
 
 
 def epilogue(

@@ -96,11 +96,9 @@ class WorkCounter:
         elif len(anatomy.products) > 1 and self.column_blocks == 1 and work.weights > self.target.l2_bytes:
             work.rereads = max(work.rereads, work.weights * (self._row_passes() - 1))
         launches = [work]
-        for node, split in anatomy.splits.items():
-            vectors = self.grid.cuts[split.space].blocks * ceil_div(self._bytes(node), 4 * self.target.lanes)
-            launches.append(
-                Work(1, 0, 0).add(move=vectors, multiply=vectors * operations("exp") if split.top else 0)
-            )
+        for node, axis in anatomy.splits.items():
+            vectors = self.grid.cuts[axis.space].blocks * ceil_div(self._bytes(node), 4 * self.target.lanes)
+            launches.append(Work(1, 0, 0).add(move=vectors))
         if anatomy.tail:
             tail = WorkCounter(anatomy.tail, self.sizes, {}, self.target)
             launches += tail.launches()

@@ -17,6 +17,8 @@ from shapewise.machine.target import Target
 
 _PER_KEY_OF_A_TOP_K, _PER_SLOT = 12, 16
 """Operations to compare a vector of rows with their last, and to move one of their best down."""
+_LONG_RUN = 256
+"""Bytes. A matrix that is read in runs of this length takes twice as long, as the CPU cannot fetch ahead."""
 
 
 class StreamCounter:
@@ -152,6 +154,10 @@ class StreamCounter:
             work.rereads += max(0, self._vectors(term) * lanes * size - total) * min(
                 1, own / self.target.l2_bytes
             )
+        if stream.row and term.kind == "load" and unit_axis(term) is stream.row:
+            run = size * self.rows
+            is_cut = self.rows < stream.row.size_in(self.sizes) and total > self.target.l2_bytes
+            work.rereads += total * min(2, _LONG_RUN / run) * is_cut
         is_turned = stream.has_rows_in_lanes and stream.row in term.axes and unit_axis(term) is not stream.row
         work.add(
             **{

@@ -183,6 +183,45 @@ def test_a_variance_about_a_large_mean_is_not_lost():
     assert seen and not jitted(x * 1e26, y * 0).any()
 
 
+def normed(y):
+    return y / np.sqrt(total(y * y) + 1)
+
+
+NEIGHBOURS = {
+    "a norm and a gate": lambda q, k, v, bias: normed(softmax(q @ k.T + bias) @ v) * np.tanh(q[:, :1]),
+    "a projection": lambda q, k, v, bias: softmax(q @ k.T + bias) @ v @ v[:5, :3],
+    "a second product": lambda q, k, v, bias: softmax((q @ k.T + (q * q) @ k.T) / 4 + bias) @ v,
+    "a mask": lambda q, k, v, bias: normed(sw.softmax(np.where(bias < -1, -np.inf, q @ k.T)) @ v),
+    "the op itself": lambda q, k, v, _: normed(sw.attention(q[None, None], k[None, None], v[None, None])),
+}
+
+
+@pytest.mark.parametrize("kind", NEIGHBOURS)
+def test_attention_streams_with_its_neighbours(kind):
+    function, arrays = NEIGHBOURS[kind], (normal(21, 9), normal(KEYS, 9, seed=1), normal(KEYS, 5, seed=2))
+    assert_as_numpy(streamed(function)[0], function, *arrays, biases(21))
+    (kernel,) = [
+        part for part in tiles_of(function, *arrays, biases(21)).split("tile.grid") if "fold" in part
+    ]
+    assert kernel.count("tile.dot") == 2 + (kind in ("a projection", "a second product"))
+    assert '"stream"' in kernel
+
+
+def correlation(x):
+    scaled = (x - x.mean(0)) / x.std(0)
+    return scaled.T @ scaled
+
+
+@pytest.mark.parametrize(
+    "function", [correlation, lambda a: a @ a[0] @ a, lambda x: (x.argmax(0), total(np.exp(x - x.max(0)).T))]
+)
+def test_a_matrix_is_read_once_for_all_that_runs_down_it(function):
+    jitted, seen = streamed(function)
+    x = normal(3001, 19) + 3
+    assert_as_numpy(jitted, lambda x: function(x.astype(float)), x)
+    assert seen
+
+
 def test_a_router_neither_stores_nor_sorts_its_scores():
     def route(x, gate):
         chances, experts = sw.top_k(softmax(x @ gate), 4)
