@@ -100,9 +100,9 @@ class Partition:
         for region in grouping.regions:
             with suppress(Illegal):
                 joined = first.change(*stream_change(first, region)).joined
-                if isinstance(why := joined.pricing.stream(joined.members, joined.outputs), Inseparable):
+                if isinstance(stop := joined.pricing.stream(joined.members, joined.outputs), Inseparable):
                     name = f"stream-{grouping.flow.name_of(joined.ops)}"
-                    yield FusionDecision(name, "stream", joined.ops, "illegal", str(why))
+                    yield FusionDecision(name, "stream", joined.ops, "illegal", str(stop))
 
 
 def _grew_from(fusion: Fusion, earlier: Fusion) -> bool:

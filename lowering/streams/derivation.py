@@ -61,10 +61,14 @@ class Basis(NamedTuple):
     centred: tuple[Centred, ...] = ()
 
     def times(self, other: Basis) -> Basis:
-        def age(part: Term | Shift | Centred) -> list[int]:
-            return [part.number] if isinstance(part, Term) else [term.number for term in part[:2]]
+        def age(part: Shift | Centred) -> tuple[int, int]:
+            return part[0].number, part[1].number
 
-        return Basis(*(tuple(sorted((*own, *more), key=age)) for own, more in zip(self, other)))  # type: ignore[arg-type]
+        return Basis(
+            tuple(sorted(self.factors + other.factors, key=lambda term: term.number)),
+            tuple(sorted(self.shifts + other.shifts, key=age)),
+            tuple(sorted(self.centred + other.centred, key=age)),
+        )
 
 
 Summand = tuple[Term, Basis]
@@ -205,12 +209,13 @@ class Derivation:
             return term, self.terms.constant(1)
         varying = [place for place, x in enumerate(term.operands) if self.key in x.axes]
         if len(varying) == 1 and term.element is F32:
-            (place,), other = varying, term.operands[1 - varying[0]] if len(term.operands) == 2 else None
+            (place,) = varying
+            other = term.operands[place - 1]
             x, slope = self._slope(term.operands[place])
             if term.kind in ("add", "sub", "neg"):
                 return x, slope * -1 if (term.kind, place) in (("sub", 1), ("neg", 0)) else slope
             if (term.kind, place) in (("mul", 0), ("mul", 1), ("div", 0)) and not self._is_dependent(other):
-                return x, self.terms.map(term.kind, slope, other)  # type: ignore[arg-type]
+                return x, self.terms.map(term.kind, slope, other)
         raise self._stop(term, "it is no multiple of one score plus what is the same for all keys")
 
     def _maximum(self, x: Term) -> Term:
@@ -261,7 +266,7 @@ class Derivation:
         state = (
             terms.make("dot", products, F32, (self.key,))
             if products[1:]
-            else terms.reduce("sum", *products, self.key)
+            else terms.reduce("sum", products[0], self.key)
         )
         for place in range(len(basis.centred)):
             self._sum(basis._replace(centred=basis.centred[:place] + basis.centred[place + 1 :]))

@@ -48,7 +48,7 @@ def _value(term: Term, operands: list[float | None], tame: set[Term] | None) -> 
             result = NUMPY[term.kind](
                 *(np.asarray(n, x.element.dtype) for n, x in zip(operands, term.operands))
             )
-            return np.asarray(result).astype(term.element.dtype).item()  # type: ignore[no-any-return]
+            return np.asarray(result).astype(term.element.dtype).item()
     number = next((x for x in operands if x is not None), None)
     if number is None or (term.element is not BOOL and not term.element.is_float):
         return None

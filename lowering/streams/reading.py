@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -131,8 +132,8 @@ class Reader:
                 return self._product(node, axes)
             case "broadcast", _:
                 return self._read(node.operands[0], axes)
-            case "transpose" | "reshape", _ if source := _behind_view(node, axes):
-                return self.term(*source)
+            case "transpose" | "reshape", _ if viewed := _behind_view(node, axes):
+                return self.term(*viewed)
             case "other", AttentionOp():
                 return self._attention(node, axes)
             case "iota", IotaOp(start=start):
@@ -160,12 +161,12 @@ class Reader:
         """Sums of multiples of indices stay formulas. A comparison is one that must not be negative."""
         if kind in ("le", "lt") and operands[0].kind == "abs" and operands[0].operands[0].kind == "index":
             inner = operands[0].operands[0]
-            sides = [
+            above, below = (
                 self._on_indices(kind, [side, operands[1]], element)
                 for side in (inner, self._index(-inner.detail, inner.element))
-            ]
-            return self.terms.map("and", *sides) if all(sides) else None  # type: ignore[arg-type]
-        formulas = [x.detail if x.kind == "index" else x.constant for x in operands]
+            )
+            return self.terms.map("and", above, below) if above and below else None
+        formulas: list[Any] = [x.detail if x.kind == "index" else x.constant for x in operands]
         is_small = all(
             isinstance(x, Formula) or (isinstance(x, int) and abs(x) < _SMALL_NUMBER) for x in formulas
         )
@@ -283,6 +284,7 @@ class Reader:
             and not iota.start
             and numbers
             and shape_of(numbers.type) == (*rows, 1)
+            and step
             and number_of(step) == length
-        )  # type: ignore[arg-type]
+        )
         return next((n for n in self._inside if n.op is sort), None) if is_each_row else None

@@ -139,8 +139,9 @@ class Stream:
         """Or else the keys are in the lanes, and then for a product with the values its columns."""
         scores = [term for term in self.terms if term.kind == "dot" and self.key in term.axes]
         if not self.row or any(
-            x.operands[1].kind == "weights" or x.over.size > _DEEPEST_OUTER for x in scores
-        ):  # type: ignore[union-attr]
+            x.operands[1].kind == "weights" or nominal_size((x.detail[0].size,)) > _DEEPEST_OUTER
+            for x in scores
+        ):
             return False
         if isinstance(self.row.size, int) and self.row.size <= _FEW_ROWS:
             return False

@@ -118,7 +118,7 @@ class Terms:
             own = frozenset(axes).union(*(x.axes for x in operands)) - {
                 detail[0] if kind in REDUCERS else None
             }
-            self._known[key] = Term(self, *key, own, len(self._known))  # type: ignore[arg-type]
+            self._known[key] = Term(self, *key, own, len(self._known))
         return self._known[key]
 
     def like(self, term: Term, operands: tuple[Term, ...]) -> Term:

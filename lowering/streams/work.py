@@ -186,6 +186,8 @@ class StreamCounter:
                         / self.rows
                     }
                 )
-        depth = min(self._size(term.over), self.plan.block_columns if term.over is stream.key else math.inf)  # type: ignore[arg-type]
+        depth = min(
+            self._size(term.detail[0]), self.plan.block_columns if term.over is stream.key else math.inf
+        )
         work.add(multiply=vectors * slots(height, width) / (height * width), broadcast=vectors / width)
         work.add(tile=vectors / (height * width) / max(1, depth), move=vectors / max(1, depth))

@@ -19,6 +19,8 @@ from shapewise.passes.fusing.dataflow import Dataflow
 from shapewise.passes.fusing.pricing import Pricing
 
 _PRODUCTS = MatmulOp | QMatmulOp
+_GIVERS = ElementwiseOp | SoftmaxOp | _PRODUCTS
+"""The ops that can compute scores inside a stream."""
 
 
 class Region(NamedTuple):
@@ -67,14 +69,13 @@ class _Growth:
 
     def _take(self, value: SSAValue) -> list[SSAValue]:
         """Adds the ops that give and that use a wide value. Returns their other wide values."""
-        flow, op, more = self.flow, value.owner, []
+        flow, op, more = self.flow, value.owner, list[SSAValue]()
         if (mask := self._of_indices(value)) is not None:
             self.masks |= mask
             return []
-        is_inside = isinstance(op, ElementwiseOp | SoftmaxOp | _PRODUCTS)
-        if is_inside:
-            self.ops.add(op)  # type: ignore[arg-type]
-            more += [] if isinstance(op, _PRODUCTS) else flow.reads[op]  # type: ignore[index]
+        if isinstance(op, _GIVERS):
+            self.ops.add(op)
+            more += [] if isinstance(op, _PRODUCTS) else flow.reads[op]
             self.is_closed &= value not in flow.returned
         for user in flow.users[value]:
             is_mix = isinstance(user, MatmulOp) and not panels_of(user.b.type)
@@ -85,7 +86,7 @@ class _Growth:
                 more += user.results if isinstance(user, ElementwiseOp | SoftmaxOp) else ()
                 self.masks.update(*filter(None, map(self._of_indices, flow.reads[user])))
             else:
-                self.is_closed &= not is_inside
+                self.is_closed &= not isinstance(op, _GIVERS)
         return list(filter(self._is_wide, more))
 
     def _of_indices(self, value: SSAValue) -> set[Operation] | None:
@@ -108,11 +109,11 @@ class _Growth:
     def _add_what_lies_between(self) -> None:
         flow, numbers = self.flow, [self.flow.number[op] for op in self.ops]
         between = [op for op in flow.ops if min(numbers) <= flow.number[op] <= max(numbers)]
-        after, before = set(self.ops), set(self.ops)
+        after, before = set(self.ops), set[object](self.ops)
         for op in between:
             after.update([op] if any(value.owner in after for value in flow.reads[op]) else [])
         for op in reversed(between):
-            before.update(value.owner for value in flow.reads[op] if op in before)  # type: ignore[misc]
+            before.update(value.owner for value in flow.reads[op] if op in before)
         self.ops = after & before
         for value in (value for op in self.ops for value in flow.reads[op]):
             self.masks |= self._of_indices(value) or set()

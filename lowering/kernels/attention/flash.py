@@ -126,8 +126,8 @@ class Flash:
             )
         # On AVX-512, LLVM moves all the broadcasts of an unrolled loop to its top, and then spills the sums.
         unroll = t.b.lanes >= 16 and schedule.mix_vectors > 1 and 1
-        named = {"rows": schedule.tile_keys, "unroll": unroll, "ways": schedule.ways > 1 and schedule.ways}
-        return t.dot(keys, queries, self.d, "scores", **named)
+        ways = schedule.ways > 1 and schedule.ways
+        return t.dot(keys, queries, self.d, "scores", rows=schedule.tile_keys, unroll=unroll, ways=ways)
 
     def _fetch_next_block(self, view: View, block: Formula, key: Formula, channel: Formula) -> None:
         """A task's points share that, in the order of memory: every head of a key, then the next key."""
