@@ -118,7 +118,8 @@ class Reader:
             flag = "softmax" if node.kind == "exp" and isinstance(node.op, SoftmaxOp) else None
             return self._map(node.kind, operands, node.element, flag)
         if node.kind in REDUCTIONS:
-            source = node.operands[0]
+            if is_one((source := node.operands[0]).shape[-1]):
+                return self.term(source, axes).to(node.element)
             # A norm of a result runs along that result's own axis, so that the result is computed once.
             own = [x[-1] for y, x in self.axes.items() if y.shape == source.shape and x[:-1] == axes[:-1]]
             over = next(filter(None, own), None) or self._reduced_axis(source, -1, axes)
@@ -195,7 +196,7 @@ class Reader:
         batch, over = leading[: len(leading) - has_rows], self._reduced_axis(x, -1, axes)
         if is_packed:
             require(
-                column == (self.key,) and x not in self._inside,
+                column == (self.key,) and x not in self._inside and not is_one(over.size),
                 "packed weights must give the keys, from rows in memory",
             )
             words = quantized_layout(op.operands[0])
@@ -213,6 +214,8 @@ class Reader:
                 if has_columns
                 else (over,),
             )
+        if is_one(over.size):
+            return left.to(F32) * right.to(F32)
         if over is self.key:
             self.channels.update(wide(column))
         return self.terms.make("dot", (left, right), F32, (over,))
