@@ -39,12 +39,3 @@ def columns_of(b: Builder, rows: Sequence[View], length: Size) -> Iterator[tuple
     for start, count in b.tiles(length, b.lanes):
         columns = transpose([row.load(start, count) for row in rows])
         yield from ((start + i, column) for i, column in enumerate(columns[: b.range(count).high]))
-
-
-def store_columns(b: Builder, rows: Sequence[View], length: int, column: Callable[[Size], Vec]) -> None:
-    """The inverse of `columns_of`. Where rows repeat, the first one's lane is kept."""
-    for start, count in b.tiles(length, b.lanes):
-        columns = [column(start + i) for i in range(b.range(count).high)]
-        lines = transpose(columns + columns[-1:] * (b.lanes - len(columns)))
-        for row, vector in reversed(list(zip(rows, lines))):
-            row.store(start, vector, count)

@@ -12,7 +12,7 @@ from shapewise.lowering.formats.format import QUAD
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.elementary import ROUNDER, magnitude
-from shapewise.lowering.loops.indices import Size, identical
+from shapewise.lowering.loops.indices import Size
 from shapewise.lowering.loops.lanes import sum_each
 from shapewise.lowering.loops.staging import vectors
 from shapewise.lowering.loops.vectors import Variable, Vec
@@ -34,26 +34,10 @@ def block_inputs(
             yield block, first, b.clamp(b.min(layout.group - within, layout.depth - first), 0, layout.block)
 
 
-def widen_row(
-    b: Builder, source: View, out: View, layout: Panels, scales: tuple[View, int] | None = None
-) -> None:
-    """`scales` gives the row's factors, and how many inputs share one."""
-    for place, size, first, count in _runs(b, layout, scales[1] if scales else max(1, layout.depth)):
-        scale = scales[0].splat(first // scales[1]) if scales and not identical(count, 0) else 1
-        for at, lanes in b.tiles(size, b.lanes):
-            out.store(place + at, source.load(first + at, b.min(lanes, count - at)) * scale, lanes)
-
-
-def _runs(b: Builder, layout: Panels, group: int) -> Iterator[tuple[Size, Size, Size, Size]]:
-    """(place, size, first input, inputs) for each stretch of a widened row that has one scale."""
-    if 0 < layout.group < layout.depth:
-        yield from (
-            (block * layout.block, layout.block, first, count)
-            for block, first, count in block_inputs(b, layout)
-        )
-    else:
-        yield from ((first, size, first, size) for first, size in b.tiles(layout.depth, group))
-        yield layout.depth, layout.padded_depth - layout.depth, 0, 0
+def widen_row(b: Builder, source: View, out: View, layout: Panels) -> None:
+    for block, first, count in block_inputs(b, layout):
+        for at, lanes in b.tiles(layout.block, b.lanes):
+            out.store(block * layout.block + at, source.load(first + at, b.min(lanes, count - at)), lanes)
 
 
 def quantized_words(layout: Panels) -> int:
