@@ -231,7 +231,7 @@ def _level_of(quad: Vec, position: int, codebook: Sequence[float]) -> Vec:
     order = [at // 16 * 16 + at % QUAD * QUAD + at % 16 // QUAD for at in range(QUAD * quad.lanes)]
     codes, levels = quad.bits_as(U8).shuffle(order), struct.pack(f"<{len(codebook)}f", *codebook)
     parts = [_looked_up(codes, levels[byte::QUAD]) for byte in range(QUAD)]
-    low, high = (_interleaved(*pair, position // 2).bits_as(I16) for pair in (parts[:2], parts[2:]))
+    low, high = (_interleaved(parts[i], parts[i + 1], position // 2).bits_as(I16) for i in (0, 2))
     return _interleaved(low, high, position % 2).bits_as(F32)
 
 
