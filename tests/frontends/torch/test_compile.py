@@ -64,12 +64,12 @@ def test_empty_and_strided_inputs():
 
 
 def test_what_stays_in_pytorch_is_reported_with_its_reason(caplog):
-    compiled = Compiled(lambda x: (x * 2).cumprod(0).tanh().double().exp())
+    compiled = Compiled(lambda x: (x * 2).logcumsumexp(0).tanh().double().exp())
     with caplog.at_level(logging.INFO, "shapewise.torch"):
         compiled.check(torch.randn(5))
-    assert (compiled.native_calls, compiled.left) == (2, {"cumprod", "_to_copy", "exp"})
+    assert (compiled.native_calls, compiled.left) == (2, {"logcumsumexp", "_to_copy", "exp"})
     for text in (str(compiled.report), caplog.text):
-        assert "aten.cumprod.default: shapewise has no such op" in text
+        assert "aten.logcumsumexp.default: shapewise has no such op" in text
         assert "aten.exp.default: shapewise has no torch.float64" in text
         assert f"{__file__}:" in text
 

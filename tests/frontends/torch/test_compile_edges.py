@@ -159,8 +159,10 @@ ROWS = {
     # Reductions and norms
     **named("sum mean max min any all", lambda op: vectors(lambda x: op(x[3:10])) + vectors(op)),
     **named("sum.dim_IntList mean.dim amax amin", lambda op: on(moderate, lambda x: op(x, [1], True))),
+    aten.prod.default: vectors(lambda x: x[5:10].prod()),
+    aten.prod.dim_int: grids(lambda x: small(x[3:]).prod(1)),
     **named("any.dim all.dim argmax argmin max.dim min.dim", lambda op: grids(lambda x: op(x, 1))),
-    **named("cumsum", lambda op: grids(lambda x: (op(x, 1), op(x > 0, 0, dtype=torch.int8)))),
+    **named("cumsum cumprod", lambda op: grids(lambda x: (op(x, 1), op(x > 0, 0, dtype=torch.int8)))),
     **named(
         "var.correction std.correction",
         lambda op: grids(lambda x: [op(x[rows], [1], correction=n) for rows, n in CORRECTIONS]),

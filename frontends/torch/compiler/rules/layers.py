@@ -138,9 +138,13 @@ def _with_mean(spread: Rule) -> Rule:
     return rule
 
 
-def _running_sum(t: Translation, x: Tensor, dim: int, dtype: Any = None) -> Any:
-    """PyTorch keeps that of f32 in f64, so small terms outlive a large one that cancels."""
-    return np.cumsum(x.astype(t.element), dim, np.float64 if t.element is F32 else None)
+def _running(function: Callable[..., Any]) -> Rule:
+    """PyTorch keeps a running total of f32 in f64, so small terms outlive a large one that cancels."""
+
+    def rule(t: Translation, x: Tensor, dim: int, dtype: Any = None) -> Any:
+        return function(x.astype(t.element), dim, np.float64 if t.element is F32 else None)
+
+    return rule
 
 
 def _extreme(value: Callable[..., Any], position: Callable[..., Any]) -> Rule:
@@ -197,7 +201,9 @@ RULES: dict[str, Rule] = {
     "std.correction": _spread(np.std, 1),
     "var_mean.correction": _with_mean(_spread(np.var, 2)),
     "std_mean.correction": _with_mean(_spread(np.std, 1)),
-    "cumsum": _running_sum,
+    "prod prod.dim_int": _reduction(np.prod),
+    "cumsum": _running(np.cumsum),
+    "cumprod": _running(np.cumprod),
     "sort sort.stable": _sort,
     "topk": _top_k,
     "histc": _histogram,
