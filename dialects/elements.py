@@ -89,7 +89,7 @@ def element_of(typed: Attribute | SSAValue) -> Element:
 
 
 def element_for(array: Array, name: str) -> Element:
-    """The element that an array holds, whatever its byte order."""
+    """The element that an array holds, whatever its byte order. A caller's float64 is refused."""
     if (element := _BY_DTYPE.get(array.dtype.name, F64)) is F64:
         raise ShapewiseError(
             f"argument '{name}' has dtype {array.dtype}, which is not supported; "

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from shapewise.dialects.elements import Array, element_for
+from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import Argument, arguments_of, entry_function
+from shapewise.graph.constants import element_named
 from shapewise.lab.samples import with_own_caches
 from shapewise.runtime.arguments import unpacked
 from shapewise.runtime.reference import Computed, trace
@@ -62,7 +63,7 @@ class _Expected:
 
     def __init__(self, value: Computed) -> None:
         self.array, self.largest_sum = value.array, value.largest_sum
-        self.is_float = element_for(self.array, "an output").is_float
+        self.is_float = element_named(self.array.dtype).is_float
         self.relative, self.least = (
             precision(self.array.dtype) if self.is_float and self.largest_sum else (0.0, 0.0)
         )
@@ -150,7 +151,7 @@ def check_against(expected: Mapping[str, Array], outputs: Mapping[str, Array]) -
     """For loops, which have no reference: the bound is a share of the largest expected value."""
     comparisons = []
     for name, array in expected.items():
-        element = element_for(array, name)
+        element = element_named(array.dtype)
         # Two backends may round a value on the way differently, by one step of its type.
         steps = max(1, 2 * precision(element.dtype)[0] / SUM_TOLERANCE) if element.is_float else 0
         with np.errstate(all="ignore"):

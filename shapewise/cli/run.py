@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from shapewise.cli import options, subjects
-from shapewise.dialects.elements import Array, element_for
+from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.pointwise import ReduceOp
 from shapewise.dialects.signature import LOOPS, entry_function
+from shapewise.graph.constants import element_named
 from shapewise.lab import checking
 from shapewise.lab.checking import Comparison
 from shapewise.lab.compiled import Compiled, checker
@@ -134,4 +135,4 @@ def _output_names(subject: Subject) -> list[str]:
 def _describe(name: str, array: Array) -> str:
     if not array.ndim:
         return f"{name} = {array}"
-    return f"{name}: {'x'.join(map(str, array.shape))}x{element_for(array, name)}"
+    return f"{name}: {'x'.join(map(str, array.shape))}x{element_named(array.dtype)}"

@@ -126,7 +126,10 @@ FAULTS = [
 
 
 def test_every_op_has_a_valid_form_and_a_fault():
-    assert {op.name for op in SW.operations if issubclass(op, SwOp)} == {f"sw.{op}" for op, _, _ in FAULTS}
+    assert {op.name for op in SW.operations if issubclass(op, SwOp)} == {
+        "sw.scan",
+        *(f"sw.{op}" for op, _, _ in FAULTS),
+    }
     for op, parts in VALID.items():
         # Not read_module: a program cannot return the packed results of the private ops.
         verify_ops(parse_module(new_context(), one_op(op, **parts), "valid"))

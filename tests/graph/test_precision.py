@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from front_door import shapewise
 
 import shapewise as sw
 from shapewise.tracing.aliases import AliasingGraph
@@ -78,3 +79,13 @@ def test_a_softmax_makes_no_subnormal_weight():
     """Some CPUs take a hundred times as long over one."""
     weights = sw.softmax(np.linspace(-120, 0, 1024, dtype=np.float32))
     assert weights[weights > 0].min() > np.finfo(np.float32).tiny and weights[400] > 0
+
+
+def test_ir_may_take_and_give_f64(tmp_path):
+    (path := tmp_path / "root.mlir").write_text("""
+        func.func @main(%x: tensor<21xf64>) -> tensor<21xf64> {
+          %y = sw.elementwise %x {kind = "sqrt"} : (tensor<21xf64>) -> tensor<21xf64>
+          func.return %y : tensor<21xf64>
+        }""")
+    assert np.array_equal(sw.compile(path)(STARTS[:21]), np.sqrt(STARTS[:21]))
+    assert "21xf64" in shapewise("run", path, "--check").out
