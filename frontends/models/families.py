@@ -297,6 +297,9 @@ FAMILIES = {
     "qwen2": ModelFamily(qwen2, ("Qwen2",), _QWEN, "qwen2"),
     "qwen3": ModelFamily(qwen3, ("Qwen3",), _QWEN | {"head_dim": 128}, "qwen3"),
     "qwen3_moe": ModelFamily(qwen3_moe, ("Qwen3Moe",), _QWEN | {"num_key_value_heads": 4}, "qwen3moe"),
+    "qwen3_5_text": ModelFamily(
+        qwen3_5, ("Qwen3_5",), _QWEN3_5, "qwen35", False, _QWEN3_5_NAMES, _QWEN3_5_GGUF
+    ),
     "olmoe": ModelFamily(olmoe, ("Olmoe",), _OLMOE, "olmoe"),
     "granite": ModelFamily(granite, ("Granite",), _GRANITE, "granite", True),
     "granitemoe": ModelFamily(granite_moe, ("GraniteMoe",), _GRANITE, "granitemoe", True, _GRANITE_NAMES),

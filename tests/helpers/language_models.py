@@ -65,6 +65,14 @@ FAMILIES = {
     },
     "olmoe": {"num_experts": 7, "num_experts_per_tok": 3, "clip_qkv": 1.5},
     "gpt_oss": EXPERTS | {"head_dim": 10, "sliding_window": 5, "swiglu_limit": 1.5, "swiglu_alpha": 1.3},
+    "qwen3_5_text": {
+        "head_dim": 24,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 7,
+        "linear_value_head_dim": 5,
+    },
 }
 
 

@@ -129,6 +129,22 @@ def test_the_text_model_of_a_gemma_that_also_sees(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_text_model_of_a_qwen_that_also_sees_and_drafts(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 42}
+    text = stock_model("qwen3_5_text", linear_conv_kernel_dim=2, linear_num_key_heads=6, attention_bias=True)
+    config = transformers.Qwen3_5Config(
+        text_config=text.config, vision_config=vision, tie_word_embeddings=True
+    )
+    stock, prompt = transformers.Qwen3_5ForConditionalGeneration(config).requires_grad_(False), random_ids(14)
+    stock.model.language_model.load_state_dict(text.model.state_dict())
+    stock.save_pretrained(tmp_path)
+    save_file(load_file(path := tmp_path / "model.safetensors") | {"mtp.fc.weight": torch.ones(1)}, path)
+    np.testing.assert_allclose(load(tmp_path, None).logits(prompt), stock_logits(stock, prompt), atol=1e-3)
+
+
+@pytest.mark.slow
 def test_the_experts_of_gpt_oss_stay_in_mxfp4(tmp_path):
     from safetensors.torch import load_file, save_file
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -157,7 +173,7 @@ def test_the_experts_of_gpt_oss_stay_in_mxfp4(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss"])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
 def test_batches_beams_and_later_turns_give_the_ids_of_transformers(family, tmp_path, monkeypatch):
     stock, ends = stock_model(family), list(range(0, 101, 9))
     stock.generation_config.eos_token_id = ends

@@ -21,6 +21,7 @@ from shapewise.models import load
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 MIXTRAL = EXPERTS | {"model_type": "mixtral"}
+QWEN3_5 = {"model_type": "qwen3_5_text"}
 
 
 def refusal(*arguments, **options):
@@ -47,6 +48,10 @@ def refusal(*arguments, **options):
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 3}, "layer 'chunked_attention'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types must be a list of 3"),
         ({"model_type": "qwen3_5_moe"}, "the architecture 'qwen3_5_moe'"),
+        (QWEN3_5 | {"linear_num_value_heads": 24}, "24 recurrent heads cannot share 16 key heads"),
+        (QWEN3_5 | {"layer_types": ["sliding_attention"] * 3}, "layer 'sliding_attention'"),
+        (QWEN3_5 | {"hidden_act": "gelu_pytorch_tanh"}, "the activation 'gelu_pytorch_tanh'"),
+        (QWEN3_5, "'model.layers.0.linear_attn.conv1d.weight' is missing"),
         (EXPERTS | {"model_type": "gpt_oss", "head_dim": 14}, "'model.layers.0.self_attn.sinks' is missing"),
         ({"model_type": "qwen2_moe"}, "the architecture 'qwen2_moe'"),
         (MIXTRAL | {"scoring_func": "sigmoid"}, "the router 'sigmoid'"),
