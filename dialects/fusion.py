@@ -13,6 +13,7 @@ from xdsl.traits import IsTerminator, Pure
 from shapewise.dialects.base import OpError, SwOp
 from shapewise.dialects.errors import ShapewiseError, location_of
 from shapewise.dialects.options import check_options, one_of, option
+from shapewise.dialects.plan import Plan
 
 
 @irdl_op_definition
@@ -75,3 +76,9 @@ class FusionOp(IRDLOperation):
         printer.print_region(self.body)
         printer.print_string(" : ")
         printer.print_list(self.result_types, printer.print_attribute)
+
+
+def plan_for(op: Operation | None, kernel: str) -> Plan | None:
+    """That of a fusion which runs as such a kernel. One of its ops holds it for all."""
+    plans = (member.plan for member in op.members) if isinstance(op, FusionOp) else ()
+    return next((plan for plan in plans if plan and plan.kernel == kernel), None)

@@ -55,7 +55,11 @@ class Plan:
         return self.kernel in (STREAM, *ATTENTION_KERNELS)
 
     def __str__(self) -> str:
-        parts = ["fused" if self.fused else "unfused", self.kernel]
+        parts = (
+            [self.kernel]
+            if self.kernel in (STREAM, HALO)
+            else ["fused" if self.fused else "unfused", self.kernel]
+        )
         if self.kernel != "rowwise":
             parts += [f"tile {self.tile_rows}", f"block {self.block_rows}x{self.block_columns}"]
         options = {"splits": self.splits, "pad": self.pad, "align": self.align_rows}

@@ -19,7 +19,8 @@ from xdsl.ir import Operation
 from shapewise.dialects.attention import CachedAttentionOp
 from shapewise.dialects.calls import callee_of
 from shapewise.dialects.errors import location_of
-from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.fusion import FusionOp, plan_for
+from shapewise.dialects.plan import STREAM
 from shapewise.dialects.signature import arguments_of, entry_function, infer_shapes, tensor_functions
 from shapewise.lab.compiled import Compiled
 from shapewise.lowering.kernels.families import RULES
@@ -68,7 +69,9 @@ class Outline:
         self.compiled, self.subject = compiled, compiled.subject
         self.module, self.decisions = compiled.specialize()
         self.target = target_of(self.module, compiled.threads)
-        self.plans = list({decision.op: decision for decision in self.decisions.of(Decision)}.values())
+        latest = {decision.op: decision for decision in self.decisions.of(Decision)}
+        # A stream's one plan stands for all its ops.
+        self.plans = [d for op, d in latest.items() if plan_for(op.parent_op(), STREAM) in (None, op.plan)]
         # That a call fuses with nothing is not worth saying for each layer.
         fusions = self.decisions.of(FusionDecision)
         self.fusions = [f for f in fusions if not any(isinstance(op, CallOp) for op in f.members)]

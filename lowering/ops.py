@@ -14,9 +14,9 @@ from shapewise.dialects.calls import callee_of
 from shapewise.dialects.constants import is_constant
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import error_at
-from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.fusion import FusionOp, plan_for
 from shapewise.dialects.glue import BroadcastOp, LayoutOp, PadOp, SliceOp, TransposeOp
-from shapewise.dialects.plan import HALO, STREAM, Plan
+from shapewise.dialects.plan import HALO, STREAM
 from shapewise.dialects.products import GroupedMatmulOp
 from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import infer_shapes, returned
@@ -72,7 +72,7 @@ class OpLowering:
         guarded = [
             inner
             for op in ops
-            if not _plan_of(op, STREAM)  # it gathers only at the positions that it has found itself
+            if not plan_for(op, STREAM)  # it gathers only at the positions that it has found itself
             for inner in _members(op)
             if type(inner) in RULES and RULES[type(inner)].guard
         ]
@@ -116,12 +116,12 @@ class OpLowering:
     def _kernel(self, op: Operation, values: Values, function: FuncOp) -> None:
         nodes, members = self._nodes(function), _members(op)
         yielded = op.end.operands if isinstance(op, FusionOp) else op.results
-        if (plan := _plan_of(op, HALO)) and (
+        if (plan := plan_for(op, HALO)) and (
             stencil := stencil_of(nodes.of(members), [nodes[v] for v in yielded])
         ):
             tile_stencil(values, stencil, plan, dict(zip(stencil.outputs, map(values.define, op.results))))
             return
-        if plan := _plan_of(op, STREAM):
+        if plan := plan_for(op, STREAM):
             outputs = {nodes[value]: values.define(result) for value, result in zip(yielded, op.results)}
             try:
                 stream = Stream(nodes.of(members), list(outputs))
@@ -213,11 +213,6 @@ def _emit(values: Values, op: SwOp, *epilogue: Epilogue) -> None:
 
 def _members(op: Operation) -> list[SwOp]:
     return op.members if isinstance(op, FusionOp) else [op] if isinstance(op, SwOp) else []
-
-
-def _plan_of(op: Operation, kernel: str) -> Plan | None:
-    plans = (member.plan for member in op.members) if isinstance(op, FusionOp) else ()
-    return next((plan for plan in plans if plan and plan.kernel == kernel), None)
 
 
 def _is_ready(value: SSAValue, values: Values) -> bool:

@@ -58,7 +58,8 @@ def _is_whole(w: Writer, count: Value, stride: Value, lanes: int) -> Value:
 
 
 def _copy(w: Writer, scalar: str, lanes: int, count: Value, *ends: Value) -> None:
-    bits = "i32" if scalar == "float" else scalar
+    # As integers, since the callee would save only the low half of a vector register that it used.
+    bits = {"float": "i32", "double": "i64"}.get(scalar, scalar)
     w.declarations[_COPY.format(t=bits)] = None
     count = w.intrinsic("smin.i64", "i64", count, constant("i64", lanes))
     w.do(f"call preserve_allcc void @copy.{bits}({', '.join(map(str, ends))}, {count})")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from shapewise.dialects.attention import AttentionOp
 from shapewise.dialects.elements import BOOL, F32, I32, I64, INDEX, Element, element_of
@@ -34,6 +34,10 @@ def reduced_operand(node: Node) -> Node | None:
     if node.kind in (*REDUCTIONS, "product") or isinstance(node.op, ArgsortOp):
         return (node.operands or node.in_memory)[0]
     return None
+
+
+def _as_argument(node: Node) -> str:
+    return f"argument {node.value.index}" if isinstance(node.value, BlockArgument) else "an operand"
 
 
 def attention_among(nodes: Sequence[Node]) -> Node | None:
@@ -107,10 +111,11 @@ class Reader:
             return self.terms.constant(number, node.element)
         if node not in self._inside:
             load = self.terms.make("load", (), node.element, (node, axes), wide(axes))
-            return self._loads.setdefault(behind_views(node, axes), load)
-        term = self._computed(node, axes)
-        self.terms.ops.setdefault(term, node.op)
-        return term
+            source, _ = place = behind_views(node, axes)
+            return self._loads.setdefault(
+                place, self.terms.note(load, source.op or source.name or _as_argument(source))
+            )
+        return self.terms.note(self._computed(node, axes), node.op)
 
     def _computed(self, node: Node, axes: Axes) -> Term:
         if node.kind in FUNCTIONS:
@@ -238,7 +243,7 @@ class Reader:
         if op.mask:
             mask = inputs[-1]
             scores = terms.map("where", mask, scores, -math.inf) if mask.element is BOOL else scores + mask
-        terms.ops[scores] = op
+        terms.note(scores, op)
         weights = terms.map("exp", scores - terms.reduce("max", scores, self.key).max(LOWEST), flag="softmax")
         scale = terms.map("div", 1, total := terms.reduce("sum", weights, self.key))
         scale = scale if op.spelled == "plain" else terms.map("where", total.equals(0), 0, scale)

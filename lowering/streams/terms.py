@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from xdsl.ir import Operation
 
 from shapewise.dialects.elements import BOOL, F32, FLOATS, Element
 from shapewise.dialects.errors import location_of
@@ -89,20 +90,20 @@ def parts(terms: Iterable[Term], stop: Iterable[Term] = ()) -> list[Term]:
 class Terms:
     def __init__(self) -> None:
         self._known: dict[Hashable, Term] = {}
-        self.ops: dict[Term, Any] = {}
-        """The op that each term of the program stands for."""
+        self._origins: dict[Term, str] = {}
+
+    def note(self, term: Term, source: Operation | str) -> Term:
+        """Keeps the op that a term of the program stands for, or the name of the value that it loads."""
+        if isinstance(source, Operation):
+            line = location_of(source).rpartition(":")[0].rpartition(":")[2]
+            name = getattr(source, "kind", "") or source.name.removeprefix("sw.")
+            source = f"the {name} on line {line}" if line else f"the {name}"
+        self._origins.setdefault(term, source)
+        return term
 
     def origin(self, term: Term) -> str:
-        """For a message: the op that it comes from, or the value that it loads."""
-        term = next(
-            (part for part in reversed(parts([term])) if part in self.ops or part.kind == "load"), term
-        )
-        if not (op := self.ops.get(term)):
-            return (term.kind == "load" and term.detail[0].name) or "an operand"
-        line = location_of(op).rpartition(":")[0].rpartition(":")[2]
-        return f"the {getattr(op, 'kind', '') or op.name.removeprefix('sw.')}" + f" on line {line}" * bool(
-            line
-        )
+        """For a message: where it comes from."""
+        return next(filter(None, map(self._origins.get, reversed(parts([term])))), "an operand")
 
     def make(
         self,

@@ -13,7 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.elements import element_of
-from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.fusion import FusionOp, plan_for
 from shapewise.dialects.plan import HALO, STREAM, Plan, ProductKernel
 from shapewise.lowering.fusion.anatomy import Anatomy, anatomy_of
 from shapewise.lowering.fusion.halos import Stencil, StencilCounter, stencil_of
@@ -71,7 +71,7 @@ class Pricing:
         """Raises Illegal."""
         if len(members) == 1 and isinstance(fusion := members[0], FusionOp):
             try:
-                return self.price(fusion.members, fusion.end.operands)
+                return self._as_planned(fusion)
             except Illegal:
                 return Price(0, 0, 0)  # lowering says what is wrong with it
         if not all(op in self.nodes.parts for op in members):
@@ -86,6 +86,14 @@ class Pricing:
         if isinstance(price := self._prices[key], str):
             raise Illegal(price)
         return price
+
+    def _as_planned(self, fusion: FusionOp) -> Price:
+        nodes, results = self.nodes.of(fusion.members), [self.nodes[value] for value in fusion.end.operands]
+        if plan := plan_for(fusion, STREAM):
+            return self._stream_prices(Stream(nodes, results), plan, [plan.threads])[0]
+        if (plan := plan_for(fusion, HALO)) and (stencil := stencil_of(nodes, results)):
+            return self._halo_prices(stencil, plan, [plan.threads])[0]
+        return self.price(fusion.members, fusion.end.operands)
 
     def _structure(self, members: Sequence[Operation], outputs: Sequence[SSAValue]) -> Hashable:
         """Equal for kernels that differ only in their buffers, as those of equal layers do."""

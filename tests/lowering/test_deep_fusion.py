@@ -7,6 +7,7 @@ from support import EXECUTORS, values
 import shapewise as sw
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.signature import entry_function
+from shapewise.machine.target import runnable_targets
 from shapewise.mlir import read_module
 from shapewise.passes.lower_to_tiles import LowerToTilesPass
 from shapewise.passes.pipeline import run_pipeline
@@ -129,3 +130,10 @@ def test_invariant_takes_no_fusion_that_reorders_a_sum():
     x, w = values((300, 16)), values((16, 20000), seed=1)
     function = sw.jit(lambda x, w: log_sum(x @ w), policy="invariant", dynamic={"x": [0]})
     assert np.array_equal(function(x, w)[:1], function(x[:1], w))
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_a_partial_vector_of_f64_means_leaves_other_registers_alone(target):
+    x, w = values((50, 128)), values((128, 16), seed=1)
+    got = sw.jit(lambda x, w: (x @ w).var(-1), policy="fused", target=target)(x, w)
+    np.testing.assert_allclose(got, (x @ w).var(-1), rtol=1e-4)

@@ -21,7 +21,7 @@ def test_a_policy_reads_the_kernel_s_ops_and_sets_its_blocks():
     asked = {}
 
     def choose(problem, target, candidates):
-        asked[problem.ops] = best = candidates[0]
+        asked[problem.ops] = best = next(c for c in candidates if not c.streams)
         if len(problem.ops) == 1:
             return best
         small, large = (best.replace(block_rows=rows, threads=1) for rows in (5, np.int64(50)))
