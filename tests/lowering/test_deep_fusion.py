@@ -92,14 +92,14 @@ def test_a_product_goes_into_the_next(product):
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("reduce", [np.sum, np.argmax, np.argmin, log_sum])
 def test_a_product_that_is_only_reduced_is_never_stored(reduce, axis):
-    x, w = values((700, 8)), values((8, 3000), seed=1)
+    x, w = values((2100, 8)), values((8, 3000), seed=1)
     w[:, 1500:], w[0, 1500:], x[:, 0] = 0, -np.inf if reduce is log_sum else 0.1, abs(x[:, 0]) + 0.1
     function = sw.jit(lambda x, w: reduce(x @ w, axis))
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(function(x, w), reduce(x.astype(float) @ w, axis), atol=2e-3)
     run_pipeline(module := read_module(function.ir(x, w)), threads=2, target="avx2")
     buffers = [op.results[0].type for op in module.walk() if op.name in ("memref.alloc", "memref.alloca")]
-    assert 2 * sum(buffer.element_count() for buffer in buffers) < 700 * 3000 / 5
+    assert 2 * sum(buffer.element_count() for buffer in buffers) < 2100 * 3000 / 5
 
 
 @pytest.mark.parametrize("shape", [(37, 3), (37, 8), (600, 4, 5), (3, 700, 20)])

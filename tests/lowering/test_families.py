@@ -9,8 +9,9 @@ from support import values
 from shapewise.dialects import simd
 from shapewise.dialects.base import SwOp
 from shapewise.dialects.glue import AssertOp, ConcatOp, GatherOp, IotaOp, LayoutOp
-from shapewise.dialects.pointwise import FUNCTIONS
+from shapewise.dialects.pointwise import FUNCTIONS, CumsumOp
 from shapewise.dialects.products import PackOp, QuantizeOp
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import entry_function, symbolic_shapes
 from shapewise.dialects.sw import SW
 from shapewise.lowering.fusion.anatomy import Anatomy
@@ -24,13 +25,14 @@ from shapewise.mlir import read_module
 from shapewise.runtime.reference import glue
 from shapewise.runtime.reference.evaluator import MEANINGS
 
-COMPUTING = [op for op in SW.operations if issubclass(op, SwOp) and not issubclass(op, LayoutOp | PackOp)]
+NO_KERNELS = LayoutOp | PackOp | CumsumOp  # the last becomes a scan
+COMPUTING = [op for op in SW.operations if issubclass(op, SwOp) and not issubclass(op, NO_KERNELS)]
 
 
 @pytest.mark.parametrize("op", COMPUTING, ids=lambda op: op.name)
 def test_an_op_has_all_its_parts(op):
-    for rule in ("check_types", "infer_shape"):
-        assert getattr(op, rule) is not getattr(SwOp, rule), f"{op.name} has no {rule}"
+    for rule in ("check_types", "leaving" if op is ScanOp else "infer_shape"):
+        assert getattr(op, rule) is not getattr(SwOp, rule, None), f"{op.name} has no {rule}"
     assert op in RULES, f"{op.name} is in no family's `ops`: give it OpRules in lowering/kernels/"
     only_moves = op in (AssertOp, ConcatOp, GatherOp, IotaOp, QuantizeOp)
     assert only_moves or op in MEANINGS, f"{op.name} has no meaning in runtime/reference/evaluator.py"
@@ -43,7 +45,7 @@ def test_a_pointwise_function_has_all_its_parts(kind):
 
 
 def test_each_kind_of_problem_has_one_family():
-    assert sorted(kind for family in FAMILIES for kind in family.kinds) == sorted(Kind)
+    assert sorted(kind for family in FAMILIES for kind in family.kinds) == sorted({*Kind} - {Kind.CUMSUM})
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
@@ -58,4 +60,4 @@ def test_the_model_counts_what_a_row_kernel_multiplies(target, shape):
     ).launches()
     executed = multiply_adds(text, target, simd.MulOp, a=values(shape), b=np.ones((shape[0], 1), np.float32))
     # The last task of a long row is short, and the count takes all to be alike.
-    assert executed == pytest.approx(work.counts["multiply"] * machine.lanes, rel=0.01)
+    assert executed == pytest.approx(work.counts["pointwise"] * machine.lanes, rel=0.01)
