@@ -83,7 +83,7 @@ def head_sizes():
     edges = [read_module(text.replace("x17x", f"x{size}x")) for size in sizes]
     passed = all(compared(edge, sw.compile(edge, "numpy"), make_inputs(edge)).passed for edge in edges)
     say("edge", f"head sizes {sizes}, every access checked: {'ok' if passed else 'FAILED'}", passed)
-    show_right("with", f"the default plan pads 17 to {-(-17 // pad) * pad}, and copies nothing", module)
+    show_right("with", f"sw-pad-heads copies the heads of 17 into {-(-17 // pad) * pad}", module)
     show_right("edge", "head size 20, with a mask and beams", example("masked_mha_decode"))
 
 

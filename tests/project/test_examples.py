@@ -92,6 +92,6 @@ def test_the_demo_shows_the_five_faults():
 
 
 @pytest.mark.parametrize("target", ["host", "avx2", "avx512", "neon", "x86-64"])
-def test_the_first_example_is_padded_by_its_default_plan(target):
+def test_the_first_example_is_padded_by_its_plan(target):
     line = "opt", example("padded_head"), "-p", f"sw-plan{{target={target}}},sw-pad-heads"
     assert shapewise(*line).out.count("sw.pad ") == 3
