@@ -138,10 +138,9 @@ def _as_passed(shape: Shape, argument: Argument) -> Shape:
 
 def _filled(shape: Shape, argument: Argument, draw: Draw) -> Array:
     flat = np.empty(math.prod(shape), argument.element.dtype)
-    period = flat[:_PERIOD]
-    period[:] = draw(len(period))
-    for start in range(_PERIOD, len(flat), _PERIOD):
-        flat[start : start + _PERIOD] = period[: len(flat) - start]
+    period = draw(min(len(flat), _PERIOD)).astype(flat.dtype)
+    for start in range(0, len(flat), max(1, len(period))):
+        flat[start : start + len(period)] = period[: len(flat) - start]
     return flat.reshape(shape)
 
 

@@ -15,11 +15,13 @@ from shapewise.dialects.panels import panels_of
 from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.sizes import Shape, shape_of
+from shapewise.lowering.formats.blocks import Blocks
+from shapewise.lowering.formats.registry import block_format
 
 Draw: TypeAlias = Callable[[int], Array]
-"""Gives that many values."""
+"""Gives that many values, or of a block format the whole records that fit in so many bytes."""
 
-_SMALL_HALF = 0x20  # any two bytes below this are an f16 scale below 1 / 128
+_EXPONENT_BIAS = 127
 _HIDDEN_SHARE = 0.15
 _PADDING_SHARE = 0.1
 _INDEX_ROLES = ("offset", "beams", "kv_lengths", "group_ids", "row_counts", "ids")
@@ -37,7 +39,7 @@ def drawer(
             return lambda count: rng.uniform(0.5, 1.5, count)
         return _floats(*uses[0], rng, off_centre) if uses else rng.standard_normal
     if (layout := panels_of(value.type)) and layout.format:
-        return lambda count: rng.integers(0, _SMALL_HALF, count)
+        return lambda count: _records(block_format(layout.format), layout.depth, count, rng)
     low, high = element.limits
     if indexed := [(role, _range(role, sizes)) for _, role, sizes in uses if role in _INDEX_ROLES]:
         low, high = max(low, *(r[0] for _, r in indexed)), min(high, *(r[1] for _, r in indexed))
@@ -105,6 +107,25 @@ def _floats(op: SwOp, role: str, shapes: Shapes, rng: Generator, off_centre: boo
     if role == "w" and "scales" not in shapes:
         return lambda count: rng.standard_normal(count) * gain / math.sqrt(max(1, shapes["w"][-1]))
     return lambda count: rng.normal(0.25, 0.25, count) if off_centre else rng.standard_normal(count)
+
+
+def _records(kind: Blocks, depth: int, size: int, rng: Generator) -> Array:
+    """Every bit is random but those of the scales, which keep a product's results near 1."""
+    records = rng.integers(0, 256, (size // kind.file_bytes, kind.file_bytes), np.uint8)
+    spread = math.sqrt(max(1, depth)) * kind.largest * (16 if kind.stepped_inputs else 1)
+    floats = [field for field in kind.fields().values() if field.element.is_float]
+    for element, places in floats or kind.fields().values():
+        for place in places:
+            scales = rng.uniform(0.5, 1.5, len(records)) / spread
+            # A format without a float scales by a power of two.
+            numbers = (
+                scales * rng.choice([-1, 1], len(records)) if floats else np.log2(scales) + _EXPONENT_BIAS
+            )
+            words = numbers.astype(element.dtype).view(f"u{element.size}")
+            for bit, position in enumerate(place):
+                byte, shift = divmod(position, 8)
+                records[:, byte] = records[:, byte] & (0xFF ^ 1 << shift) | (words >> bit & 1) << shift
+    return records.ravel()
 
 
 def _range(role: str, shapes: Shapes) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import shapewise as sw
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.signature import entry_function
 from shapewise.lab.samples import make_inputs
+from shapewise.lowering.formats.registry import BLOCK_FORMATS
 from shapewise.mlir import read_module
 from shapewise.runtime.reference import evaluate
 
@@ -122,3 +123,14 @@ def test_inputs_suit_gathers_and_arithmetic_through_a_call():
     direct, computed, rest = sw.compile(module, "reference")(**inputs)
     assert set(inputs["ids"]) == set(range(5)) and inputs["b"].min() > 0 and rest.any()
     assert np.isfinite(direct).all() and np.isfinite(computed).all()
+
+
+@pytest.mark.parametrize(("name", "rows"), [("Q4_0", 30_000), ("Q6_K", 64), ("MXFP4", 64)])
+def test_block_weights_use_every_code_and_give_results_near_one(name, rows):
+    kind = BLOCK_FORMATS[name]
+    packed = sw.pack_weights(np.zeros((rows, 256 // kind.inputs * kind.file_bytes), np.uint8), format=name)
+    module = read_module(sw.jit(lambda x, w: sw.qmatmul(x, w)).ir(np.ones((2, 256), np.float32), packed))
+    x, w = make_inputs(module).values()
+    assert len(np.unique(w.reshape(-1, kind.file_bytes)[:, 4:16])) > 200
+    y = sw.qmatmul(x, sw.pack_weights(w, format=name))
+    assert 0.05 < y.std() < 20 and 0.05 < y[:, -64:].std() < 20
