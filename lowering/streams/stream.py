@@ -149,9 +149,13 @@ class Stream:
         has_products = any(term.kind == "dot" for term in self.terms)
         return has_products or all(unit_axis(term) is self.row for term in matrices)
 
+    def keys_and_rows(self, sizes: ValueShapes) -> tuple[int, int]:
+        """To plan for. The code takes any size, so a call with none is planned as one with one."""
+        return max(1, self.key.size_in(sizes)), max(1, self.row.size_in(sizes)) if self.row else 1
+
     def plans(self, own: Plan, sizes: ValueShapes, target: Target, threads: int) -> Iterator[Plan]:
         """Each is `own` but for its kernel, tiles and splits."""
-        keys, rows = self.key.size_in(sizes), self.row.size_in(sizes) if self.row else 1
+        keys, rows = self.keys_and_rows(sizes)
         for tile_rows, block_rows, block in self._tiles(rows, target):
             block = min(
                 block * (4 if keys > block * BLOCKS_PER_SUM and block <= _KEY_BLOCK else 1),

@@ -24,7 +24,7 @@ _LONG_RUN = 256
 class StreamCounter:
     def __init__(self, stream: Stream, sizes: ValueShapes, plan: Plan, target: Target) -> None:
         self.stream, self.sizes, self.plan, self.target = stream, sizes, plan, target
-        rows, self.all_keys = stream.row.size_in(sizes) if stream.row else 1, stream.key.size_in(sizes)
+        self.all_keys, rows = stream.keys_and_rows(sizes)
         self.points = math.prod(axis.size_in(sizes) for axis in stream.outer) * ceil_div(
             rows, plan.block_rows
         )

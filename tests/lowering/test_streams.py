@@ -301,3 +301,13 @@ def test_random_chains_of_dependent_reductions(seed):
     for result, wanted in zip(jitted(*arrays), function(*(x.astype(float) for x in arrays)), strict=True):
         np.testing.assert_allclose(result, wanted, atol=2e-4 * np.abs(wanted).max())
     assert seen
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(0, 200), (20, 0)])
+def test_a_dynamic_axis_may_be_empty(rows, keys):
+    def function(q, k, v):
+        return np.tanh(q @ k.T) @ v
+
+    jitted, seen = streamed(function, dynamic={"q": [0], "k": [0], "v": [0]})
+    assert_as_numpy(jitted, function, normal(rows, 4), normal(keys, 4), normal(keys, 3))
+    assert seen
