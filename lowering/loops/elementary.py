@@ -108,7 +108,17 @@ def softmax_exp(x: Vec, times: float = 1) -> Vec:
     """e^x for x <= 88, within 3e-7 + 1e-7 |x|; 0 below 2^-109.5, and NaN for NaN. `times` is free."""
     x = x.like(-_NEGLIGIBLE / LOG2_E).max(x)
     biased = x.fma(LOG2_E, ROUNDER + _NEGLIGIBLE)
-    fraction = x.fma(LOG2_E, (ROUNDER + _NEGLIGIBLE) - biased)
+    return _weight(biased, x.fma(LOG2_E, (ROUNDER + _NEGLIGIBLE) - biased), times)
+
+
+def softmax_exp2(x: Vec, times: float = 1) -> Vec:
+    """Likewise 2^x, with two multiplications fewer."""
+    x = x.like(-_NEGLIGIBLE).max(x)
+    biased = x + (ROUNDER + _NEGLIGIBLE)
+    return _weight(biased, x - (biased - (ROUNDER + _NEGLIGIBLE)), times)
+
+
+def _weight(biased: Vec, fraction: Vec, times: float) -> Vec:
     coefficients = [times * 2 ** (127 - _NEGLIGIBLE) * c for c in _EXP2]
     return _polynomial(fraction, coefficients) * _power_of_two(biased)
 

@@ -12,13 +12,13 @@ from xdsl.ir import Operation, SSAValue
 from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import BOOL, F32, I32, Element, element_of
 from shapewise.dialects.pointwise import ElementwiseOp
-from shapewise.dialects.rewriting import operands_of
+from shapewise.dialects.rewriting import number_of, operands_of
 from shapewise.dialects.tile.formulas import Call, Formula, Index
 from shapewise.dialects.tile.ops import BitcastOp, HoldOp, IndexOp, LoadOp, ReduceOp
 from shapewise.dialects.tile.types import names_of
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.copying import load_spaced
-from shapewise.lowering.loops.elementary import LOWEST, softmax_exp
+from shapewise.lowering.loops.elementary import LOWEST, softmax_exp, softmax_exp2
 from shapewise.lowering.loops.indices import Size, constant_part, identical
 from shapewise.lowering.loops.pointwise import compute, in_registers, literal, widen
 from shapewise.lowering.loops.vectors import Variable, Vec
@@ -81,17 +81,23 @@ class Lazy(Places):
 
     def _pointwise(self, op: ElementwiseOp, point: Point, known: Known) -> Vec:
         if op.kind == "exp" and "softmax" in op.attributes:
-            return softmax_exp(self.vector(op.a, point, known))
+            return self._weight(op, point, known)
         if op.kind == "mul" and (factor := constant_array(op.b)) is not None and op.a.has_one_use():
             exp = op.a.owner
             if isinstance(exp, ElementwiseOp) and exp.kind == "exp" and "softmax" in exp.attributes:
-                return softmax_exp(self.vector(exp.a, point, known), factor.item())
+                return self._weight(exp, point, known, factor.item())
         if op.kind == "add" and "fused" in op.attributes and (factors := operands_of(op.a, "mul")):
             x, y, addend = (self.vector(value, point, known) for value in (*factors, op.b))
             if element_of(op.result) is element_of(op.a) is F32 and op.a not in self.held:
                 return x.fma(y, addend)
         operands = [self.vector(operand, point, known) for operand in op.inputs]
         return compute(op.kind, operands, op.element, element_of(op.result))
+
+    def _weight(self, exp: ElementwiseOp, point: Point, known: Known, times: float = 1) -> Vec:
+        x, rate = operands_of(exp.a, "mul") or (None, None)
+        if x and rate and math.isclose(number_of(rate) or 0, math.log(2), rel_tol=1e-7):
+            return softmax_exp2(self.vector(x, point, known), times)
+        return softmax_exp(self.vector(exp.a, point, known), times)
 
     def read(self, place: Held | Call, point: Point, element: Element) -> Vec:
         try:

@@ -16,18 +16,11 @@ from shapewise.dialects.tile.builder import Tile
 from shapewise.dialects.tile.formulas import Formula, Index, all_of, greatest, least
 from shapewise.lowering.kernels.attention.heads import Attention, Head
 from shapewise.lowering.kernels.attention.schedule import head_schedule, queries_schedule
-from shapewise.lowering.kernels.attention.scoring import only_where, weight
+from shapewise.lowering.kernels.attention.scoring import only_where
 from shapewise.lowering.kernels.attention.survey import Survey
 from shapewise.lowering.loops.elementary import HEADROOM, LOWEST
 from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import View
-
-
-def _combine(first: list[Tile], second: list[Tile]) -> list[Tile]:
-    t = first[0].t
-    top = t.hold(first[0].max(second[0]), "top")
-    factors = [t.hold(weight(part[0], top), "factor") for part in (first, second)]
-    return [top, *(a.fma(factors[0], b * factors[1]) for a, b in zip(first[1:], second[1:]))]
 
 
 class Flash:
@@ -78,22 +71,35 @@ class Flash:
             queries, "queries", [row, self.d] if self.by_head else [self.d, row], not self.by_head
         )
         first, end = head.first_key(row.first), head.end_key(row.end - 1)
+        # One block needs no fold, unless that is what fetches ahead, or passes over what the masks hide.
+        keys, has_fold = self.attention.keys, self.by_head or self.scoring.has_masks
+        if isinstance(keys, int) and keys <= schedule.block and schedule.tiles == 1 and not has_fold:
+            return self._block(queries, tile, t.range("key", first, end, max(1, keys)))
         init = [t.constant(LOWEST, name="lowest"), *[t.constant(0, name="zero")] * 2]
-        splits, names = schedule.splits_for(self.attention.keys, least, greatest), ("top", "total", "mixed")
-        with t.fold("key", first, end, schedule.block, init, _combine, splits, names) as fold:
-            key, needs_masks = self.survey.visible(head, tile, fold.index)
-            keys, values = self._keys_and_values(fold.index, key)
-            self._lanes(key)
-            scores = self._adjusted(self._scores(keys, queries, fold.index, key), key, needs_masks)
-            top = t.reduce("max", scores, key, "top", finite=True)
-            weights = t.hold(weight(scores, top) * t.constant(HEADROOM, name="headroom"), "weights")
-            total = t.reduce("sum", weights, key, "total", ways=schedule.ways > 1 and schedule.ways)
-            self._lanes(self.channel)
-            if self.by_head:
-                self._fetch_next_block(self.attention.v, fold.index, key, self.channel)
-            mixed = t.dot(values, weights, key, "mixed", rows=schedule.mix_rows, vectors=schedule.mix_vectors)
-            fold.yields(top, total, mixed)
+        splits, names = schedule.splits_for(keys, least, greatest), ("top", "total", "mixed")
+        with t.fold("key", first, end, schedule.block, init, self._combine, splits, names) as fold:
+            fold.yields(*self._block(queries, tile, fold.index))
         return fold.results
+
+    def _block(self, queries: Tile, tile: Index, block: Formula) -> list[Tile]:
+        t, schedule = self.t, self.schedule
+        key, needs_masks = self.survey.visible(self.head, tile, block)
+        keys, values = self._keys_and_values(block, key)
+        self._lanes(key)
+        scores = self._adjusted(self._scores(keys, queries, block, key), key, needs_masks)
+        top = t.reduce("max", scores, key, "top", finite=True)
+        weights = t.hold(self.scoring.weight(scores, top) * t.constant(HEADROOM, name="headroom"), "weights")
+        total = t.reduce("sum", weights, key, "total", ways=schedule.ways > 1 and schedule.ways)
+        self._lanes(self.channel)
+        if self.by_head:
+            self._fetch_next_block(self.attention.v, block, key, self.channel)
+        mixed = t.dot(values, weights, key, "mixed", rows=schedule.mix_rows, vectors=schedule.mix_vectors)
+        return [top, total, mixed]
+
+    def _combine(self, first: list[Tile], second: list[Tile]) -> list[Tile]:
+        top = self.t.hold(first[0].max(second[0]), "top")
+        factors = [self.t.hold(self.scoring.weight(part[0], top), "factor") for part in (first, second)]
+        return [top, *(a.fma(factors[0], b * factors[1]) for a, b in zip(first[1:], second[1:]))]
 
     def _keys_and_values(self, block: Formula, key: Formula) -> list[Tile]:
         """In place, or else widened to dense f32, once for all the points of a task."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from shapewise.dialects.constants import constant_array
@@ -12,6 +13,7 @@ from shapewise.dialects.elements import BOOL, element_of
 from shapewise.dialects.pointwise import ElementwiseOp
 from shapewise.dialects.tile.builder import Tile
 from shapewise.dialects.tile.formulas import Index, clamp, greatest
+from shapewise.lowering.loops.elementary import LOG2_E
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels
 
@@ -81,8 +83,23 @@ class Scoring:
         t = self.t
         return t.load(t.memory(given)[()], name) if isinstance(given, View) else t.constant(given, name=name)
 
+    @property
+    def in_base_two(self) -> bool:
+        """Whether the scale carries log2(e), since 2^x is quicker. Nothing may then look at the scores."""
+        may_overflow = not isinstance(self.scale, View) and abs(self.scale) > 1e30
+        return not (self.score_mod or self.softcap or self.adds_mask or self.sinks or may_overflow)
+
     def scaled(self, tile: Tile) -> Tile:
-        return (tile * self.number(self.scale, "scale")).named("scaled")
+        scale, unit = self.scale, LOG2_E if self.in_base_two else 1
+        if isinstance(scale, View):
+            return (tile * (self.number(scale, "scale") * unit)).named("scaled")
+        return (tile * self.number(np.float32(scale) * np.float32(unit), "scale")).named("scaled")
+
+    def weight(self, scores: Tile, top: Tile) -> Tile:
+        shifted = (scores - top).named("shifted")
+        if self.in_base_two:
+            shifted = (shifted * self.t.constant(math.log(2), name="ln2")).named("exponent")
+        return self.t.map("exp", shifted, softmax=True).named("exp")
 
     def modified(self, scores: Tile, load: Loader) -> Tile:
         """From scaled dot products, the scores before the masks."""
@@ -125,10 +142,6 @@ class Scoring:
             )
         has_keys = total > 0 if self.spelled == "guarded" else total.differs(0)
         return has_keys.named("has_keys").where(t.constant(1, name="one") / total, 0)
-
-
-def weight(scores: Tile, top: Tile) -> Tile:
-    return scores.t.map("exp", (scores - top).named("shifted"), softmax=True).named("exp")
 
 
 def only_where(is_shown: Tile, scores: Tile) -> Tile:

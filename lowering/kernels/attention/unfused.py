@@ -5,7 +5,7 @@ from shapewise.dialects.plan import Plan
 from shapewise.dialects.tile.builder import Tile
 from shapewise.dialects.tile.formulas import Index, clamp, least, unravel
 from shapewise.lowering.kernels.attention.heads import length_of
-from shapewise.lowering.kernels.attention.scoring import Scoring, weight
+from shapewise.lowering.kernels.attention.scoring import Scoring
 from shapewise.lowering.kernels.product.schedule import LEAST_ROWS, WIDEST_PANEL
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels, formulas
@@ -30,7 +30,7 @@ def softmax(
 
         scores = scoring.masked(scoring.modified(scoring.scaled(load(source)), load), load).named("scores")
         top = t.reduce("max", scores, key, "top", finite=True)
-        t.store(weights := weight(scores, top).named("weights"), result[*row, key])
+        t.store(weights := scoring.weight(scores, top).named("weights"), result[*row, key])
         total = t.reduce("sum", weights, key, "total")
         factor = t.hold(scoring.reciprocal(top, total, end - first, row[1:2]), "inverse")
         weights = t.load(result[*row, key], "weights") * factor
