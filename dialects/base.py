@@ -26,6 +26,8 @@ Shapes = Mapping[str, Shape]
 BUILT_IN_POLICIES = ("default", "never", "search", "fused", "unfused", "invariant")
 MAX_SIZE = 2**48
 MAX_RANK = 16
+OWN_OPS: dict[str, type["SwOp"]] = {}
+"""Those that users have registered, by name."""
 
 
 class OpError(VerifyException, ShapewiseError):

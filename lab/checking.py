@@ -37,6 +37,8 @@ class Comparison:
     infinite if the shapes, the NaNs or the infinities disagree."""
     bound: float
     """What that element was allowed."""
+    element: str = ""
+    """Its index, its value and the right one, in words."""
 
     @property
     def passed(self) -> bool:
@@ -45,6 +47,10 @@ class Comparison:
     def __str__(self) -> str:
         verdict = "ok" if self.passed else "FAILED"
         return f"{self.name}: error {self.error:.2e}, bound {self.bound:.2e}: {verdict}"
+
+    @property
+    def fault(self) -> str:
+        return self.name + (self.element or f" is off by {self.error:.2e}")
 
 
 def named_outputs(arguments: Sequence[Argument], arrays: Mapping[str, T], results: Any) -> dict[str, T]:
@@ -82,7 +88,9 @@ class _Expected:
     def compare(self, name: str, actual: Array) -> Comparison:
         everywhere = max(SUM_TOLERANCE * self.largest_sum, self.least)
         if actual.shape != self.array.shape:
-            return Comparison(name, math.inf, everywhere)
+            return Comparison(
+                name, math.inf, everywhere, f" has the shape {actual.shape}, not {self.array.shape}"
+            )
         found = [Comparison(name, 0.0, everywhere)]
         for index in tiles(actual.shape):
             got, centre, wanted = (
@@ -96,7 +104,9 @@ class _Expected:
             bounds = np.asarray(everywhere + self.relative * sizes + self.spread[index])
             failed = errors > bounds
             worst = np.argmax(np.where(failed, errors, 0) if failed.any() else errors)
-            found.append(Comparison(name, float(errors.flat[worst]), float(bounds.flat[worst])))
+            at = tuple(int(span.start + i) for span, i in zip(index, np.unravel_index(worst, errors.shape)))
+            element = f"{list(at)} is {actual[at]!s}, but should be {self.array[at]!s}"
+            found.append(Comparison(name, float(errors.flat[worst]), float(bounds.flat[worst]), element))
         return max(found, key=lambda comparison: (not comparison.passed, comparison.error))
 
 

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import cycle, product
@@ -25,7 +25,7 @@ from shapewise.machine.memory import aligned_bytes, require_memory
 from shapewise.machine.target import find_target
 from shapewise.mlir import new_context, verify_program
 from shapewise.passes.decisions import Decisions, listening
-from shapewise.passes.own_passes import apply_pass
+from shapewise.passes.own_passes import OwnPassesPass, after_pass, steps_of
 from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.verifier import verify_ops
 from shapewise.runtime.arguments import Layout, admit, conform, layout_of, unpacked
@@ -61,13 +61,22 @@ class Compiled:
         self.subject, self.threads, self.target, self.backend = subject, threads, target, backend
         self.module = loops or subject.module
         self.policy = self._asked_for = load_policy(policy, threads)
+        self.first_passes: list[ModulePass] = []
+        """Those that come before the pipeline."""
         if subject.passes and subject.text and not loops:
-            named_target = None if target == "host" else target
-            self.module = _transformed(
-                subject.module, subject.passes, policy=policy, threads=threads, target=named_target
-            )
+            options = {
+                "policy": self.policy,
+                "threads": threads,
+                "target": None if target == "host" else target,
+            }
+            self.first_passes = [_filled_in(stage, **options) for stage in subject.passes]
         elif subject.passes:
             self.policy = replace(self.policy, passes=(*subject.passes, *self.policy.passes))
+        if backend == "reference" and self.policy.passes:  # which runs no pipeline
+            self.first_passes.append(OwnPassesPass(self.policy))  # type: ignore[arg-type]
+        if self.first_passes:
+            self.module = self.module.clone()
+            list(transforming(self.module, self.first_passes))
         self.variants = Variants(self.module, backend, target)
         self.arguments = self.variants.arguments
         if added := {a.name for a in self.arguments} - {a.name for a in subject.arguments}:
@@ -184,18 +193,19 @@ def _moved(array: Array) -> Array:
     return copy.view(type(array))
 
 
-def _transformed(module: ModuleOp, passes: Sequence[ModulePass], **options: object) -> ModuleOp:
-    """A copy after the passes. Those of ours that leave one of the `options` open take it from here."""
-    module, context = module.clone(), new_context()
+def transforming(module: ModuleOp, passes: Sequence[ModulePass]) -> Iterator[ModulePass]:
+    """Applies the passes in place, and yields each. One of ours must be given a whole program."""
     for stage, following in zip(passes, [*passes[1:], None]):
-        if stage.name.startswith("sw-"):
-            stage = replace(stage, **{k: v for k, v in options.items() if getattr(stage, k, "") is None})
-        apply_pass(stage, context, module)
-        try:
-            (verify_ops if following and not following.name.startswith("sw-") else verify_program)(module)
-        except ShapewiseError as error:
-            raise ShapewiseError(f"after pass {stage.name}: {error.message}", error.location) from None
-    return module
+        for step in steps_of(stage, new_context(), module):
+            with after_pass(step):
+                (verify_ops if following and not following.name.startswith("sw-") else verify_program)(module)
+            yield step
+
+
+def _filled_in(stage: ModulePass, **options: object) -> ModulePass:
+    """A pass of ours that leaves one of the options open takes it from here."""
+    left_open = {name: value for name, value in options.items() if getattr(stage, name, "") is None}
+    return replace(stage, **left_open) if stage.name.startswith("sw-") else stage
 
 
 def checker(subject: Subject, inputs: Mapping[str, Array]) -> Check:

@@ -36,9 +36,29 @@ def following_arguments(module: ModuleOp) -> Iterator[None]:
         function.arg_attrs = ArrayAttr(entries.get(value, DictionaryAttr({})) for value in function.args)
 
 
-def apply_pass(stage: ModulePass, context: Context, module: ModuleOp) -> None:
+def is_ours(stage: ModulePass) -> bool:
+    return type(stage).__module__.startswith("shapewise.")
+
+
+def steps_of(stage: ModulePass, context: Context, module: ModuleOp) -> Iterator[ModulePass]:
+    """Applies the pass, and yields it. For one that stands for a policy's passes, it does so with each."""
+    if not isinstance(stage, OwnPassesPass):
+        _apply(stage, context, module)
+        yield stage
+        return
+    for own in stage.passes_for(module):
+        before, had_tensors = _interface(module), bool(tensor_functions(module))
+        _apply(own, context, module)
+        with after_pass(own):
+            verify_program(module)
+            if bool(tensor_functions(module)) == had_tensors and _interface(module) != before:
+                raise ShapewiseError("the program's arguments and results must stay as they were")
+        yield own
+
+
+def _apply(stage: ModulePass, context: Context, module: ModuleOp) -> None:
     """A pass that is not ours may raise anything, and may know nothing of the arguments' attributes."""
-    if type(stage).__module__.startswith("shapewise."):
+    if is_ours(stage):
         stage.apply(context, module)
         return
     is_stock = type(stage).__module__.startswith("xdsl.")
@@ -50,16 +70,6 @@ def apply_pass(stage: ModulePass, context: Context, module: ModuleOp) -> None:
 def _interface(module: ModuleOp) -> object:
     entry = entry_function(module)
     return [(argument.name, argument.type) for argument in arguments_of(entry)], entry.function_type.outputs
-
-
-def _apply_each(passes: Sequence[ModulePass], context: Context, module: ModuleOp) -> None:
-    for stage in passes:
-        before, had_tensors = _interface(module), bool(tensor_functions(module))
-        apply_pass(stage, context, module)
-        with after_pass(stage):
-            verify_program(module)
-            if bool(tensor_functions(module)) == had_tensors and _interface(module) != before:
-                raise ShapewiseError("the program's arguments and results must stay as they were")
 
 
 @contextmanager
@@ -77,15 +87,16 @@ class OwnPassesPass(ModulePass):
 
     policy: str | None = None
 
+    def passes_for(self, module: ModuleOp) -> Sequence[ModulePass]:
+        return load_policy(self.policy).passes if tensor_functions(module) else ()
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if tensor_functions(op):
-            _apply_each(load_policy(self.policy).passes, ctx, op)
+        list(steps_of(self, ctx, op))
 
 
 @dataclass(frozen=True)
 class OwnTilePassesPass(OwnPassesPass):
     name = "sw-own-tile-passes"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if any(map(has_tiles, functions(op))):
-            _apply_each(load_policy(self.policy).tile_passes, ctx, op)
+    def passes_for(self, module: ModuleOp) -> Sequence[ModulePass]:
+        return load_policy(self.policy).tile_passes if any(map(has_tiles, functions(module))) else ()

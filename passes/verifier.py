@@ -84,7 +84,7 @@ def verify_program(module: ModuleOp) -> None:
                 from shapewise.dialects.loops import verify_loops
                 from shapewise.dialects.tile.verifier import verify_tiles
 
-                verify_tiles(function)
+                verify_tiles(function.walk())
                 verify_loops(function)
             else:
                 _check_tensor_function(function)

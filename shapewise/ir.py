@@ -1,8 +1,9 @@
-"""What a pass of your own needs: the op classes, reading the ops behind a value, and building new ones."""
+"""What a pass, an op or a weight format of your own needs."""
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
+from xdsl.irdl import operand_def
 from xdsl.passes import ModulePass
 
 from shapewise.dialects.attention import AttentionOp, CachedAttentionOp
@@ -18,9 +19,11 @@ from shapewise.dialects.glue import (
     SliceOp,
     TransposeOp,
 )
-from shapewise.dialects.pointwise import ElementwiseOp, ReduceOp, SoftmaxOp
+from shapewise.dialects.options import finite_number, flag, integer_from, one_of, option
+from shapewise.dialects.pointwise import ArgsortOp, ElementwiseOp, ReduceOp, SoftmaxOp
 from shapewise.dialects.products import GatherRowsOp, GroupedMatmulOp, MatmulOp, QMatmulOp
 from shapewise.dialects.rewriting import Rewrite, number_of, operands_of, producer
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.sizes import UNKNOWN, shape_of
 from shapewise.dialects.tile import formulas
 from shapewise.dialects.tile import ops as tile
@@ -29,3 +32,4 @@ from shapewise.dialects.tile.types import TileType, axes_of
 from shapewise.lowering.formats.blocks import Blocks, Field, bits
 from shapewise.lowering.formats.format import Factors
 from shapewise.lowering.formats.own import register_format
+from shapewise.mlir.own_ops import OwnOp, register_op

@@ -146,7 +146,10 @@ class TileOp(IRDLOperation):
             )
 
         def leaf() -> Hashable:
-            return parser.parse_operand(msg="expected a value, a number or a function")
+            operand = parser.parse_unresolved_operand("expected a value, a number or a function")
+            if operand.index >= len(defined := parser.ssa_values.get(operand.operand_name, ())):
+                parser.raise_error(f"{operand.span.text} is not defined before this op", operand.span)
+            return defined[operand.index]
 
         def region(number: int, given: list[tuple[Parser.UnresolvedArgument, Attribute | None]]) -> Region:
             implied = cls.argument_types(number, types, len(given)) + [IndexType()] * len(given)

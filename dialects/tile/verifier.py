@@ -51,12 +51,13 @@ def is_held(value: SSAValue) -> bool:
     )
 
 
-def verify_tiles(function: FuncOp) -> None:
-    for op in function.walk():
+def verify_tiles(everything: Iterable[Operation]) -> None:
+    """Takes the ops of a function, at any depth, or those of one that is still being built."""
+    for op in everything:
         if not isinstance(op, TileOp) or isinstance(parent := op.parent_op(), TileOp):
             continue
         is_outer = isinstance(op, ops.GridOp | ops.ViewOp | ops.WeightsOp)
-        if not is_outer or not isinstance(parent, FuncOp | RoutineOp):
+        if not is_outer or not isinstance(parent, FuncOp | RoutineOp | None):
             raise error_at(op, f"must stand in {'a function or a routine' if is_outer else 'a tile.grid'}")
         _Verifier().block([op], {})
         if isinstance(op, ops.GridOp):

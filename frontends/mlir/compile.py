@@ -14,7 +14,7 @@ from shapewise.machine.memory import require_memory
 from shapewise.mlir import new_context, verify_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text
-from shapewise.passes.planning.policies import PolicySpec
+from shapewise.passes.planning.policies import PolicySpec, load_policy
 from shapewise.passes.verifier import is_linalg, verify_ops
 from shapewise.runtime.arguments import admit
 from shapewise.runtime.calls.dispatch import Dispatcher
@@ -59,6 +59,7 @@ def compile(
     target: str = "host",
 ) -> Program:
     """Read and verify IR from any stage. Its code is generated at the first call with each kind of shape."""
+    policy = None if policy is None else load_policy(policy)  # first, since its file may define ops
     variants = Variants(read_program(path_or_text), backend, target)
     bound = _copied_constants(variants.arguments, {} if constants is None else constants)
     return Program(Dispatcher(variants, policy, threads, bound))

@@ -24,6 +24,7 @@ from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input, Span
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
+from shapewise.dialects.base import OWN_OPS
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.signature import NAME
 from shapewise.dialects.sw import SW
@@ -151,17 +152,23 @@ class _Parser(AttributeParser):
         return super().resolve_operand(operand, type)
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
+        if name in OWN_OPS:
+            return OWN_OPS[name]
         if op_type := self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):
             return op_type
         if (dialect := name.partition(".")[0]) == "linalg":
             from shapewise.mlir.linalg_syntax import structured_op
 
             return structured_op(name)
-        known = {op.name for op in SW.operations} | {"func.func", "func.return", "arith.constant"}
+        known = {op.name for op in SW.operations} | {"func.func", "func.return", "arith.constant", *OWN_OPS}
         known |= {op.name for op in self.ctx.loaded_ops if op.dialect_name() == dialect}
         foreign = "." in name and name.partition(".")[2] not in {op.partition(".")[2] for op in known}
-        if foreign and dialect not in self.ctx.registered_dialect_names:
+        if foreign and dialect not in {
+            *self.ctx.registered_dialect_names,
+            *(n.split(".")[0] for n in OWN_OPS),
+        }:
             message = f"op {name!r} is not supported; a program is made of sw ops and arith.constant"
+            message += ", and --load adds ops of your own"
         else:
             message = unknown_name("op", name, known)
         self.raise_error(message, max(0, self.lexer.input.content.rfind(name, 0, self.pos)))

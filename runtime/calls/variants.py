@@ -91,7 +91,7 @@ class Variants:
                 with suppress(_Evicted):
                     return remember(self._by_bucket, key, self._variant(code, arguments, _evicted))
             module = self.specialized(layouts, constants, policy, threads)
-            if policy.tile_passes or self._has_own_ops:  # code that the key must not miss
+            if policy.tile_passes or _has_own_ops(module):  # code that the key must not miss
                 tiled(module, policy)
             code, arguments = fingerprint(module), signature.arguments_of(signature.entry_function(module))
             variant = self._variant(code, arguments, lambda: lowered(module))
@@ -117,7 +117,7 @@ class Variants:
 
     @cached_property
     def _has_own_ops(self) -> bool:
-        return not all(type(op).__module__.startswith(("shapewise.", "xdsl.")) for op in self.module.walk())
+        return _has_own_ops(self.module)
 
     @cached_property
     def _sizes(self) -> "_DynamicSizes":
@@ -156,6 +156,10 @@ class Variants:
         from shapewise.runtime.codegen import native_code
 
         return native_code(code.digest, loops, self._machine, code.places)
+
+
+def _has_own_ops(module: ModuleOp) -> bool:
+    return not all(type(op).__module__.startswith(("shapewise.", "xdsl.")) for op in module.walk())
 
 
 class _Evicted(Exception):

@@ -7,6 +7,7 @@ from shapewise.cli import options, subjects
 from shapewise.lab.compiled import Compiled
 from shapewise.lab.subjects import kind_of
 from shapewise.lab.terminal import say
+from shapewise.passes.planning.policies import load_policy
 from shapewise.runtime.export import export
 from shapewise.runtime.export.interface import check_name
 from shapewise.storage.arrays import load_arrays
@@ -33,11 +34,12 @@ def run(args: argparse.Namespace) -> int:
             None, "a language model cannot be exported; `import` writes a layer's IR"
         )
     check_name(args.name)
+    policy = load_policy(args.policy, args.threads)  # first, since its file may define ops
     (subject,) = subjects.read_one(args, args.subject)
     named = {name for path in args.inputs for name in load_arrays(path)}
     weights = {argument.name for argument in subject.arguments if argument.constant}
     bound = {name: array for name, array in subject.given.items() if name in named | weights}
-    compiled = Compiled(subject, args.policy, args.threads, args.target)
+    compiled = Compiled(subject, policy, args.threads, args.target)
     shapes = [layout.shape for layout in compiled.layouts]
     code, header = export(
         compiled.module, args.name, bound, shapes, subject.guards, compiled.policy, args.threads, args.target

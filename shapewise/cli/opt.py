@@ -20,6 +20,7 @@ from shapewise.cli import subjects
 from shapewise.cli.diagnostics import expectations, verify_diagnostics
 from shapewise.cli.main import describe
 from shapewise.cli.passes import chosen_passes
+from shapewise.dialects.base import OWN_OPS
 from shapewise.dialects.errors import ShapewiseError, blaming, error_at, location_of, unknown_name
 from shapewise.dialects.printer import print_module
 from shapewise.dialects.signature import LOOPS, tensor_functions
@@ -29,7 +30,7 @@ from shapewise.machine.target import TARGET_ATTRIBUTE, TARGET_NAMES, find_target
 from shapewise.mlir import new_context, verify_program
 from shapewise.mlir.parser import parse_module
 from shapewise.mlir.text import load_text, path_or_stdin
-from shapewise.passes.own_passes import after_pass, apply_pass
+from shapewise.passes.own_passes import after_pass, steps_of
 from shapewise.passes.verifier import verify_ops
 from shapewise.runtime.calls.recording import located_text
 from shapewise.storage.files import write_atomically
@@ -56,6 +57,15 @@ class _StockTool(xDSLOptMain):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _StockTool().register_all_arguments(parser)
     subjects.add_arguments(parser)
+    add = parser.add_argument_group("as mlir-opt spells them").add_argument
+    add("--pass-pipeline", type=_flattened, metavar="builtin.module(...)", help="in place of -p")
+    add("--mlir-print-ir-after-all", action="store_true", help="on standard error")
+    add("--mlir-print-op-generic", dest="print_op_generic", action="store_true")
+    add("--mlir-print-debuginfo", dest="print_debuginfo", action="store_true")
+    add("--mlir-timing", dest="time_passes", action="store_true")
+    # Each spelling is a flag of its own, since one with an optional value would swallow the file's name.
+    add("--verify-each", "--verify-each=true", "--verify-each=1", action="store_true", default=True)
+    add("--verify-each=false", "--verify-each=0", dest="verify_each", action="store_false")
     parser.add_argument(
         "--verify-diagnostics", action="store_true", help="require just the errors that comments expect"
     )
@@ -70,10 +80,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _flattened(text: str) -> str:
+    """`builtin.module(a, func.func(b))` as `a, b`. A pass of xDSL's finds the functions itself."""
+    if not re.fullmatch(r"(?s)\s*(builtin\.module|any)\s*\(.*\)\s*", text) or text.count("(") != text.count(
+        ")"
+    ):
+        raise argparse.ArgumentTypeError(f"expected builtin.module(PASS,PASS), not {text!r}")
+    nesting = r"\b(?:builtin\.module|func\.func|any)\s*\(|[)\s]"
+    return re.sub(rf"(\{{[^}}]*\}})|{nesting}", lambda match: match[1] or "", text)
+
+
 def run(args: argparse.Namespace) -> int:
     tool = _StockTool()
     tool.args, tool.ctx.allow_unregistered = args, args.allow_unregistered_dialect
     _sort_targets(tool)
+    if args.pass_pipeline is not None and args.passes:
+        raise argparse.ArgumentError(None, "give the passes by -p or by --pass-pipeline, not by both")
+    args.passes = args.passes or [args.pass_pipeline]
     passes = chosen_passes(args)
     if args.input_file in (None, "-") and sys.stdin.isatty():
         print("reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
@@ -123,7 +146,8 @@ def _process(tool: _StockTool, text: str, name: str, passes: list[ModulePass]) -
     args = tool.args
     failure = None
     # IR that has nothing to do with shapewise is held only to xdsl-opt's rules.
-    uses_sw = bool(re.search(r"^(?:[^/\n]|/(?!/))*?\bsw\.", text, re.MULTILINE))
+    ours = "|".join(map(re.escape, ["sw.", *OWN_OPS]))
+    uses_sw = bool(re.search(rf"^(?:[^/\n]|/(?!/))*?\b({ours})", text, re.MULTILINE))
     is_program = any(_wants_program(p) for p in passes[:1]) or (
         uses_sw and not args.allow_unregistered_dialect
     )
@@ -179,25 +203,35 @@ def _apply(tool: _StockTool, module: ModuleOp, passes: list[ModulePass]) -> None
     args = tool.args
     for stage, following in zip(passes, [*passes[1:], None]):
         start = time.perf_counter()
-        apply_pass(stage, tool.ctx, module)
-        if args.time_passes:
-            print(f"Pass {stage.name} took {time.perf_counter() - start:.4f} seconds", file=sys.stderr)
-        with after_pass(stage):
-            _verify(args, module, _wants_program(following) if following else stage.name in PASSES)
+        for step in steps_of(stage, tool.ctx, module):
+            seconds = time.perf_counter() - start
+            with after_pass(step):
+                if args.verify_each:
+                    _verify(args, module, _wants_program(following) if following else stage.name in PASSES)
+            if args.time_passes:
+                print(f"Pass {step.name} took {seconds:.4f} seconds", file=sys.stderr)
+            if args.mlir_print_ir_after_all:
+                print(f"// -----// IR Dump After {step.name} //----- //", file=sys.stderr)
+                print(_printed(args, module), file=sys.stderr)
+            start = time.perf_counter()
         if following and args.print_between_passes:
             print(f"IR after {stage.name}:\n{print_module(module)}")
+
+
+def _printed(args: argparse.Namespace, module: ModuleOp) -> str:
+    return print_module(
+        module,
+        highlight=args.syntax_highlight,
+        print_generic_format=args.print_op_generic,
+        print_properties_as_attributes=args.print_no_properties,
+        print_debuginfo=args.print_debuginfo,
+    )
 
 
 def _render(tool: _StockTool, module: ModuleOp) -> str:
     args = tool.args
     if args.target == "mlir":
-        return print_module(
-            module,
-            highlight=args.syntax_highlight,
-            print_generic_format=args.print_op_generic,
-            print_properties_as_attributes=args.print_no_properties,
-            print_debuginfo=args.print_debuginfo,
-        )
+        return _printed(args, module)
     ours = any(LOOPS in op.attributes or op.name.startswith("sw.") for op in module.walk())
     if args.target in _CODE_FORMATS and (ours or args.target not in tool.available_targets):
         from shapewise.runtime import codegen

@@ -10,9 +10,11 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
+from shapewise.dialects.base import OWN_OPS
 from shapewise.dialects.errors import ShapewiseError, unknown_name
 from shapewise.dialects.panels import OWN_FORMATS
 from shapewise.lab.subjects import LOADED, run_file
+from shapewise.passes.planning.policies import load_policy
 from shapewise.universe import PASSES, UNIVERSE
 
 Passes = Mapping[str, Callable[[], type[ModulePass]]]
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE.py",
-        help="register each ModulePass and weight format that it defines",
+        help="register each ModulePass, op and weight format that it defines",
     )
 
 
@@ -53,10 +55,10 @@ def _load(files: Sequence[str]) -> Passes:
         classes = [c for c in defined if issubclass(c, ModulePass)]
         own = [c for c in dict.fromkeys(classes) if c.__module__ == LOADED and not inspect.isabstract(c)]
         own = [c for c in own if isinstance(getattr(c, "name", None), str)]
-        if not own and not any(c.__name__ in OWN_FORMATS for c in defined):
+        if not own and not any(c.__name__ in OWN_FORMATS or c in OWN_OPS.values() for c in defined):
             raise ShapewiseError(
                 f"{file} defines no subclass of xDSL's ModulePass with a name and apply(), "
-                "and no class under @register_format"
+                "and no class under @register_op or @register_format"
             )
         for pass_type in own:
             if pass_type.name in PASSES or found.setdefault(pass_type.name, pass_type) is not pass_type:
@@ -86,6 +88,10 @@ def _build(spec: ArgSpec, available: Passes) -> ModulePass:
         if name.replace("-", "_") not in known:
             raise ShapewiseError(f"{spec.name}: {unknown_name('option', name, known)}")
     try:
-        return pass_type.from_spec(spec)
+        stage = pass_type.from_spec(spec)
     except ValueError as error:
         raise ShapewiseError(f"{spec}: {error}") from None
+    if spec.name in PASSES and (file := getattr(stage, "policy", None) or "").lower().endswith(".py"):
+        # It runs once, and before the IR is read, since it may define ops.
+        return dataclasses.replace(stage, policy=load_policy(file))  # type: ignore[call-arg]
+    return stage

@@ -3,8 +3,9 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from shapewise.dialects.elements import Array
 from shapewise.dialects.errors import ShapewiseError
 from shapewise.dialects.pointwise import ReduceOp
 from shapewise.dialects.signature import LOOPS, entry_function
+from shapewise.dialects.tile.ops import has_tiles
 from shapewise.graph.constants import element_named
 from shapewise.lab import checking
 from shapewise.lab.checking import Comparison
@@ -20,6 +22,7 @@ from shapewise.lab.compiled import Compiled, checker
 from shapewise.lab.samples import make_inputs
 from shapewise.lab.subjects import Subject
 from shapewise.lab.terminal import say
+from shapewise.passes.planning.policies import load_policy
 from shapewise.passes.widen_indices import WidenIndicesPass
 from shapewise.runtime.reference.blocks import tiles
 from shapewise.storage.arrays import save_arrays
@@ -46,12 +49,13 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, f"-o writes a .npz file, so {args.output!r} would be misnamed")
     if (args.profile or args.trace) and args.backend != "native":
         raise argparse.ArgumentError(None, f"--profile times native kernels, not the {args.backend} backend")
-    saved, failed, profiles = dict[str, Array](), [], []
+    saved, faults, profiles = dict[str, Array](), [], []
+    policy = load_policy(args.policy, args.threads)  # first, since its file may define ops
     for subject in subjects.read_one(args, args.subject):
-        compiled = Compiled(subject, args.policy, args.threads, args.target, args.backend)
-        outputs, comparisons = _run(compiled, args.check)
+        compiled = Compiled(subject, policy, args.threads, args.target, args.backend)
+        outputs, fault = _run(compiled, args.check)
         saved |= outputs
-        failed += [comparison.name for comparison in comparisons if not comparison.passed]
+        faults += [fault] if fault else []
         if args.output:
             save_arrays(args.output, saved)
         if args.profile or args.trace:
@@ -64,15 +68,19 @@ def run(args: argparse.Namespace) -> int:
             profiles += rows
             if args.trace:
                 write_atomically(args.trace, profiling.chrome_trace(profiles))
-    if failed:
-        say(f"error: the check failed for {', '.join(failed)}", file=sys.stderr)
-    return int(bool(failed))
+    for fault in faults:
+        say(f"error: {fault}", file=sys.stderr)
+    return int(bool(faults))
 
 
-def _run(compiled: Compiled, is_checked: bool) -> tuple[dict[str, Array], list[Comparison]]:
-    subject, is_loops = compiled.subject, LOOPS in entry_function(compiled.subject.module).attributes
-    is_changed = bool(subject.passes or compiled.policy.passes)
-    if is_loops and compiled.policy.name != "default":
+def _run(compiled: Compiled, is_checked: bool) -> tuple[dict[str, Array], str]:
+    """The outputs, and what the check finds wrong with them."""
+    subject, policy, function = compiled.subject, compiled.policy, entry_function(compiled.subject.module)
+    is_loops = LOOPS in function.attributes
+    is_changed = bool(
+        subject.passes or (has_tiles(function) and policy.tile_passes if is_loops else policy.passes)
+    )
+    if is_loops and policy.name != "default" and not is_changed:
         warnings.warn("this IR is already loops, so --policy has nothing left to decide", stacklevel=1)
     if is_checked and compiled.backend == "reference" and not is_changed:
         warnings.warn("--check compares the reference with itself; use another backend", stacklevel=1)
@@ -85,40 +93,52 @@ def _run(compiled: Compiled, is_checked: bool) -> tuple[dict[str, Array], list[C
     for name, array in outputs.items():
         say(_describe(name, array))
     if not is_checked:
-        return outputs, []
+        return outputs, ""
     if not subject.model and (before := _output_names(subject)) != list(outputs):
         raise ShapewiseError(f"the check failed: the passes turned the outputs {before} into {list(outputs)}")
-    if expected is None:
-        comparisons = _against_the_reference(compiled, outputs)
-    else:
+    if is_loops:
         say("check: loops have no float64 reference, so the native and numpy backends are compared")
-        comparisons = checking.check_against(expected, outputs)
-    if all(c.passed for c in comparisons) and not any(map(_says_something, outputs.values())):
+    comparisons: list[Comparison] = []
+    for inputs in _samples(subject):
+        check = checker(subject, inputs) if expected is None else partial(_against, expected)
+        found = check(compiled, outputs if inputs is subject.inputs else compiled.outputs(inputs))
+        comparisons = [old if new.passed else new for old, new in zip(comparisons or found, found)]
+        if failed := [comparison for comparison in comparisons if not comparison.passed]:
+            break
+    if not failed and not any(map(_says_something, outputs.values())):
         message = "every output is empty, 0 or not finite, so the check shows little; give inputs"
         warnings.warn(message, stacklevel=1)
     for comparison in comparisons:
         say(f"check {comparison}")
-    return outputs, comparisons
+    if not failed:
+        return outputs, ""
+    from shapewise.lab.blame import first_wrong_pass  # late, since it brings all the passes
+
+    blamed = (is_changed or not is_loops) and first_wrong_pass(
+        compiled, lambda c: check(c, c.outputs(inputs))
+    )
+    cause = f"first wrong after pass {blamed[0].name}: {blamed[1].fault}" if blamed else failed[0].fault
+    return outputs, f"the check failed for {', '.join(comparison.name for comparison in failed)}: {cause}"
 
 
-def _against_the_reference(compiled: Compiled, outputs: Mapping[str, Array]) -> list[Comparison]:
-    subject = compiled.subject
-    comparisons = checker(subject, subject.inputs)(compiled, outputs)
+def _samples(subject: Subject) -> Iterator[Mapping[str, Array]]:
+    yield subject.inputs
     makes_up_floats = any(a.element.is_float and a.name not in subject.given for a in subject.arguments)
-    may_normalize = any(isinstance(op, ReduceOp) for op in subject.module.walk())
-    if makes_up_floats and may_normalize and all(comparison.passed for comparison in comparisons):
+    if makes_up_floats and any(isinstance(op, ReduceOp) for op in subject.module.walk()):
         # The usual sample is so nearly normalized already that a lost norm would pass.
-        inputs = make_inputs(subject.module, subject.given, subject.shapes, subject.seed, off_centre=True)
-        again = checker(subject, inputs)(compiled, compiled.outputs(inputs))
-        return [first if second.passed else second for first, second in zip(comparisons, again)]
-    return comparisons
+        yield make_inputs(subject.module, subject.given, subject.shapes, subject.seed, off_centre=True)
+
+
+def _against(expected: Mapping[str, Array], _: Compiled, outputs: Mapping[str, Array]) -> list[Comparison]:
+    return checking.check_against(expected, outputs)
 
 
 def _on_the_other_backend(compiled: Compiled) -> dict[str, Array]:
     subject, backend = replace(compiled.subject, passes=()), "numpy"
     if compiled.backend == "numpy" and not compiled.subject.passes:
         compiled.outputs(compiled.subject.inputs)
-        subject, backend = replace(subject, passes=[WidenIndicesPass()]), "native"
+        is_tiles = has_tiles(entry_function(subject.module))
+        subject, backend = replace(subject, passes=[] if is_tiles else [WidenIndicesPass()]), "native"
     other = Compiled(subject, "default", compiled.threads, compiled.target, backend)
     return other.outputs(compiled.subject.inputs)
 

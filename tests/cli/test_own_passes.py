@@ -1,7 +1,9 @@
 """A user writes a pass, loads it, and learns whether it kept the answer."""
 
 import json
+import re
 
+import numpy as np
 import pytest
 from front_door import example, one_op, shapewise
 
@@ -49,6 +51,14 @@ class Crash(ModulePass):
 
     def apply(self, ctx, module):
         {}["key"]
+
+
+class Hoist(ModulePass):
+    name = "hoist"
+
+    def apply(self, ctx, module):
+        block = (op := pointwise(module)[-1]).parent
+        block.insert_op_before(block.detach_op(op), block.first_op)
 """
 
 
@@ -119,3 +129,56 @@ def test_the_environment_names_the_policy_unless_a_flag_does(monkeypatch):
     line = "explain", example("unaligned_head"), "--json"
     assert not json.loads(shapewise(*line).out)[0]["fused"]
     assert json.loads(shapewise(*line, "--policy", "fused").out)[0]["fused"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "policy", "blamed"),
+    [
+        ("-p cse,become{kind=sub},swap,cse", "passes = []", "swap"),
+        ("-p become{kind=sub},sw-pipeline", "tile_passes = [Swap()]", "swap"),
+        ("-p sw-lower-to-tiles,become", "passes = []", "become"),
+        ("", "passes = [Swap(), Become()]", "swap"),
+        ("--backend reference", "passes = [CanonicalizePass(), Become()]", "become"),
+        ("--backend numpy", "passes = [Become('sub')]\ntile_passes = [Swap(), Become()]", "swap"),
+    ],
+)
+def test_a_failed_check_names_the_pass_and_the_element(tmp_path, flags, policy, blamed):
+    (tmp_path / "policy.py").write_text(PASSES + policy)
+    a = np.ones((3, 5), "f4")
+    a[2, 3] = 8
+    np.savez("in.npz", a=a, b=np.ones_like(a) * 2)
+    status, _, err = loaded(f"run sub.mlir --inputs in.npz --policy policy.py --check {flags}")
+    got = -6.0 if blamed == "swap" else 16.0
+    assert (
+        status == 1 and f"first wrong after pass {blamed}: result0[2, 3] is {got}, but should be 6.0" in err
+    )
+
+
+def test_a_tile_pass_is_checked_on_a_file_of_tiles(tmp_path):
+    (tmp_path / "policy.py").write_text(PASSES + "tile_passes = [Swap()]")
+    assert loaded("opt sub.mlir -p sw-lower-to-tiles -o tiles.mlir").status == 0
+    status, _, err = loaded("run tiles.mlir --policy policy.py --check")
+    assert status == 1 and "first wrong after pass swap" in err and "warning" not in err
+
+
+@pytest.mark.parametrize("command", ["opt", "run"])
+@pytest.mark.parametrize("passes", ["hoist", "sw-lower-to-tiles,hoist"])
+def test_an_op_above_its_operand_is_found(command, passes):
+    status, _, err = loaded(f"{command} {example('gated_mlp')} -p {passes}")
+    assert status == 1 and "after pass hoist: sw.elementwise: it uses a value before that is defined" in err
+
+
+def test_opt_takes_mlir_opts_spellings():
+    nested = "--pass-pipeline=builtin.module(swap, func.func(cse, become{kind=div}))"
+    assert shapewise("opt", "--verify-each", "sub.mlir", "--load", "mine.py", nested) == loaded(
+        "opt sub.mlir -p swap,cse,become{kind=div}"
+    )
+    assert "builtin.module(PASS" in loaded("opt sub.mlir --pass-pipeline=swap").err
+    assert "not by both" in loaded("opt sub.mlir --pass-pipeline=builtin.module() -p swap").err
+    _, out, err = loaded("opt sub.mlir -p swap,become --mlir-print-ir-after-all --mlir-timing")
+    _, first, last = re.split(r"// -----// IR Dump After \w+ //----- //\n", err)
+    assert '%b, %a {kind = "sub"}' in first and last == out + "\n" and "Pass become took" in err
+    assert '"sw.elementwise"(' in loaded("opt sub.mlir --mlir-print-op-generic").out
+    assert 'loc("sub.mlir":2:3)' in loaded("opt sub.mlir --mlir-print-debuginfo").out
+    line = "opt sub.mlir -p become{kind=exp},become --verify-each"
+    assert (loaded(line).status, loaded(line + "=false").status) == (1, 0)

@@ -28,7 +28,9 @@ def names(module):
     return [argument.name for argument in arguments_of(entry_function(module))]
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.mlir")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(set(EXAMPLES.glob("*.mlir")) - {EXAMPLES / "own_op.mlir"}), ids=lambda path: path.stem
+)
 @pytest.mark.parametrize("generic", [False, True])
 def test_examples_round_trip(path, generic):
     module = read_module(path)
