@@ -172,8 +172,10 @@ def tiles_of(function, *arrays):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_kind_stores_its_scores(kind):
     arrays = [np.empty(shape, np.float32) for shape in ((4096, 16), (60_000, 16), (60_000, 8))]
-    text = tiles_of(lambda q, k, v: KINDS[kind](q @ k.T, v), *arrays)
-    assert "tile.fold" in text and "4096x60000" not in text
+    module = read_module(sw.jit(lambda q, k, v: KINDS[kind](q @ k.T, v)).ir(*arrays))
+    run_pipeline(module, "default", 2, "avx2")
+    buffers = [op.results[0].type for op in module.walk() if op.name in ("memref.alloc", "memref.alloca")]
+    assert 2 * 4 * sum(buffer.element_count() for buffer in buffers) < 100e6
 
 
 def test_a_variance_about_a_large_mean_is_not_lost():
