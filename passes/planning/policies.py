@@ -98,8 +98,12 @@ def _from_file(name: str) -> ModuleType:
 def _from_object(name: str, holder: object) -> Policy:
     """A function that is left out is the default's."""
     choose, fuse, partition, estimate = functions = [getattr(holder, part, None) for part in _FUNCTIONS]
-    is_empty = all(getattr(holder, part, None) is None for part in _PARTS)
-    if is_empty or not all(function is None or callable(function) for function in functions):
+    for part, function in zip(_FUNCTIONS, functions):
+        if function is not None and not callable(function):
+            raise ShapewiseError(
+                f"policy {name} must define {part} as a function, or name that value otherwise"
+            )
+    if all(getattr(holder, part, None) is None for part in _PARTS):
         raise ShapewiseError(
             f"policy {name} must define choose(problem, target, candidates), fuse(fusion, target), "
             "partition(graph, target), estimate(kernel, target), passes or tile_passes"
