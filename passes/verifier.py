@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from xdsl.dialects.builtin import MemRefType, ModuleOp, NoneAttr, TensorType
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
@@ -12,6 +14,7 @@ from shapewise.dialects import signature
 from shapewise.dialects.base import SwOp, check_type
 from shapewise.dialects.calls import callee_of
 from shapewise.dialects.constants import constant_array, is_constant
+from shapewise.dialects.elements import element_of
 from shapewise.dialects.errors import ShapewiseError, error_at, location_of, unknown_name
 from shapewise.dialects.fusion import FusionOp
 from shapewise.dialects.panels import panels_of
@@ -86,8 +89,30 @@ def verify_program(module: ModuleOp) -> None:
 
                 verify_tiles(function.walk())
                 verify_loops(function)
+                for op in function.walk():
+                    if op.name == "tile.weights":
+                        with _blaming(op):
+                            _check_format(op)
             else:
                 _check_tensor_function(function)
+
+
+def _check_format(op: Any) -> None:
+    """Of a `tile.weights`. The dialect knows no formats."""
+    from shapewise.lowering.formats.registry import FORMATS
+
+    if op.format not in FORMATS:
+        raise ShapewiseError(unknown_name("format", op.format, FORMATS))
+    given, chosen = op.layout, FORMATS[op.format]
+    layout = chosen.layout(given.width, given.columns, given.depth, given.group or None)
+    elements = [element_of(value) for value in (op.result, *op.values())]
+    is_alike = elements == [chosen.element, layout.stored_element(chosen.element)]
+    if not is_alike or replace(given, shared_columns=1) != layout:
+        raise ShapewiseError(f"its layout and its elements must be those of {op.format} weights")
+    loads = (use.operation for use in op.result.uses)
+    for dot in (use.operation for load in loads for use in load.results[0].uses):
+        if "activations" in dot.attributes and (chosen.codebook or not chosen.planes):
+            raise error_at(dot, f"int8 activations need integer weights, not {op.format}")
 
 
 @contextmanager

@@ -244,9 +244,13 @@ class _Verifier:
             len(shape) in (2, 3) and shape[-2:] == (layout.columns, layout.depth),
             "its result must have the layout's columns and depth",
         )
+        _require(
+            (layout.group and not layout.format) or not (op.clause("scales") or op.clause("zero_points")),
+            "only a layout with groups, and of no block format, takes scales or zero points",
+        )
         for word in op.CLAUSES:
             own = layout.for_factors(F32) if word else layout
-            for value in op.values(word):
+            for value in (getattr(formula, "atom", None) for formula in op.clause(word)):
                 is_stored = isinstance(getattr(value, "type", None), MemRefType) and shape_of(
                     value.type
                 ) == own.stored_shape(shape[:-2])
@@ -426,6 +430,10 @@ class _Verifier:
             _require(
                 len(result) == 2 and result[0] not in axes_of(right) and result[1] not in axes_of(left),
                 "its result has the first operand's rows, then the second's columns",
+            )
+            _require(
+                over.bound == 1 or set(axes_of(left)) - set(result),
+                f"its first operand must have the axis {over.name}",
             )
             _require(op.align_rows <= 1024, "align_rows is at most 1024")
         else:
