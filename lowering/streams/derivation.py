@@ -9,6 +9,9 @@ whatever M is. So the state is `M = max(s)` and the last sum, in which M is that
 When M grows, the sum is *re-based*: multiplied by `exp(M_old - M_new)`. The first factor waits for the end.
 A difference `x - d` is likewise kept about a running centre C, and re-based by `C_old - C_new`. For a
 variance that gives the merge of Chan, Golub and LeVeque.
+
+Algebra alone is not enough. Multiplied out, `sum((y - b * x) ** 2)` would cancel, and `sum((x / m) ** 2)`
+would overflow where dividing first does not. So a product may hold only one such difference or scaling.
 """
 
 from __future__ import annotations
@@ -27,6 +30,7 @@ from shapewise.lowering.streams.masks import value_if
 from shapewise.lowering.streams.terms import Term, Terms, parts
 
 _MOST_SUMMANDS = 16
+_MILD_FACTOR = 1e3
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "dot": "*"}
 Side = Callable[[Term], Term]
 """Gives a function of the state as one of the two states that are combined has it, or their result."""
@@ -162,8 +166,42 @@ class Derivation:
         if term.kind == "reduce_max":
             return self._among_extremes(term) or self._at_the_extreme(*term.operands)
         summands = reduce(self._times, map(self._expand, term.operands))
+        if sum(self._degree(x, self._cancellation) for x in term.operands) > 1:
+            raise self._stop(term, "multiplied out, its differences would cancel")
+        if sum(self._degree(x, self._scaling) for x in term.operands) > 1:
+            raise self._stop(term, "scaled only at the end, its terms could overflow or vanish")
         sums = [self.finished(factor) * self.leaf(self._sum(basis)) for factor, basis in summands]
         return reduce(Term.__add__, sums)
+
+    def _degree(self, term: Term, own: Callable[[Term], float]) -> float:
+        """The most of something that `_expand` multiplies together, given what one op has of it."""
+        if self.key not in term.axes or not self._is_dependent(term) or term.kind == "exp":
+            return 0
+        inner = [self._degree(x, own) for x in term.operands]
+        return max(own(term), {"mul": sum(inner), "pow": 2 * inner[0]}.get(term.kind, max(inner)))
+
+    def _is_centred(self, term: Term) -> bool:
+        if term.kind != "sub":
+            return False
+        x, subtracted = term.operands
+        return not self._is_dependent(x) and self.key not in subtracted.axes
+
+    def _cancellation(self, term: Term) -> float:
+        """1 for a sum or a difference, unless it is kept about a mean, or about just what is subtracted."""
+        if not self._is_centred(term):
+            return term.kind in ("add", "sub")
+        x, subtracted = term.operands
+        return self.terms.reduce("max", x, self.key) in parts([subtracted])[:-1]
+
+    def _scaling(self, term: Term) -> float:
+        """1 for a factor that waits for the end. A root counts half: the squares under it were in range."""
+        if term.kind not in ("mul", "div") or all(self.key in x.axes for x in term.operands):
+            return 0
+        factor, scaled = sorted(term.operands, key=lambda x: self.key in x.axes)
+        is_bounded = not any(basis.factors or basis.centred for _, basis in self._expand(scaled))
+        if is_bounded or 1 / _MILD_FACTOR <= abs(factor.constant or 0) <= _MILD_FACTOR:
+            return 0
+        return 0.5 if any(x.kind == "sqrt" for x in parts([factor], stop=self._finished)) else 1
 
     def _times(self, left: Sequence[Summand], right: Sequence[Summand]) -> list[Summand]:
         return self._gathered([(a * b, x.times(y)) for a, x in left for b, y in right])
@@ -184,7 +222,7 @@ class Derivation:
             raise self._stop(term, "rounding does not separate")
         if self.key not in term.axes:
             return [(term, Basis())]
-        if term.kind == "sub" and not self._is_dependent(a) and self.key not in rest[0].axes:
+        if self._is_centred(term):
             centre = self._centre(a, rest[0])
             return [(one, Basis(centred=(Centred(a, centre),))), (self._final(centre) - rest[0], Basis())]
         match term.kind:

@@ -185,6 +185,30 @@ def test_a_variance_about_a_large_mean_is_not_lost():
     assert seen and not jitted(x * 1e26, y * 0).any()
 
 
+def mean(x):
+    return x.mean(-1, keepdims=True)
+
+
+DELICATE = {
+    "mean - x": (lambda x, _: mean((mean(x) - x) ** 2), 1, 1e4),
+    "top - x": (lambda x, _: mean((top(x) - x) ** 2), 1, 1e4),
+    "a residual": (lambda x, y: total((y - total(x * y) / total(x * x) * x) ** 2), 1, 0),
+    "two softmaxes": (lambda x, y: total((softmax(x) - softmax(y)) ** 2), 1, 0),
+    "a norm of large values": (lambda x, _: total((x / top(np.abs(x))) ** 2), 1e25, 0),
+    "a sample size of small weights": (lambda x, _: total((x / total(x)) ** 2), 1e-25, 5e-25),
+    "a kurtosis": (lambda x, _: mean((((x - mean(x)) / x.std(-1, keepdims=True)) ** 2) ** 2), 1e-12, 0),
+}
+
+
+@pytest.mark.parametrize("kind", DELICATE)
+def test_a_stream_neither_cancels_nor_overflows_where_numpy_does_not(kind):
+    function, scale, offset = DELICATE[kind]
+    x = normal(3, 2000) * np.float32(scale) + np.float32(offset)
+    y = x + normal(3, 2000, seed=1) / 5000
+    expected = function(x.astype(float), y.astype(float))
+    np.testing.assert_allclose(streamed(function)[0](x, y), expected, rtol=2e-3)
+
+
 def normed(y):
     return y / np.sqrt(total(y * y) + 1)
 
@@ -275,7 +299,7 @@ def random_chain(random):
                 case 0:
                     weights = np.exp((x - centre) * abs(slope) / 4)
                 case 1:
-                    weights = weights / (total(weights * weights) + 1)
+                    weights = weights / np.sqrt(total(weights * weights) + 1)
                 case 2:
                     centre = x.mean(-1, keepdims=True)
                 case 3:
