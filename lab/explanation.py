@@ -55,7 +55,7 @@ class Explanation:
         return {
             "subject": self.outline.subject.name,
             "policy": policy,
-            "op": f"sw.{problem.op}",
+            "op": problem.options.get("op", f"sw.{problem.op}"),
             "location": location_of(self.decision.op),
             "place": self.place,
             "source": self.outline.source_of(self.place),
@@ -195,7 +195,8 @@ def print_explanation(outline: Outline, everything: bool) -> None:
         firsts = {(e.decision.problem.key, e.decision.chosen.plan, *e.notes): e.decision.op for e in telling}
         shown = [explanation for explanation in found if explanation.decision.op in firsts.values()]
     for explanation in shown:
-        say("", f"{short_place(explanation.place)}: sw.{explanation.decision.problem.op}")
+        problem = explanation.decision.problem
+        say("", f"{short_place(explanation.place)}: {problem.options.get('op', f'sw.{problem.op}')}")
         _print_lines(explanation.lines(everything))
     if len(shown) < len(found):
         say("", f"{len(found) - len(shown)} more plans are pointwise or repeat these (--all lists them).")

@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from shapewise.dialects.constants import constant_array, is_constant
-from shapewise.dialects.elements import BOOL, F32, FLOATS, I32, INTEGERS, element_of
+from shapewise.dialects.elements import BOOL, F32, FLOATS, I32, I64, INTEGERS, element_of
 from shapewise.dialects.errors import ShapewiseError, error_at, unknown_name
 from shapewise.dialects.plan import MAX_THREADS, PRODUCT_KERNELS
 from shapewise.dialects.pointwise import NUMBERS, ElementwiseOp
@@ -32,13 +32,17 @@ def _require(condition: object, message: str) -> None:
         raise ShapewiseError(message)
 
 
+def _buffer(formula: Index) -> SSAValue:
+    value = getattr(formula, "atom", None)
+    if not isinstance(value, SSAValue) or not isinstance(value.type, MemRefType):
+        raise ShapewiseError("expected a memref")
+    return value
+
+
 def is_range(value: SSAValue) -> bool:
     if isinstance(value, BlockArgument):
-        return (
-            isinstance(value.block.parent_op(), ops.FoldOp)
-            and value.block.parent_op().body.args[0] is value
-            and bool(axes_of(value))
-        )  # type: ignore[union-attr]
+        fold = value.block.parent_op()
+        return isinstance(fold, ops.FoldOp) and value in fold.body.args[:1] and bool(axes_of(value))
     return isinstance(value.owner, ops.RangeOp)
 
 
@@ -219,15 +223,12 @@ class _Verifier:
         )
 
     def _view(self, op: ops.ViewOp) -> None:
-        buffer, sizes = getattr(op.clause()[0], "atom", None), op.clause("sizes")
-        _require(
-            isinstance(getattr(buffer, "type", None), MemRefType) and not isinstance(buffer.owner, TileOp),
-            "it takes a buffer",
-        )  # type: ignore[union-attr]
+        buffer, sizes = _buffer(op.clause()[0]), op.clause("sizes")
+        _require(not isinstance(buffer.owner, TileOp), "it takes a buffer, not a view")
         self._scalars([*op.clause("at"), *sizes, *op.clause("strides")])
         _require(len(sizes) == len(op.clause("strides")), "it needs a stride for each size")
         shape = tuple(size if isinstance(size, int) else UNKNOWN for size in sizes)
-        is_alike = isinstance(op.result.type, MemRefType) and element_of(op.result) is element_of(buffer)  # type: ignore[arg-type]
+        is_alike = isinstance(op.result.type, MemRefType) and element_of(op.result) is element_of(buffer)
         _require(
             is_alike and shape_of(op.result.type) == shape,
             "its result must be a memref of its sizes and its buffer's element",
@@ -250,13 +251,10 @@ class _Verifier:
         )
         for word in op.CLAUSES:
             own = layout.for_factors(F32) if word else layout
-            for value in (getattr(formula, "atom", None) for formula in op.clause(word)):
-                is_stored = isinstance(getattr(value, "type", None), MemRefType) and shape_of(
-                    value.type
-                ) == own.stored_shape(shape[:-2])
+            for value in map(_buffer, op.clause(word)):
+                stored = own.stored_shape(shape[:-2])
                 _require(
-                    is_stored,
-                    f"{word or 'its values'} must be a memref of the shape {own.stored_shape(shape[:-2])}",
+                    shape_of(value.type) == stored, f"{word or 'its values'} must have the shape {stored}"
                 )
 
     def _grid(self, op: ops.GridOp) -> None:
@@ -289,9 +287,8 @@ class _Verifier:
 
     def _new_axis(self, value: SSAValue) -> dict[str, Axis]:
         _require(
-            len(axes_of(value)) == 1 and value.type.element_type == i64,
-            "a range is a tile of i64 with one axis",
-        )  # type: ignore[attr-defined]
+            len(axes_of(value)) == 1 and element_of(value) is I64, "a range is a tile of i64 with one axis"
+        )
         (axis,) = axes_of(value)
         _require(axis.name not in self.axes, f"there is a range of the axis {axis.name} already")
         return {axis.name: axis}
@@ -491,7 +488,7 @@ class _Verifier:
         )
         self._region(op.body, {} if index.type == IndexType() else self._new_axis(index))
         if op.combine:
-            _require(op.combine.arg_types == op.result_types * 2, "combine takes two states")
+            _require(op.combine.arg_types == (*op.result_types, *op.result_types), "combine takes two states")
             for inner in op.combine.ops:
                 if not (
                     is_constant(inner)

@@ -105,10 +105,11 @@ class Builder(IndexMath):
         """One kernel, with a task for each point of the grid. `work` is a task's multiply-adds, roughly."""
         count = product(grid)
         grain = 1 if threads == 1 else WORK_PER_CLAIM // self.clamp(work, 1, WORK_PER_CLAIM)
-        operands = [self.value(count), self.value(grain)]
+        operands, location = [self.value(count), self.value(grain)], self.scopes.location
         with self.scopes.nested("kernel", operands[0].type) as scope:
             self.scopes.ranges.count(scope.block.args[0], Range(0, 0), self.range(count))
             yield self.unravel(Index(self, {scope.block.args[0]: 1}), grid)
+        self.scopes.location = location
         if self.range(count).high <= 0:
             scope.block.drop_all_references()
             return

@@ -60,6 +60,11 @@ def test_its_neighbours_fuse_around_it():
     ]
 
 
+def test_the_lab_finds_its_kernel_at_its_line():
+    out = shapewise("explain", "one.mlir", "--load", "mine.py").out
+    assert "one.mlir:2:3: my.max_plus" in out and "mine.py" not in out
+
+
 @pytest.mark.parametrize("backend", ["native", "numpy"])
 def test_any_sizes_and_strides(backend):
     program = sw.compile(product("?x?xf32", "?x?xf32", "?x?xf32"), backend, policy="mine.py")

@@ -178,7 +178,7 @@ def test_bad_tiles_get_a_located_error(kind):
     [
         ("quantized", 'format = "i4"', 'format = "i5"', "tile.weights: unknown format 'i5'"),
         ("quantized", 'format = "i4"', 'format = "Q4_0"', "must be those of Q4_0 weights"),
-        ("quantized", r"scales %\w+ \{", "scales 1 {", "scales must be a memref"),
+        ("quantized", r"scales %\w+ \{", "scales 1 {", "tile.weights: expected a memref"),
         ("experts", r"(tile.dot .*\{)", r'\1activations = "int8", ', "need integer weights, not f32"),
         (
             "product",
