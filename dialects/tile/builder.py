@@ -24,7 +24,8 @@ from shapewise.dialects.panels import Panels
 from shapewise.dialects.pointwise import FUNCTIONS, ElementwiseOp
 from shapewise.dialects.rewriting import constant_op
 from shapewise.dialects.tile import ops
-from shapewise.dialects.tile.formulas import Formula, Index
+from shapewise.dialects.tile.base import Clauses
+from shapewise.dialects.tile.formulas import Formula, Index, atom_of
 from shapewise.dialects.tile.types import Axis, TileType, axes_of, free_axes, names_of
 
 
@@ -115,7 +116,7 @@ class TileBuilder:
     def tile(self, value: SSAValue) -> Tile:
         return Tile(self, value)
 
-    def lanes_last(self, *ranges: Formula) -> None:
+    def lanes_last(self, *ranges: Index) -> None:
         self.order = [_axis(index).name for index in ranges]
 
     def insert(self, op: Operation, name: str | None = None) -> Operation:
@@ -128,7 +129,7 @@ class TileBuilder:
     def _add(
         self,
         op_type: type[ops.TileOp],
-        clauses: dict[str, Any],
+        clauses: Clauses,
         result: Attribute,
         name: str | None,
         **named: Any,
@@ -140,10 +141,11 @@ class TileBuilder:
         return sorted(dict.fromkeys(axes), key=lambda axis: places.get(axis.name, -1))
 
     def _new_axis(self, name: str, bound: int | None) -> Axis:
-        name = re.sub(r"\W", "_", name)
-        name = next(
-            n for n in (name, *(f"{name}{i}" for i in range(2, len(self._names) + 3))) if n not in self._names
-        )
+        name = stem = re.sub(r"\W", "_", name)
+        number = 1
+        while name in self._names:
+            number += 1
+            name = f"{stem}{number}"
         self._names.add(name)
         return Axis(name, bound)
 
@@ -173,7 +175,7 @@ class TileBuilder:
         if bound is None and isinstance(size := stop - start, int):
             bound = max(1, size)
         axis = self._new_axis(name, bound)
-        clauses = {"": [start], "to": [stop], "cut": [] if cut == 0 else [cut]}
+        clauses: Clauses = {"": [start], "to": [stop], "cut": [] if cut == 0 else [cut]}
         return self._add(
             ops.RangeOp, clauses, TileType.of([axis], I64.type), axis.name, padded=padded
         ).formula
@@ -182,24 +184,24 @@ class TileBuilder:
         with np.errstate(over="ignore"):
             array = np.array(number).astype(element.dtype)
         if (key := (array.tobytes(), element)) not in self._constants:
-            is_plain = element is F32 and (array != 0 or not np.signbit(array)) and array == array
+            is_negative_zero = array == 0 and np.signbit(array)
+            is_plain = element is F32 and not is_negative_zero and not np.isnan(array)
             op = ConstantOp(FloatAttr(float(array), f32)) if is_plain else constant_op(array, element)
             self._constants[key] = Tile(self, self.insert(op, name).results[0])
         return self._constants[key]
 
     def load(self, access: Formula, name: str | None = None) -> Tile:
-        ir_type = TileType.of(self._sorted(free_axes(access)), element_of(access.atom.arguments[0].atom).type)
+        ir_type = TileType.of(self._sorted(free_axes(access)), element_of(access.atom.source).type)
         return self._add(ops.LoadOp, {"": [access]}, ir_type, name or "loaded")
 
     def map(self, kind: str, *operands: Operand, element: Element | None = None, **flags: bool) -> Tile:
         """A `sw.elementwise`. A number takes the element of the tiles beside it, and mixed floats are f32."""
-        is_where = kind == "where"
-        elements = {x.element for x in operands[is_where:] if isinstance(x, Tile)}
-        common = F32 if not elements or (len(elements) > 1 and elements <= set(FLOATS)) else elements.pop()
-        tiles: list[Any] = list(operands[:is_where])
-        tiles += [
-            x.to(common) if isinstance(x, Tile) else self.constant(x, common) for x in operands[is_where:]
-        ]
+        conditions, values = (operands[:1], operands[1:]) if kind == "where" else ((), operands)
+        elements = {x.element for x in values if isinstance(x, Tile)}
+        is_mixed = len(elements) > 1 and elements <= set(FLOATS)
+        common = F32 if is_mixed or not elements else elements.pop()
+        tiles = [x if isinstance(x, Tile) else self.constant(x, BOOL) for x in conditions]
+        tiles += [x.to(common) if isinstance(x, Tile) else self.constant(x, common) for x in values]
         element = element or (BOOL if FUNCTIONS[kind].gives == (BOOL,) else common)
         axes = self._sorted([axis for x in sorted(tiles, key=lambda x: -len(x.axes)) for axis in x.axes])
         op = ElementwiseOp.create(
@@ -224,7 +226,8 @@ class TileBuilder:
     ) -> Tile:
         """`layout` gives its axes in memory. With `transposes` it is read along the last of them but one."""
         axes = self._sorted(tile.axes) if layout is None else list(map(_axis, layout))
-        loops = self._loops(axes, [*axes[:-2], *axes[:-3:-1]] if transposes else self._sorted(axes))
+        order = [*axes[:-2], *reversed(axes[-2:])] if transposes else self._sorted(axes)
+        loops = self._loops(axes, order)
         ir_type = TileType.of(axes, tile.element.type)
         return self._add(ops.HoldOp, {"": [tile.formula]}, ir_type, name, loops=loops, transposes=transposes)
 
@@ -233,7 +236,7 @@ class TileBuilder:
 
     def store(self, tile: Tile, access: Formula, transposes: bool = False) -> None:
         usual = list(dict.fromkeys([*free_axes(access), *tile.axes]))
-        tile = tile.to(element_of(access.atom.arguments[0].atom))
+        tile = tile.to(element_of(access.atom.source))
         loops = self._loops(usual, self._sorted(usual))
         self.insert(ops.StoreOp.make({"": [tile.formula, access]}, loops=loops, transposes=transposes))
 
@@ -272,13 +275,18 @@ class TileBuilder:
         only_if: Index = 1,
         **named: Any,
     ) -> Tile:
+        """`named` are the attributes of a `tile.dot`."""
         axes = self._sorted([axis for axis in (*a.axes, *b.axes) if axis != _axis(over)])
-        clauses = {"": [a.formula, b.formula], "over": [over], "if": [] if only_if == 1 else [only_if]}
+        clauses: Clauses = {
+            "": [a.formula, b.formula],
+            "over": [over],
+            "if": [] if only_if == 1 else [only_if],
+        }
         ir_type = TileType.of(axes if layout is None else map(_axis, layout), f32)
         return self._add(ops.DotOp, clauses, ir_type, name, **named)
 
     def quantize(self, tile: Tile, access: Formula, over: Formula, at: Index, layout: Panels) -> None:
-        clauses = {"": [tile.formula, access], "over": [over], "at": [] if at == 0 else [at]}
+        clauses: Clauses = {"": [tile.formula, access], "over": [over], "at": [] if at == 0 else [at]}
         named = {"depth": layout.depth, "group_size": layout.group, "per_word": layout.per_word}
         self.insert(ops.QuantizeOp.make(clauses, (), (), **named))
 
@@ -311,7 +319,7 @@ class TileBuilder:
         with self._inside(block):
             yield [coordinates.get(name, 0) for name in sizes]
         _erase_unused(block)
-        clauses = {"in": list(kept.values()), "work": [work]}
+        clauses: Clauses = {"in": list(kept.values()), "work": [work]}
         self.insert(ops.GridOp.make(clauses, (), [Region(block)], kernel=kernel, threads=threads, **named))
 
     @contextmanager
@@ -333,10 +341,7 @@ class TileBuilder:
         types = [] if combine else [TileType.of(own, tile.element.type) for own, tile in zip(axes, init)]
         block = Block(arg_types=[index_type, *types])
         block.args[0].name_hint = name
-        body = Body(
-            Formula.of(block.args[0]),
-            [Tile(self, x).named(n) for x, n in zip(block.args[1:], [*names, *[None] * len(init)])],
-        )
+        body = Body(Formula.of(block.args[0]), self._named(block.args[1:], names))
         with self._inside(block):
             yield body
             self._yield(body.yielded)
@@ -344,16 +349,24 @@ class TileBuilder:
         if combine:
             types = [TileType.of(tile.axes, tile.element.type) for tile in body.yielded]
             regions.append(Region(joining := Block(arg_types=types * 2)))
-            tiles = [Tile(self, argument) for argument in joining.args]
-            for tile, hint in zip(tiles, [f"{n}_{side}" if n else None for side in "ab" for n in names]):
-                tile.named(hint)
+            tiles = self._named(joining.args, [n and f"{n}_{side}" for side in "ab" for n in names])
             with self._inside(joining):
                 self._yield(combine(tiles[: len(types)], tiles[len(types) :]))
-        clauses = {"from": [start], "to": [stop], "init": [tile.formula for tile in init]}
-        op = self.insert(
-            ops.FoldOp.make(clauses | {"splits": [] if splits == 1 else [splits]}, types, regions)
-        )
-        body.results = [Tile(self, x).named(n) for x, n in zip(op.results, [*names, *[None] * len(init)])]
+        clauses: Clauses = {
+            "from": [start],
+            "to": [stop],
+            "init": [tile.formula for tile in init],
+            "splits": [] if splits == 1 else [splits],
+        }
+        op = self.insert(ops.FoldOp.make(clauses, types, regions))
+        body.results = self._named(op.results, names)
+
+    def _named(self, values: Sequence[SSAValue], names: Sequence[str | None]) -> list[Tile]:
+        """There may be fewer names."""
+        tiles = [Tile(self, value) for value in values]
+        for tile, name in zip(tiles, names):
+            tile.named(name)
+        return tiles
 
     @contextmanager
     def when(self, condition: Index, *otherwise: Tile) -> Iterator[Body]:
@@ -366,17 +379,18 @@ class TileBuilder:
         with self._inside(block := Block()):
             yield body
             self._yield(body.yielded)
-        clauses = {"": [condition], "else": [tile.formula for tile in otherwise]}
-        types = [
-            TileType.of(max(old.axes, new.axes, key=len), old.element.type)
-            for old, new in zip(otherwise, body.yielded)
-        ]
+        clauses: Clauses = {"": [condition], "else": [tile.formula for tile in otherwise]}
+        types = []
+        for old, new in zip(otherwise, body.yielded):
+            axes = new.axes if len(new.axes) > len(old.axes) else old.axes
+            types.append(TileType.of(axes, old.element.type))
         op = self.insert(ops.WhenOp.make(clauses, types, [Region(block)]))
         body.results = [Tile(self, result) for result in op.results]
 
 
-def _axis(index: Formula) -> Axis:
-    return axes_of(index.atom)[0]
+def _axis(index: Index) -> Axis:
+    """That of a range."""
+    return axes_of(atom_of(index))[0]
 
 
 def _erase_unused(block: Block) -> None:

@@ -6,8 +6,7 @@ number stays a Python int. Nothing negative may be divided, and a comparison giv
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from xdsl.parser import AttrParser
@@ -24,11 +23,16 @@ class Call(NamedTuple):
     name: str
     arguments: tuple[Index, ...]
 
+    @property
+    def source(self) -> Any:
+        """The value that a subscript reads, or the range that `first` or `end` takes."""
+        return atom_of(self.arguments[0])
+
 
 class Formula:
     __slots__ = ("constant", "terms")
 
-    def __init__(self, terms: dict[Hashable, int], constant: int = 0) -> None:
+    def __init__(self, terms: dict[Any, int], constant: int = 0) -> None:
         self.terms, self.constant = terms, constant
 
     @staticmethod
@@ -38,7 +42,10 @@ class Formula:
     @property
     def atom(self) -> Any:
         """The atom that it consists of, or None."""
-        return next(iter(self.terms)) if list(self.terms.values()) == [1] and not self.constant else None
+        if self.constant or len(self.terms) != 1:
+            return None
+        ((atom, factor),) = self.terms.items()
+        return atom if factor == 1 else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Formula) and (self.terms, self.constant) == (other.terms, other.constant)
@@ -126,6 +133,10 @@ def _linear(terms: dict[Hashable, int], constant: int) -> Index:
     return Formula(terms, constant) if terms else constant
 
 
+def atom_of(index: Index) -> Any:
+    return index.atom if isinstance(index, Formula) else None
+
+
 def call(name: str, *arguments: Index) -> Formula:
     return Formula.of(Call(name, tuple(x if isinstance(x, Formula) else int(x) for x in arguments)))
 
@@ -150,6 +161,21 @@ def select(condition: Index, a: Index, b: Index) -> Index:
     if isinstance(condition, int) or a == b:
         return b if condition == 0 else a
     return call("select", condition, a, b)
+
+
+def ravel(coordinates: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The flat, row-major index of some coordinates."""
+    flat: Index = 0
+    for axis, coordinate in enumerate(coordinates):
+        flat += coordinate * product(shape[axis + 1 :])
+    return flat
+
+
+def product(factors: Iterable[Index]) -> Index:
+    total: Index = 1
+    for factor in factors:
+        total *= factor
+    return total
 
 
 def unravel(flat: Index, shape: Sequence[Index]) -> list[Index]:
@@ -191,15 +217,18 @@ def spell(index: Index, name: Callable[[Any], str], around: int = 0) -> str:
         return str(index)
     if index.atom is not None:
         return _spell_atom(index.atom, name, around)
-    text = ""
-    for atom, factor in sorted(index.terms.items(), key=lambda term: term[1] < 0):
-        sign = " - " if factor < 0 else " + "
-        if not text and factor < 0:
-            text = str(index.constant)
-            index = Formula(index.terms)
-        text += sign * bool(text) + _spell_atom(atom, name, _PRECEDENCE["*"])
-        text += f" * {abs(factor)}" * (abs(factor) != 1)
-    text += f" {'-' if index.constant < 0 else '+'} {abs(index.constant)}" * bool(index.constant)
+    added, subtracted = [], []
+    for atom, factor in index.terms.items():
+        term = _spell_atom(atom, name, _PRECEDENCE["*"])
+        if abs(factor) != 1:
+            term += f" * {abs(factor)}"
+        if factor > 0:
+            added.append(term)
+        else:
+            subtracted.append(term)
+    text = " - ".join([" + ".join(added) or str(index.constant), *subtracted])
+    if added and index.constant:
+        text += f" {'-' if index.constant < 0 else '+'} {abs(index.constant)}"
     return f"({text})" if around > _PRECEDENCE["+"] else text
 
 
@@ -272,4 +301,7 @@ def _parse_primary(parser: AttrParser, leaf: Callable[[], Hashable]) -> Index:
 
 
 def all_of(conditions: Sequence[Index]) -> Index:
-    return reduce(lambda a, b: a & b, conditions, 1)
+    joined: Index = 1
+    for condition in conditions:
+        joined &= condition
+    return joined

@@ -6,7 +6,7 @@ result is held in the task's scratch.
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -25,7 +25,8 @@ TWO, NONE = range(2, 3), range(1)
 
 def _panels(attribute: Attribute) -> Panels:
     if isinstance(attribute, PanelsAttr):
-        return Panels(**dict(attribute.data))  # type: ignore[arg-type]
+        given: dict[str, Any] = dict(attribute.data)
+        return Panels(**given)
     raise ValueError("#sw.panels<...>")
 
 
@@ -105,7 +106,7 @@ class AccessOp(TileOp):
     @property
     def source(self) -> SSAValue:
         """The memref, or the held tile, that it subscripts."""
-        return self.access.arguments[0].atom  # type: ignore[union-attr]
+        return self.access.source
 
 
 class LoopsOp(TileOp):

@@ -77,7 +77,8 @@ def free_axes(index: Index) -> list[Axis]:
     found: list[Axis] = []
     for atom in index.terms if isinstance(index, Formula) else ():
         if not isinstance(atom, Call):
-            found += axes_of(atom)  # type: ignore[arg-type]
+            found += axes_of(atom)
         elif atom.name not in ("first", "end"):
-            found += (axis for x in atom.arguments[atom.name == SUBSCRIPT :] for axis in free_axes(x))
+            indices = atom.arguments[1:] if atom.name == SUBSCRIPT else atom.arguments
+            found += (axis for x in indices for axis in free_axes(x))
     return list(dict.fromkeys(found))

@@ -74,6 +74,11 @@ def wide(axes: Iterable[Axis | None]) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if axis)
 
 
+def in_task(axes: Axes) -> list[tuple[int, Axis]]:
+    """Those along which one task's share varies, each after its place."""
+    return [(place, axis) for place, axis in enumerate(axes) if axis and axis.role != "outer"]
+
+
 def amount(extent: Extent, size_of: SizeOf = lambda axis: axis.size) -> Dim:
     return math.prod(part if isinstance(part, int) else size_of(part) for part in extent)
 

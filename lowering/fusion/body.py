@@ -10,11 +10,11 @@ from shapewise.dialects.glue import IotaOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import FUNCTIONS, SoftmaxOp
 from shapewise.dialects.sizes import is_one
 from shapewise.dialects.tile.builder import Tile
-from shapewise.dialects.tile.formulas import Formula, Index, clamp, select
+from shapewise.dialects.tile.formulas import Index, clamp, ravel, select
 from shapewise.lowering.fusion.axes import Axes, Axis, reshape_groups
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.loops.views import View, row_major
+from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels, formula, formulas
 
 Point = tuple[Index, ...]
@@ -63,10 +63,10 @@ class Body:
                 self.known[key] = self.t.constant(node.number, node.element)
             elif is_loaded:
                 self.known[key] = self.t.load(self.t.broadcast(self.view(node), key[1]), node.name)
+            elif node in self.held:
+                self.known[key] = self.held[node](point)
             else:
-                self.known[key] = (
-                    self.held[node](point) if node in self.held else self._compute(node, point, axes)
-                )
+                self.known[key] = self._compute(node, point, axes)
         return self.known[key]
 
     def operand(self, node: Node, place: int, point: Point) -> Tile:
@@ -111,20 +111,22 @@ class Body:
 
     def _before_reshape(self, node: Node, point: Point, axes: Axes, theirs: Axes) -> Point:
         """Axes that it joins lie row-major in scratch, so the last of them takes the whole index."""
-        sizes, source = self.shape(node), [0] * len(theirs)
+        sizes = self.shape(node)
+        source: list[Index] = [0] * len(theirs)
         for old, new in reshape_groups(node.operands[0].shape, node.shape):
-            old, new = (
-                [i for i in side if not own[i] or own[i].role != "outer"]
-                for side, own in ((old, theirs), (new, axes))
-            )  # type: ignore[union-attr]
-            for last in old[-1:]:
-                strides = row_major([sizes[index] for index in new])  # type: ignore[misc]
-                source[last] = sum(point[index] * stride for index, stride in zip(new, strides))  # type: ignore[operator,assignment]
+            old = [place for place in old if not _is_outer(theirs[place])]
+            new = [place for place in new if not _is_outer(axes[place])]
+            if old:
+                source[old[-1]] = ravel([point[place] for place in new], [sizes[place] for place in new])
         return tuple(source)
 
     def _gather(self, node: Node, point: Point) -> Tile:
         t, (table, ids) = self.t, map(self.view, node.operands)
         rank, rows = len(ids.shape), formula(table.shape[0])
         # The guard has checked the id; the clamp lets range analysis know.
-        given: Formula | int = t.index("id", clamp(t.broadcast(ids, point[:rank]), -rows, rows - 1))
+        given = t.index("id", clamp(t.broadcast(ids, point[:rank]), -rows, rows - 1))
         return t.load(t.memory(table)[select(given < 0, given + rows, given), *point[rank:]], node.name)
+
+
+def _is_outer(axis: Axis | None) -> bool:
+    return axis is not None and axis.role == "outer"

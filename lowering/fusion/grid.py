@@ -10,7 +10,7 @@ from shapewise.dialects.plan import Plan, ProductKernel
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.sizes import Dim
 from shapewise.lowering.fusion.anatomy import Anatomy
-from shapewise.lowering.fusion.axes import Space, amount, wide
+from shapewise.lowering.fusion.axes import Axis, Space, amount, wide
 from shapewise.lowering.fusion.nodes import Node, operations
 from shapewise.lowering.fusion.steps import MOST_HELD
 from shapewise.lowering.kernels.family import ValueShapes
@@ -59,6 +59,10 @@ class Grid:
             length = space.in_granules(space.aligned_to, lambda axis: axis.size_in(shapes))
             parts = 1 if space.ends_at(space.aligned_to) else total // greater(1, length)
             self.cuts[space] = Cut(parts, length, most)
+
+    def cut_of(self, axis: Axis) -> Cut:
+        assert axis.space
+        return self.cuts[axis.space]
 
     @property
     def _operations(self) -> int:

@@ -1,13 +1,14 @@
 """The tiles of one kernel: its tasks and, after a split reduction, the merges and what follows them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from xdsl.ir import SSAValue
+
 from shapewise.dialects.plan import Plan
 from shapewise.dialects.tile.builder import Tile
-from shapewise.dialects.tile.formulas import Formula, Index, greatest, least, unravel
+from shapewise.dialects.tile.formulas import Formula, Index, greatest, least, product, unravel
 from shapewise.lowering.fusion.anatomy import Anatomy
 from shapewise.lowering.fusion.axes import Space
 from shapewise.lowering.fusion.body import Body, Point, pointwise
@@ -40,7 +41,7 @@ def tile_kernel(
         return
     grid, partials = Grid(anatomy, plans, _Sizes(values), greatest), {}
     for node, axis in anatomy.splits.items():
-        blocks = Grid(anatomy, plans, values.shapes, b.max).cuts[axis.space].blocks
+        blocks = Grid(anatomy, plans, values.shapes, b.max).cut_of(axis).blocks
         partials[node] = temporary(b, (blocks, *node.shape_in(values.shapes)), node.element)
 
     def numbered(task: Task, space: Space, number: Index) -> Task:
@@ -58,7 +59,7 @@ def tile_kernel(
     if anatomy.products:
         Products(task, grid, threads).emit(numbered)
     else:
-        granules = math.prod(least(cut.length, cut.most) for cut in grid.cuts.values())  # type: ignore[type-var]
+        granules = product(least(cut.length, cut.most) for cut in grid.cuts.values())
         sizes = dict(zip("ij", (grid.cuts[space].tasks for space in grid.cuts)))
         with t.grid(name, sizes, threads, granules * min(grid.granule_work, 2**20)) as numbers:
             for space, number in zip(grid.cuts, numbers):
@@ -72,14 +73,14 @@ def tile_kernel(
         tile_kernel(values, "finish", anatomy.tail, given | results, outputs, {}, threads)
 
 
-class _Sizes(dict):  # type: ignore[type-arg]
+class _Sizes(dict[SSAValue, Point]):
     """The shapes of a function's values, as formulas."""
 
     def __init__(self, values: Values) -> None:
         self._shapes = values.shapes
 
-    def __missing__(self, value: object) -> Point:
-        return formulas(self._shapes[value])  # type: ignore[index]
+    def __missing__(self, value: SSAValue) -> Point:
+        return formulas(self._shapes[value])
 
 
 def _part(partials: Formula, block: Index, point: Point) -> Formula:

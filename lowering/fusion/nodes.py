@@ -59,7 +59,7 @@ class Node:
 
     @property
     def name(self) -> str | None:
-        return self.value and self.value.name_hint
+        return self.value.name_hint if self.value else None
 
     def shape_in(self, shapes: Mapping[SSAValue, Shape]) -> Shape:
         if self.value is None:

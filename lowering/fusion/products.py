@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 from shapewise.dialects.elements import F8, F32, element_of
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp, quantized_layout
 from shapewise.dialects.tile.builder import Tile
-from shapewise.dialects.tile.formulas import Formula, Index, clamp, least, select, unravel
+from shapewise.dialects.tile.formulas import Formula, Index, clamp, least, ravel, select, unravel
 from shapewise.lowering.formats.weights import PanelWeights
-from shapewise.lowering.fusion.axes import Axes, Space, amount, wide
+from shapewise.lowering.fusion.axes import Space, amount, in_task, wide
 from shapewise.lowering.fusion.body import Point
 from shapewise.lowering.fusion.grid import Grid
 from shapewise.lowering.fusion.nodes import Node
@@ -64,18 +65,16 @@ class Products:
             task.run(self.anatomy.steps.of[None])
             for branch, first, end in zip(branches, ends, ends[1:]):
                 with self.t.when(1 if len(branches) == 1 else (block >= first) & (block < end)):
-                    own = numbered(
-                        task, branch.columns, clamp(block - first, 0, end - first - 1) if ends[2:] else block
-                    )
+                    number = block if len(branches) == 1 else clamp(block - first, 0, end - first - 1)
+                    own = numbered(task, branch.columns, number)
                     own.run(self.anatomy.steps.of[branch], self._multiply)
 
     @contextmanager
     def _by_rows(self, blocks: Index, numbered: Numbered) -> Iterator[tuple[Task, Index]]:
         """Gives a task that has its rows, and the number of its column block."""
         rows = self._grid.cuts[self.anatomy.rows]
-        with self.t.grid(
-            "matmul", {"i": rows.tasks, "j": blocks}, self._threads, self._work(rows.length)
-        ) as (down, across):
+        sizes = {"i": rows.tasks, "j": blocks}
+        with self.t.grid("matmul", sizes, self._threads, self._work(rows.length)) as (down, across):
             yield numbered(self._task, self.anatomy.rows, down), across
 
     @contextmanager
@@ -83,10 +82,8 @@ class Products:
         """Experts take turns, so that those bound by memory run beside those bound by arithmetic."""
         t, most = self.t, self._grid.cuts[self.anatomy.rows].most
         groups = groups_of(t, self.values, self.anatomy.lead_product.op)
-        with t.grid("experts", {"j": blocks, "turn": groups.total}, self._threads, self._work(most)) as (
-            block,
-            turn,
-        ):
+        sizes = {"j": blocks, "turn": groups.total}
+        with t.grid("experts", sizes, self._threads, self._work(most)) as (block, turn):
             # Each block starts at another expert, or threads would meet the same ones in step.
             group = t.index("group", (block * groups.total // (blocks or 1) + turn) % max(1, groups.total))
             self._expert, self._is_real = least(group, groups.experts - 1), group < groups.experts
@@ -97,12 +94,13 @@ class Products:
 
     def _work(self, granules: Index) -> Index:
         """The multiply-adds of one task, roughly."""
-        anatomy, total = self.anatomy, 0
+        anatomy = self.anatomy
+        total: Index = 0
         for node in filter(anatomy.branches[0].nodes.__contains__, anatomy.products):
             plan, weights = self._grid.plan_for(node, self.values.b.target), self._weights[node]
             rows = plan.block_rows if anatomy.is_transposed(node) else granules * amount(anatomy.rows.granule)
             depth = formula(weights.shape[-1]) if isinstance(weights, View) else weights.depth
-            total += depth * plan.block_columns * clamp(rows, LEAST_ROWS, max(LEAST_ROWS, plan.block_rows))  # type: ignore[assignment]
+            total += depth * plan.block_columns * clamp(rows, LEAST_ROWS, max(LEAST_ROWS, plan.block_rows))
         return total
 
     def _multiply(self, task: Task, node: Node) -> None:
@@ -111,7 +109,7 @@ class Products:
         granule, space = amount(anatomy.rows.granule), anatomy.branch_of(node).columns
         row, first = task.share_range(anatomy.rows, granule), task.shares[anatomy.rows].base * granule
         if space.is_whole:
-            column = task.range_of(column_axes[0]) if wide(column_axes) else t.range("column", 0, 1)  # type: ignore[arg-type]
+            column = task.range_of(*wide(column_axes)) if wide(column_axes) else t.range("column", 0, 1)
         else:
             column = task.share_range(space, amount(space.granule))
         batch: list[Index] = []
@@ -122,36 +120,32 @@ class Products:
         k = t.range("k", 0, formula(weights.shape[-1]) if isinstance(weights, View) else weights.layout.depth)
         t.lanes_last(row, column, k)
         plan = self._grid.plan_for(node, self.values.b.target)
-        named = {
+        named: dict[str, Any] = {
             "kernel": plan.kernel,
             "rows": plan.tile_rows,
-            "align_rows": plan.align_rows > 1 and plan.align_rows,
+            "align_rows": plan.align_rows if plan.align_rows > 1 else None,
         }
         if anatomy.is_transposed(node):
             assert isinstance(weights, View)
             vectors = self._for_each_batch(node, weight_matrices(self.values, node.op))
-            x, w = (
-                t.load(t.memory(vectors)[*batch, column, k], "x"),
-                t.load(t.memory(weights)[*batch, first + row, k], "w"),
-            )
+            x = t.load(t.memory(vectors)[*batch, column, k], "x")
+            w = t.load(t.memory(weights)[*batch, first + row, k], "w")
             sums = t.dot(x, w, k, node.name, [column, row], **named)
         else:
             if isinstance(weights, View):
                 w = t.load(t.memory(weights)[*batch, column, k], "w")
             else:
-                w = t.load(
-                    t.weights(weights)[*[self._expert] * isinstance(node.op, GroupedMatmulOp), column, k], "w"
-                )
+                expert = [self._expert] if isinstance(node.op, GroupedMatmulOp) else []
+                w = t.load(t.weights(weights)[*expert, column, k], "w")
             x = self._x(task, node, batch, first + row, row, k)
             named |= {"activations": self._activations(node), "prefetch": self._fetches_ahead(task, node)}
             sums = t.dot(x, w, k, node.name, [row, column], self._is_real, **named)
         axes, rank = anatomy.loops.axes[node], len(batch_axes) + len(row_axes)
 
         def indices(point: Point) -> list[Index]:
-            places = _row_places(axes[:rank])
-            strides = row_major([task.size_of(axes[place]) for place in places])  # type: ignore[arg-type,misc]
-            flat = sum(point[place] * stride for place, stride in zip(places, strides))  # type: ignore[operator]
-            own = [flat if places else row.first, point[-1] if wide(column_axes) else 0]
+            rows = in_task(axes[:rank])
+            flat = ravel([point[place] for place, _ in rows], [task.size_of(axis) for _, axis in rows])
+            own = [flat if rows else row.first, point[-1] if wide(column_axes) else 0]
             return own[::-1] if anatomy.is_transposed(node) else own
 
         task.read_from(node, sums, indices)
@@ -160,10 +154,8 @@ class Products:
         weights = self._weights[node]
         if not (given := quantized_layout(node.op.operands[0])):
             return "int8" if asks_for_int8(node.op) else None
-        if isinstance(weights, View) or (given.group, given.block) != (
-            weights.layout.group,
-            weights.layout.block,
-        ):
+        layout = None if isinstance(weights, View) else weights.layout
+        if not layout or (given.group, given.block) != (layout.group, layout.block):
             raise node.op.failure("its plan and its weights do not take x as sw.quantize gives it")
         return "quantized"
 
@@ -194,10 +186,11 @@ class Products:
     ) -> Tile:
         t, anatomy = self.t, self.anatomy
         if anatomy.computes_x(node):
-            (x,), point = node.operands, [0] * len(node.operands[0].shape)
-            places = _row_places((axes := anatomy.loops.axes[x])[:-1])
-            for place, at in zip(places, unravel(row, [task.size_of(axes[place]) for place in places])):  # type: ignore[arg-type]
-                point[place] = at  # type: ignore[call-overload]
+            (x,) = node.operands
+            point: list[Index] = [0] * len(x.shape)
+            rows = in_task(anatomy.loops.axes[x][:-1])
+            for (place, _), at in zip(rows, unravel(row, [task.size_of(axis) for _, axis in rows])):
+                point[place] = at
             return task.held[x]((*point[:-1], k))
         view = self.values[node.op.operands[0]]
         if not anatomy.is_batched(node):
@@ -208,12 +201,8 @@ class Products:
     def _in_memory(self, task: Task, view: View, number: Index, k: Index) -> Tile:
         t, scattered = self.t, task.shares[self.anatomy.rows].scattered
         view = view.reshaped((product(view.shape[:-1]), view.shape[-1])) or view
-        return t.load(
-            t.memory(view)[
-                *unravel(scattered(number) if scattered else number, formulas(view.shape[:-1])), k
-            ],
-            "x",
-        )
+        row = scattered(number) if scattered else number
+        return t.load(t.memory(view)[*unravel(row, formulas(view.shape[:-1])), k], "x")
 
     def _fetches_ahead(self, task: Task, node: Node) -> bool:
         """A product with few columns takes about as long as a large, dense x takes to arrive."""
@@ -224,8 +213,3 @@ class Products:
         is_dense = all(map(identical, x.strides, row_major(x.shape)))
         columns = weights.shape[-2] if isinstance(weights, View) else weights.columns
         return is_large and is_dense and b.range(columns).high <= _FEW_COLUMNS
-
-
-def _row_places(axes: Axes) -> list[int]:
-    """Of the axes that a task's rows run along."""
-    return [place for place, axis in enumerate(axes) if axis and axis.role != "outer"]

@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
 
+from xdsl.ir import SSAValue
+
 from shapewise.dialects.elements import I32
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.tile.builder import Tile
-from shapewise.dialects.tile.formulas import Formula, Index
+from shapewise.dialects.tile.formulas import Formula, Index, atom_of, ravel
 from shapewise.dialects.tile.types import axes_of
 from shapewise.lowering.fusion.anatomy import Anatomy
-from shapewise.lowering.fusion.axes import Axes, Axis, Extent, Space, amount, wide
+from shapewise.lowering.fusion.axes import Axes, Axis, Extent, Space, amount, in_task, wide
 from shapewise.lowering.fusion.body import Body, Point
 from shapewise.lowering.fusion.nodes import Node
 from shapewise.lowering.fusion.steps import Step, Store, Sweep
@@ -68,7 +70,7 @@ class Task(Body):
         return formula(axis.size_in(self.values.shapes))
 
     def _granules(self, space: Space, extent: Extent) -> Index:
-        return space.in_granules(extent, self.size_of)  # type: ignore[no-any-return]
+        return space.in_granules(extent, self.size_of)
 
     def share_range(self, space: Space, scale: int) -> Formula:
         """Its share of a space, with so many indices to a granule."""
@@ -88,7 +90,9 @@ class Task(Body):
         return self._ranges[axis]
 
     def _name(self, space: Space | None) -> str:
-        return "row" if space is self.anatomy.rows else "column" if space else "inner"
+        if space is None:
+            return "inner"
+        return "row" if space is self.anatomy.rows else "column"
 
     def ranges_of(self, axes: Iterable[Axis | None]) -> list[Formula]:
         return [self.range_of(axis) for axis in wide(axes) if axis.role != "outer"]
@@ -110,11 +114,8 @@ class Task(Body):
         if share.scattered and moving:
             first = share.scattered(index if axis.role == "moving" else self.range_of(moving))
         else:
-            passed = (
-                0
-                if space.is_one_run or not moving
-                else self.range_of(moving) // (period * moving.scale) * period
-            )
+            if moving and not space.is_one_run:
+                passed = self.range_of(moving) // (period * moving.scale) * period
             first = share.base + passed
         if not space.ends_at(axis.extent):
             is_at_start = extent == period and not share.scattered
@@ -147,7 +148,7 @@ class Task(Body):
         for node in sweep.reductions:
             axes = loops.source_axes(node)
             term = self.operand(node, 0, self.point(axes)).to(node.element)
-            kind, over = node.kind.removeprefix("reduce_"), self.range_of(axes[-1])  # type: ignore[arg-type]
+            kind, over = node.kind.removeprefix("reduce_"), self.range_of(wide(axes)[-1])
             total = t.reduce(kind, term, over, node.name, ranges)
             if node in self.anatomy.steps.in_order:
                 held.append((node, total))
@@ -165,7 +166,7 @@ class Task(Body):
         tile = self.get(store.node, point, store.axes)
         if node.kind == "concat":
             offset = sum(self.shape(part)[node.op.axis] for part in store.after)
-            point = tuple(at + offset * (axis == node.op.axis) for axis, at in enumerate(point))
+            point = tuple(at + offset if axis == node.op.axis else at for axis, at in enumerate(point))
         if node in self.partials:
             t.store(tile, self.partials[node](self.in_memory(store.axes, point)))
         elif node in self.outputs:
@@ -196,9 +197,7 @@ class Task(Body):
 
         def read(point: Point) -> Tile:
             at = indices(point)
-            is_same = [
-                isinstance(x, Formula) and getattr(getattr(x.atom, "type", None), "axes", None) for x in at
-            ] == own
+            is_same = [axes_of(x) if isinstance(x, SSAValue) else None for x in map(atom_of, at)] == own
             return tile if is_same else self.t.load(tile[at], node.name)
 
         self.held[node] = read
@@ -207,13 +206,12 @@ class Task(Body):
         """Row-major and with one axis if a reshape joins some of its own."""
         if node not in self.held:
             t, axes = self.t, self.anatomy.loops.axes[node]
-            places = [place for place, axis in enumerate(axes) if axis and axis.role != "outer"]
+            places = [place for place, _ in in_task(axes)]
             ranges = self.ranges_of(axes)
             bounds = [axes_of(index.atom)[0].bound or 0 for index in ranges]
             is_flat = node in self.anatomy.steps.joined
-            tile = t.scratch(
-                [t.range("flat", 0, math.prod(bounds))] if is_flat else ranges, node.element, node.name
-            )
+            layout = [t.range("flat", 0, math.prod(bounds))] if is_flat else ranges
+            tile = t.scratch(layout, node.element, node.name)
 
             def indices(point: Point) -> list[Index]:
                 own = [point[place] for place in places]
@@ -244,25 +242,22 @@ class Task(Body):
 
     def _quantize(self, node: Node) -> None:
         t, axes, layout = self.t, self.anatomy.loops.axes[node], node.op.layout
-        *rows, along = self._begin(axes) if axes[-1] else [*self._begin(axes), t.range("column", 0, 1)]
+        rows, last = self._begin(axes), axes[-1]
+        along = rows.pop() if last else t.range("column", 0, 1)
         point = self.point(axes)
-        source, at = (
-            self.operand(node, 0, point),
-            self.in_whole(axes[-1], along.first if axes[-1] and axes[-1].role == "moving" else 0),
-        )
+        source = self.operand(node, 0, point)
+        at = self.in_whole(last, along.first if last and last.role == "moving" else 0)
         if node in self.outputs:
-            t.quantize(
-                source, t.memory(self.outputs[node])[*self.in_memory(axes, point)[:-1], 0], along, at, layout
-            )
+            row_starts = t.memory(self.outputs[node])[*self.in_memory(axes, point)[:-1], 0]
+            t.quantize(source, row_starts, along, at, layout)
         if node in self.anatomy.steps.held:
             words = t.scratch([*rows, t.range("word", 0, quantized_words(layout))], I32, "quantized")
             t.quantize(source, words[*rows, 0], along, at, layout)
-            places = [place for place, axis in enumerate(axes[:-1]) if axis and axis.role != "outer"]
+            places = [place for place, _ in in_task(axes[:-1])]
             self.read_from(node, words, lambda point: [*(point[place] for place in places), point[-1]])
 
 
 def _flat_index(indices: Sequence[Index], ranges: Sequence[Formula], bounds: Sequence[int]) -> Index:
     """Only the first of a row-major tile's ranges, or its last, may start anywhere but at 0."""
-    strides = [math.prod(bounds[place + 1 :]) for place in range(len(bounds))]
     starts = [0 if index.atom.owner.clause()[0] == 0 else index.first for index in ranges]
-    return sum((at - start) * stride for at, start, stride in zip(indices, starts, strides))
+    return ravel([at - start for at, start in zip(indices, starts)], bounds)

@@ -97,7 +97,7 @@ class WorkCounter:
             work.rereads = max(work.rereads, work.weights * (self._row_passes() - 1))
         launches = [work]
         for node, axis in anatomy.splits.items():
-            vectors = self.grid.cuts[axis.space].blocks * ceil_div(self._bytes(node), 4 * self.target.lanes)
+            vectors = self.grid.cut_of(axis).blocks * ceil_div(self._bytes(node), 4 * self.target.lanes)
             launches.append(Work(1, 0, 0).add(move=vectors))
         if anatomy.tail:
             tail = WorkCounter(anatomy.tail, self.sizes, {}, self.target)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import FunctionType, StringAttr, i1
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
@@ -53,8 +53,9 @@ class Builder(IndexMath):
         scope.block.add_op(scf.YieldOp.create(operands=[scope.current[variable] for variable in carried]))
         for variable, (outside, entry) in scope.inherited.items():
             if variable not in carried:
+                assert isinstance(entry, BlockArgument)
                 entry.replace_all_uses_with(outside)
-                scope.block.erase_arg(entry)  # type: ignore[arg-type]
+                scope.block.erase_arg(entry)
         initial = [scope.inherited[variable][0] for variable in carried]
         types = [value.type for value in initial]
         op = scf.ForOp.create(operands=[*bounds, *initial], result_types=types, regions=[Region(scope.block)])

@@ -45,9 +45,9 @@ class DotEmitter:
         if self.names[-1] in names_of(self.left):
             self.left, self.right = self.right, self.left
         has_rows = len(self.names) > 1 and self.names[-2] not in names_of(self.right)
-        *self.leading, self.down, self.across = (
-            self.names if has_rows else (*self.names[:-1], None, self.names[-1])
-        )
+        self.leading = self.names[:-2] if has_rows else self.names[:-1]
+        self.down = self.names[-2] if has_rows else None
+        self.across = self.names[-1]
         self.depth = tiles.spans[self.summed]
 
     def held(self) -> Held:
@@ -68,7 +68,7 @@ class DotEmitter:
         point = Point()
         with ExitStack() as loops:
             for name in self.leading:
-                span = self.tiles.spans[name]  # type: ignore[index]
+                span = self.tiles.spans[name]
                 point = point.moved(name, span.start + loops.enter_context(self.b.loop(0, span.computed)))
             yield point
 
@@ -81,27 +81,18 @@ class DotEmitter:
         size = span.computed
         for start, stop, height in even_tiles(size, most, 1) if isinstance(size, int) else [(0, size, most)]:
             with b.loop(start, stop, height) as first:
-                yield (
-                    first,
-                    [corner.moved(self.down, span.start + b.min(first + i, size - 1)) for i in range(height)],
-                )
+                rows = [span.start + b.min(first + i, size - 1) for i in range(height)]
+                yield first, [corner.moved(self.down, row) for row in rows]
 
     def _column_tiles(self) -> Iterator[tuple[Size, list[tuple[Size, Size]]]]:
         """The first column of each register tile, and where each of its vectors starts, with its count."""
-        b, span, most = self.b, self.tiles.spans[self.across], self.op.vectors  # type: ignore[index]
+        b, span, most = self.b, self.tiles.spans[self.across], self.op.vectors
         size, widest = span.computed, min(most * b.lanes, round_up(span.bound, b.lanes))
-        for start, stop, width in (
-            even_tiles(size, most, b.lanes) if isinstance(size, int) else [(0, size, widest)]
-        ):
+        runs = even_tiles(size, most, b.lanes) if isinstance(size, int) else [(0, size, widest)]
+        for start, stop, width in runs:
             with b.loop(start, stop, width) as first:
-                valid = width if isinstance(size, int) else size - first
-                yield (
-                    first,
-                    [
-                        (span.start + first + at, b.clamp(valid - at, 0, b.lanes))
-                        for at in range(0, width, b.lanes)
-                    ],
-                )
+                left, valid = span.start + first, width if isinstance(size, int) else size - first
+                yield first, [(left + at, b.clamp(valid - at, 0, b.lanes)) for at in range(0, width, b.lanes)]
 
     def outer(self, epilogue: Epilogue) -> None:
         with self._each_matrix() as corner:
@@ -128,27 +119,23 @@ class DotEmitter:
                 return operand(self.left, rows[i], step * ways + way)
 
             def right(j: int, step: Size) -> Vec:
-                self._fetch(
-                    self.summed, 0, column * (self.depth.bound or 0) + step * width + j * b.lanes, b.lanes
-                )
+                read = column * (self.depth.bound or 0) + step * width + j * b.lanes
+                self._fetch(self.summed, 0, read, b.lanes)
                 return operand(self.right, columns[j], step * ways + way)
 
             zeros, steps = tile_of(len(rows), len(columns), b.splat(0)), ceil_div(self.depth.size - way, ways)
-            return [
-                total for totals in contract(b, zeros, steps, left, right, self.op.unroll) for total in totals
-            ]
+            sums = contract(b, zeros, steps, left, right, self.op.unroll)
+            return [total for totals in sums for total in totals]
 
         return list(interleaved_sums(b, part, order_of_sum_each(ways)))
 
     def _inner(self, epilogue: Epilogue) -> None:
-        b, span = self.b, self.tiles.spans[self.across]  # type: ignore[index]
+        b, span = self.b, self.tiles.spans[self.across]
         line = CACHE_LINE // element_of(self.right).size
         with self._each_matrix() as corner:
             for _, rows in self._row_tiles(corner):
-                lefts, width = (
-                    [self._line(self.left, point) for point in rows],
-                    dot_columns(b.target, len(rows)),
-                )
+                lefts = [self._line(self.left, point) for point in rows]
+                width = dot_columns(b.target, len(rows))
                 with b.loop(0, span.size, width) as first:
                     columns = [span.start + b.min(first + i, span.size - 1) for i in range(width)]
                     rights = [self._line(self.right, corner.moved(self.across, at)) for at in columns]
@@ -157,15 +144,15 @@ class DotEmitter:
                         self._fetch(self.across, first, at * width + i * line, line, is_by_lines=True)
 
                     sums = dot_products(b, lefts, rights, self.depth.size, fetch)
-                    epilogue(
-                        [(row.along(self.across, span.start + first, width), x) for row, x in zip(rows, sums)]
-                    )
+                    points = [row.along(self.across, span.start + first, width) for row in rows]
+                    epilogue(list(zip(points, sums)))
 
     def _fetch(self, name: str | None, row: Size, read: Size, step: int, is_by_lines: bool = False) -> None:
         """Of each prefetched tile whose rows are along this axis, the element `read` from a row on."""
         for op in self.prefetches:
             access = self.tiles.clause(op)[0]
             (rows, _), (columns, size) = free_axes(access)
+            assert size, "a prefetch that is spread has bounded rows"
             memory = self.tiles.memory(op.source)
             if rows != name or not memory.starts_line(read, step):
                 continue
@@ -187,28 +174,25 @@ class DotEmitter:
     def _line(self, value: SSAValue, point: Point, name: str | None = None) -> View:
         """Of a held tile or a load, from the start of an axis: the summed one, unless another is named."""
         name = name or self.summed
-        span, place = (
-            self.tiles.spans[name],
-            self.tiles.held.get(value) or self.tiles.clause(value.owner)[0].atom,
-        )
+        span = self.tiles.spans[name]
+        place = self.tiles.held.get(value) or self.tiles.clause(value.owner)[0].atom
         try:
-            return replace(
-                self.tiles.line(place, point.along(name, span.start, span.size))[0], shape=(span.size,)
-            )
+            line, _ = self.tiles.line(place, point.along(name, span.start, span.size))
+            return replace(line, shape=(span.size,))
         except NotAffine:
             raise error_at(self.op, f"an operand is not evenly spaced along {name}; hold it first") from None
 
     def _by_plan(self) -> View:
-        b, op, (rows, columns) = self.b, self.op, map(self.tiles.spans.__getitem__, self.names)
+        b, op = self.b, self.op
+        rows, columns = (self.tiles.spans[name] for name in self.names)
         weights, first_column = self._weights()
         operands = operands_of(b, weights, bool(op.activations))
         is_paired = element_of(self.left) is element_of(self.right) is BF16
         plan = Plan(
             True, 1, op.kernel, op.rows, rows.bound or 0, columns.bound or 0, align_rows=op.align_rows
         )
-        schedule = product_schedule(
-            replace(operands, may_pair=is_paired and not operands.block), b.target, plan
-        )
+        operands = replace(operands, may_pair=is_paired and not operands.block)
+        schedule = product_schedule(operands, b.target, plan)
         (along,) = set(names_of(self.left)) - {self.down}
         is_real = self.tiles.truth(*op.clause("if") or [1])
 
@@ -217,22 +201,19 @@ class DotEmitter:
 
         part = Part(rows.size, first_column, columns.size, x(rows.size) if op.prefetch else None)
         if isinstance(weights, PanelWeights):
-            return sum_part(
-                b, schedule, self._converted(x, weights, schedule, rows.size, is_real), weights, part, is_real
-            )
+            converted = self._converted(x, weights, schedule, rows.size, is_real)
+            return sum_part(b, schedule, converted, weights, part, is_real)
         return sum_part(b, schedule, x, weights, part, is_real)
 
     def _weights(self) -> tuple[Weights, Size]:
         """With the column that the tile starts at."""
-        tiles, columns = self.tiles, self.tiles.spans[self.across]  # type: ignore[index]
-        corner = Point({self.across: columns.start, self.summed: self.depth.start})  # type: ignore[dict-item]
+        tiles, columns = self.tiles, self.tiles.spans[self.across]
+        corner = Point({self.across: columns.start, self.summed: self.depth.start})
         load = self.right.owner
         if not isinstance(load, LoadOp) or not isinstance(packed := load.source.owner, WeightsOp):
             down, along = (self._line(self.right, corner, name) for name in (self.across, self.summed))
-            shape = (
-                columns.size if self.right in tiles.held else columns.limit - columns.start,
-                self.depth.size,
-            )
+            readable = columns.size if self.right in tiles.held else columns.limit - columns.start
+            shape = readable, self.depth.size
             return DenseWeights(replace(along, shape=shape, strides=(*down.strides, *along.strides))), 0
         assert packed.layout
         if packed.layout.width % self.b.lanes:
@@ -240,8 +221,8 @@ class DotEmitter:
                 packed,
                 f"weights in panels of {packed.layout.width} are too narrow for target {self.b.target.name}",
             )
-        views = [next(map(tiles.memory, packed.values(word)), None) for word in packed.CLAUSES]
-        weights = PanelWeights(FORMATS[packed.format], Stored(packed.layout, *views))  # type: ignore[arg-type]
+        views = {word or "values": tiles.memory(x) for word in packed.CLAUSES for x in packed.values(word)}
+        weights = PanelWeights(FORMATS[packed.format], Stored(packed.layout, **views))
         *expert, column, _ = (tiles.ramp(index, corner).base for index in load.access.arguments[1:])
         return weights.expert(expert[0]) if expert else weights, column
 

@@ -8,7 +8,7 @@ tasks each fold a part and save their states; a second kernel joins those by `co
 from collections.abc import Iterable, Iterator, Sequence
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from shapewise.dialects import simd
 from shapewise.dialects.elements import I64, element_of
@@ -49,10 +49,8 @@ def _lower_block(b: Builder, block: Block) -> None:
 
 def _lower_grid(b: Builder, grid: ops.GridOp) -> None:
     outside, body = Places(b), list(grid.body.ops)
-    sizes, work = (
-        [b.max(0, outside.number(x)) for x in grid.clause("in")],
-        outside.number(grid.clause("work")[0]),
-    )
+    sizes = [b.max(0, outside.number(x)) for x in grid.clause("in")]
+    work = outside.number(grid.clause("work")[0])
     fold = next((op for op in body if isinstance(op, ops.FoldOp)), None)
     if not fold or not ops.is_shared(fold):
         with b.parallel(grid.kernel, sizes, grid.threads, work) as point:
@@ -68,11 +66,8 @@ def _lower_grid(b: Builder, grid: ops.GridOp) -> None:
     ]
     *outer, last = sizes or [1]
     parts = (*outer, ceil_div(last, grid.interleave), splits)
-    with b.parallel(grid.kernel, parts, grid.threads, work * grid.interleave // splits) as (
-        *point,
-        part,
-        split,
-    ):
+    with b.parallel(grid.kernel, parts, grid.threads, work * grid.interleave // splits) as coordinates:
+        *point, part, split = coordinates
         first = part * grid.interleave
         task = _Interleaved(b, grid, fold, [*point, first], b.min(grid.interleave, last - first))
         task.fold(split, splits)
@@ -103,15 +98,18 @@ class _Interleaved(Task):
         self, b: Builder, grid: ops.GridOp, fold: ops.FoldOp, first: list[Size], count: Size
     ) -> None:
         super().__init__(b)
-        body, self._grid, self._fold, self._first, self._count = list(grid.body.ops), grid, fold, first, count
+        self._grid, self._fold, self._first, self._count = grid, fold, first, count
+        body = list(grid.body.ops)
         self.before, self.after = body[: body.index(fold)], body[body.index(fold) + 1 :]
         self._own = {value for op in (*self.before, fold) for value in op.results}
         self._rooms: dict[SSAValue, View] = {}
         """Of what each member holds for itself."""
         self._member: Size = 0
         self._varying: set[SSAValue] = set(grid.body.args[-1:]) if grid.interleave > 1 else set()
+        """What differs from member to member."""
         for op in (*self.before, *fold.body.ops):
-            self._varying.update(op.results if not self._varying.isdisjoint(op.operands) else ())
+            if not self._varying.isdisjoint(op.operands):
+                self._varying.update(op.results)
 
     def room_for(self, value: SSAValue) -> View:
         if value not in self._own:
@@ -125,11 +123,12 @@ class _Interleaved(Task):
         with self.b.loop(0, self._count) as self._member:
             point = [*self._first[:-1], self._first[-1] + self._member][: len(self._grid.body.args)]
             self.scalars |= zip(self._grid.body.args, point)
-            for op in self.before if is_begun else ():
-                if isinstance(op, ops.RangeOp | ops.IndexOp) and not ops.is_lazy(op):
-                    self.define(op)
-                self._place(op.results)
-            self._place(self._fold.results if is_begun else ())
+            if is_begun:
+                for op in self.before:
+                    if isinstance(op, ops.RangeOp | ops.IndexOp) and not ops.is_lazy(op):
+                        self.define(op)
+                    self._place(op.results)
+                self._place(self._fold.results)
             yield point
 
     def _place(self, values: Iterable[SSAValue]) -> None:
@@ -147,15 +146,15 @@ class _Interleaved(Task):
         differ = any(not self._varying.isdisjoint(ops.values_in(op.clause(word))) for word in ("from", "to"))
         first, end = self._all_bounds(differ)
         share = ceil_div(b.max(end - first, 0), splits)
-        first, end = (
-            first + split * share,
-            b.min(end, first + (split + 1) * share) if b.range(splits).high > 1 else end,
-        )
-        for _ in self.members() if ops.first_prefetches(op) else ():
-            self.enter_block(op, first, end - first)
-            self.run(_needed_by(ops.first_prefetches(op), list(op.body.ops)))
-            for prefetch in ops.first_prefetches(op):
-                SweepEmitter(self, Sweep(ops.loops_of(prefetch), prefetches=[prefetch])).emit()
+        first += split * share
+        if b.range(splits).high > 1:
+            end = b.min(end, first + share)
+        if prefetches := ops.first_prefetches(op):
+            for _ in self.members():
+                self.enter_block(op, first, end - first)
+                self.run(_needed_by(prefetches, list(op.body.ops)))
+                for prefetch in prefetches:
+                    SweepEmitter(self, Sweep(ops.loops_of(prefetch), prefetches=[prefetch])).emit()
         for start, size in self.blocks(op, first, end):
             unstaged = Variable(b.splat(1))
             for _ in self.members():
@@ -176,9 +175,8 @@ class _Interleaved(Task):
         for _ in self.members():
             bounds, is_first = self.bounds(self._fold), b.equal(self._member, 0)
             for place, (bound, extreme) in enumerate(zip(bounds, (b.min, b.max))):
-                extremes.store_index(
-                    place, b.select(is_first, bound, extreme(bound, extremes.load_index(place)))
-                )
+                so_far = extreme(bound, extremes.load_index(place))
+                extremes.store_index(place, b.select(is_first, bound, so_far))
         first, end = (
             b.clamp(extremes.load_index(place), *b.range(bound)) for place, bound in enumerate(bounds)
         )
@@ -209,7 +207,9 @@ class _Interleaved(Task):
     def merge(self, saved: Sequence[View], splits: Size) -> None:
         op = self._fold
         for point in self.members(is_begun=False):
-            users = [*self.after, *op.combine.ops, *(value.owner for value in op.values("init"))]  # type: ignore[union-attr]
+            assert op.combine
+            inits = [value.op for value in op.values("init") if isinstance(value, OpResult)]
+            users = [*self.after, *op.combine.ops, *inits]
             needed = {*_needed_by(users, self.before), *users}
             self.run(x for x in self.before if x in needed or isinstance(x, ops.RangeOp | ops.IndexOp))
             self.start_fold(op)

@@ -9,6 +9,7 @@ from xdsl.rewriter import InsertPoint
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.panels import PanelsAttr, ceil_div
 from shapewise.dialects.sizes import ir_shape, shape_of
+from shapewise.dialects.tile.base import Clauses
 from shapewise.dialects.tile.builder import TileBuilder
 from shapewise.dialects.tile.formulas import Formula, Index, least, unravel
 from shapewise.dialects.tile.ops import ViewOp, WeightsOp
@@ -20,7 +21,7 @@ from shapewise.lowering.loops.views import View, row_major
 
 
 def formula(size: Size) -> Index:
-    return size if isinstance(size, int) else Formula(dict(size.terms), size.constant)  # type: ignore[arg-type]
+    return size if isinstance(size, int) else Formula(dict(size.terms), size.constant)
 
 
 def formulas(sizes: Sequence[Size]) -> tuple[Index, ...]:
@@ -42,9 +43,9 @@ class Kernels(TileBuilder):
         if offset == 0 and is_dense and sizes == shape_of(view.buffer.type):
             return Formula.of(view.buffer)
         if (key := (view.buffer, sizes, strides, offset)) not in self._views:
-            clauses = {
+            clauses: Clauses = {
                 "": [Formula.of(view.buffer)],
-                "at": [offset] * (offset != 0),
+                "at": [] if offset == 0 else [offset],
                 "sizes": sizes,
                 "strides": strides,
             }

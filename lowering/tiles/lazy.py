@@ -13,7 +13,7 @@ from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import BOOL, F32, I32, Element, element_of
 from shapewise.dialects.pointwise import ElementwiseOp
 from shapewise.dialects.rewriting import number_of, operands_of
-from shapewise.dialects.tile.formulas import Call, Formula, Index
+from shapewise.dialects.tile.formulas import Call, Formula, Index, atom_of
 from shapewise.dialects.tile.ops import BitcastOp, HoldOp, IndexOp, LoadOp, ReduceOp
 from shapewise.dialects.tile.types import names_of
 from shapewise.lowering.loops.builder import Builder
@@ -75,9 +75,8 @@ class Lazy(Places):
             return self._short_reduction(op, point, known)
         if (constant := constant_array(value)) is not None:
             return literal(self.b, constant.item(), element)
-        return self._indices(
-            self.clause(op)[0] if isinstance(op, IndexOp) else Formula.of(value), point, element
-        )
+        index = self.clause(op)[0] if isinstance(op, IndexOp) else Formula.of(value)
+        return self._indices(index, point, element)
 
     def _pointwise(self, op: ElementwiseOp, point: Point, known: Known) -> Vec:
         if op.kind == "exp" and "softmax" in op.attributes:
@@ -104,9 +103,8 @@ class Lazy(Places):
             line, count = self.line(place, point)
         except NotAffine:
             return self._lane_by_lane(point, lambda one: self.read(place, one, element))
-        return widen(
-            line.raw_splat(0) if identical(line.strides[0], 0) else load_spaced(line, count), element
-        )
+        stored = line.raw_splat(0) if identical(line.strides[0], 0) else load_spaced(line, count)
+        return widen(stored, element)
 
     def _lane_by_lane(self, point: Point, splat_at: Callable[[Point], Vec]) -> Vec:
         assert point.lane
@@ -120,29 +118,30 @@ class Lazy(Places):
         return found[0]
 
     def _indices(self, index: Index, point: Point, element: Element) -> Vec:
-        b, atom = self.b, None if isinstance(index, int) else index.atom
+        b, atom = self.b, atom_of(index)
         try:
             if element is BOOL and isinstance(atom, Call) and atom.name in ("and", "or"):
                 left, right = (self._indices(side, point, BOOL) for side in atom.arguments)
                 return left & right if atom.name == "and" else left | right
             if element is BOOL:
                 is_comparison = isinstance(atom, Call) and atom.name == "<="
-                low, high = atom.arguments if is_comparison else (1, index)  # type: ignore[union-attr]
+                low, high = atom.arguments if is_comparison else (1, index)
                 return self._not_negative(*self.ramp(high - low, point))
             base, step = self.ramp(index, point)
         except NotAffine:
             return self._lane_by_lane(point, lambda one: self._indices(index, one, element))
         wide = in_registers(element)
-        return (
-            b.splat(base, wide) if identical(step, 0) else b.lane_numbers(wide) * step + b.splat(base, wide)
-        )
+        if identical(step, 0):
+            return b.splat(base, wide)
+        return b.lane_numbers(wide) * step + b.splat(base, wide)
 
     def _not_negative(self, base: Size, step: Size) -> Vec:
         """The constant goes with the lanes, so that neighbouring vectors share one broadcast of the rest."""
         b, constant = self.b, constant_part(base)
         if not isinstance(step, int) or abs(step) * b.lanes > _FAR // 2:
             raise NotAffine
-        constant *= abs(constant) < _FAR // 4
+        if abs(constant) >= _FAR // 4:
+            constant = 0
         return b.lane_numbers(I32) * step + constant >= b.splat(b.clamp(constant - base, -_FAR, _FAR), I32)
 
     def _short_reduction(self, op: ReduceOp, point: Point, known: Known) -> Vec:
@@ -155,7 +154,8 @@ class Lazy(Places):
         def term(at: Size, known: Known) -> Vec:
             return self.vector(op.operands[0], rows.moved(name, span.start + at), known)
 
-        first = int(op.kind == "max" and not op.finite and self.b.range(span.size).low > 0)
+        needs_no_neutral = op.kind == "max" and not op.finite and self.b.range(span.size).low > 0
+        first = 1 if needs_no_neutral else 0
         total = Variable(term(0, known) if first else neutral)
         if isinstance(span.size, int) and span.size <= _MOST_UNROLLED:
             for at in range(first, span.size):

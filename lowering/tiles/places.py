@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 from shapewise.dialects.elements import element_of, stored_as
 from shapewise.dialects.sizes import shape_of
 from shapewise.dialects.tile.base import TileOp
-from shapewise.dialects.tile.formulas import SUBSCRIPT, Call, Index
+from shapewise.dialects.tile.formulas import SUBSCRIPT, Call, Index, atom_of
 from shapewise.dialects.tile.ops import IndexOp, RangeOp, ViewOp
 from shapewise.dialects.tile.types import axes_of, names_of
 from shapewise.lowering.loops.builder import Builder
@@ -114,7 +114,7 @@ class Places:
         return self.ramp(index, Point()).base
 
     def truth(self, index: Index, is_negated: bool = False) -> Truth:
-        atom = None if isinstance(index, int) else index.atom
+        atom = atom_of(index)
         if isinstance(atom, Call) and atom.name == "<=":
             low, high = map(self.number, atom.arguments)
             return self.b.at_most(high + 1, low) if is_negated else self.b.at_most(low, high)
@@ -128,7 +128,10 @@ class Places:
         base: Size = index.constant
         step: Size = 0
         for atom, factor in index.terms.items():
-            own = (self._call if isinstance(atom, Call) else self._leaf)(atom, point, is_clamped)  # type: ignore[operator]
+            if isinstance(atom, Call):
+                own = self._call(atom, point, is_clamped)
+            else:
+                own = self._leaf(atom, point, is_clamped)
             base, step = base + own.base * factor, step + own.step * factor
         return Ramp(base, step)
 
@@ -148,10 +151,8 @@ class Places:
         return Ramp(self.b.min(index, span.end - 1) if is_clamped and span.is_padded else index)
 
     def _call(self, call: Call, point: Point, is_clamped: bool) -> Ramp:
-        b, first = self.b, call.arguments[0]
-        names = (
-            names_of(first.atom) if not isinstance(first, int) and isinstance(first.atom, SSAValue) else ()
-        )
+        b, first = self.b, call.source
+        names = names_of(first) if isinstance(first, SSAValue) else ()
         if call.name in ("first", "end"):
             span = self.spans[names[0]]
             return Ramp(span.start if call.name == "first" else span.end)
@@ -165,9 +166,8 @@ class Places:
             _require_uniform(ramps[0].step * ramps[1].step)
             return Ramp(x * y, ramps[0].step * y + ramps[1].step * x)
         if call.name in ("floordiv", "mod") and names and names[0] in point.runs:
-            is_range = not isinstance(first.atom.owner, IndexOp)  # type: ignore[union-attr]
-            if is_range and identical(y, self.spans[names[0]].cut):  # type: ignore[arg-type]
-                run = point.runs[names[0]]
+            cut, run = self.spans[names[0]].cut, point.runs[names[0]]
+            if cut is not None and identical(y, cut) and not isinstance(first.owner, IndexOp):
                 return Ramp(run) if call.name == "floordiv" else Ramp(x - run * y, ramps[0].step)
         _require_uniform(*(ramp.step for ramp in ramps))
         match call.name:
@@ -190,8 +190,7 @@ class Places:
             view = place.view
             ramps = [Ramp(point.at[name], int(name == point.lane)) for name in place.names]
         else:
-            source, *indices = place.arguments
-            value = source.atom  # type: ignore[union-attr]
+            value, indices = place.source, place.arguments[1:]
             is_memory = isinstance(value.type, MemRefType)
             view = self.memory(value) if is_memory else self.held[value].view
             ramps = [self.ramp(index, point, is_memory) for index in indices]

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from shapewise.dialects.elements import element_of
 from shapewise.dialects.panels import ceil_div
+from shapewise.dialects.pointwise import ElementwiseOp
 from shapewise.dialects.tile.formulas import Call
 from shapewise.dialects.tile.ops import LoadOp, PrefetchOp, ReduceOp
 from shapewise.dialects.tile.types import names_of
@@ -77,7 +78,7 @@ def _by_pairs(parts: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
 class SweepEmitter:
     def __init__(self, tiles: Lazy, sweep: Sweep) -> None:
         self.tiles, self.sweep, self.b = tiles, sweep, tiles.b
-        *self.outer, self.lane = sweep.axes or (None,)
+        self.outer, self.lane = sweep.axes[:-1], sweep.axes[-1] if sweep.axes else None
         self.along = [one for one in sweep.reductions if one.axis == self.lane]
         self.across = [one for one in sweep.reductions if one.axis != self.lane]
         self.recent: dict[ReduceOp, Held] = {}
@@ -98,7 +99,7 @@ class SweepEmitter:
     def _each_run(self) -> Iterator[Point]:
         """Loops over the stretches of the ranges that are cut."""
         b, reduced, runs = self.b, {one.axis for one in self.sweep.reductions}, {}
-        sources = [into.arguments[0].atom for _, into in self.sweep.writes if isinstance(into, Call)]  # type: ignore[union-attr]
+        sources = [into.source for _, into in self.sweep.writes if isinstance(into, Call)]
         stores = any(isinstance(source.type, MemRefType) for source in sources)
         with ExitStack() as loops:
             for name in self.sweep.axes:
@@ -113,7 +114,7 @@ class SweepEmitter:
             yield Point(runs=runs)
 
     @contextmanager
-    def _each_point(self, names: Sequence[str | None], point: Point) -> Iterator[Point]:
+    def _each_point(self, names: Sequence[str], point: Point) -> Iterator[Point]:
         with ExitStack() as loops:
             for name in names:
                 start, size = self.extents[name]
@@ -134,7 +135,8 @@ class SweepEmitter:
     def _row_by_row(self, run: Point) -> None:
         for one in self.across:
             self._start_across(one, run)
-        outer, width = self.outer, self.extents[self.outer[-1]][1] if self.outer else None
+        outer = self.outer
+        width = self.extents[outer[-1]][1] if outer else None
         is_short = isinstance(width, int) and 1 < width <= self.b.lanes // 2 and not self.sweep.reductions
         with self._each_point(outer[:-1] if is_short else outer, run) as row:
             if self.along:
@@ -157,8 +159,9 @@ class SweepEmitter:
         except NotAffine:
             lanes = scratch(self.b, "lanes", self.b.lanes, element=vector.element)
             lanes.store(0, vector)
+            assert point.lane
             with self.b.loop(0, point.count) as lane:
-                one = point.moved(point.lane, point.at[point.lane] + lane).along(None, 0, 1)  # type: ignore[index]
+                one = point.moved(point.lane, point.at[point.lane] + lane).along(None, 0, 1)
                 self._store(into, one, lanes.raw_splat(lane))
         else:
             line.store(0, vector, count)
@@ -210,7 +213,7 @@ class SweepEmitter:
             results = self._results(point, {})
             columns = [scratch(b, "columns", static(width), b.lanes, element=x.element) for x in results]
             for kept, vector in zip(columns, results):
-                kept[point.at[short] - start].store(0, vector)  # type: ignore[index]
+                kept[point.at[short] - start].store(0, vector)
         for (_, into), kept in zip(self.sweep.writes, columns):
             line, count = self.tiles.line(into, rows.moved(short, start))
             store_interleaved(line, [kept[index].raw(0) for index in range(static(width))], count)
@@ -236,15 +239,14 @@ class SweepEmitter:
                     for part, following in zip(parts[op], [*others, combine(oldest, term)]):
                         part.value = following
             for op, (_, combine) in monoids.items():
-                part = _by_pairs([part.value for part in parts[op]], combine)  # type: ignore[assignment]
-                totals[op].value = combine(totals[op].value, part) if longest > _TERMS_ALONG else part  # type: ignore[arg-type,assignment]
+                joined = _by_pairs([part.value for part in parts[op]], combine)
+                totals[op].value = combine(totals[op].value, joined) if longest > _TERMS_ALONG else joined
         for op, into in self.along:
             if op.kind == "any":
                 into.view.with_unit_axis(0).store_index(0, b.select(totals[op].value.any(), 1, 0))
             else:
-                self._store(
-                    into, row, narrow(across_lanes(totals[op].value, monoids[op][1]), element_of(op.result))
-                )
+                total = across_lanes(totals[op].value, monoids[op][1])
+                self._store(into, row, narrow(total, element_of(op.result)))
 
     def _is_long(self, one: Reduction) -> bool:
         is_rounded = one.op.kind == "sum" and element_of(one.op.result).is_float
@@ -262,11 +264,8 @@ class SweepEmitter:
     def _reduce_in_registers(self, run: Point) -> None:
         b, down = self.b, self.outer[-1]
         (top, height), (left, width) = self.extents[down], self.extents[self.lane]
-        ways = (
-            max(op.ways or 1 for op, _ in self.across)
-            if all(op.kind == "sum" for op, _ in self.across)
-            else 1
-        )
+        are_sums = all(op.kind == "sum" for op, _ in self.across)
+        ways = max(op.ways or 1 for op, _ in self.across) if are_sums else 1
         with self._each_point(self.outer[:-1], run) as row:
             points = [row.along(self.lane, left + at, count) for at, count in vectors(b, width) if width]
             monoids = [monoid(b, op) for op, _ in self.across]
@@ -274,18 +273,17 @@ class SweepEmitter:
             def reduce(way: Size) -> list[Vec]:
                 totals = [[Variable(neutral) for neutral, _ in monoids] for _ in points]
                 for step in b.unrolled(ceil_div(height - way, ways), 1 if self.sweep.writes else 4):
-                    for point, own in zip(points, totals):
-                        known = self._vector(point := point.moved(down, top + step * ways + way), False)
+                    for column, own in zip(points, totals):
+                        point = column.moved(down, top + step * ways + way)
+                        known = self._vector(point, adds_across=False)
                         for (op, _), (_, combine), total in zip(self.across, monoids, own):
-                            total.value = combine(
-                                total.value, self.tiles.vector(op.operands[0], point, known)
-                            )
+                            so_far = total.value
+                            total.value = combine(so_far, self.tiles.vector(op.operands[0], point, known))
                 return [total.value for own in totals for total in own]
 
             places = [(point, one) for point in points for one in self.across]
-            for (point, (op, into)), total in zip(
-                places, interleaved_sums(b, reduce, order_across_lanes(ways))
-            ):
+            results = interleaved_sums(b, reduce, order_across_lanes(ways))
+            for (point, (op, into)), total in zip(places, results):
                 self._store(into, point, narrow(total, element_of(op.result)))
 
     def _start_across(self, one: Reduction, run: Point) -> None:
@@ -321,10 +319,9 @@ class SweepEmitter:
 
 def _is_loaded(value: SSAValue) -> bool:
     """Whether it is a load, perhaps cast."""
-    op = value.owner
-    return isinstance(op, LoadOp) or (
-        getattr(op, "kind", "") == "cast" and isinstance(op.operands[0].owner, LoadOp)
-    )  # type: ignore[union-attr]
+    if isinstance(op := value.owner, ElementwiseOp) and op.kind == "cast":
+        value = op.a
+    return isinstance(value.owner, LoadOp)
 
 
 def _squares(b: Builder, size: Size, is_unrolled: bool) -> Iterator[tuple[Size, Size]]:

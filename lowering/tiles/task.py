@@ -17,7 +17,7 @@ from shapewise.dialects.tile.types import Axis, TileType, axes_of, free_axes, na
 from shapewise.lowering.kernels.product.activations import quantize_row, quantized_words
 from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size
+from shapewise.lowering.loops.indices import Size, static
 from shapewise.lowering.loops.pointwise import narrow
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.loops.views import View
@@ -51,12 +51,11 @@ class Task(Lazy):
         with ExitStack() as unskipped:
             for op in block:
                 self.b.scopes.location = op.location
-                reads = () if isinstance(op, ElementwiseOp | ops.BitcastOp) else op.operands
-                is_waiting = not self._waiting.isdisjoint(op.operands) or any(
-                    x in self._filling for x in reads
-                )
+                is_pointwise = isinstance(op, ElementwiseOp | ops.BitcastOp)
+                is_waiting = self._must_wait(op.operands, () if is_pointwise else op.operands)
                 if ops.is_lazy(op):
-                    self._waiting.update(op.results if is_waiting else ())
+                    if is_waiting:
+                        self._waiting.update(op.results)
                 elif isinstance(op, ops.LoopsOp):
                     self._join_sweep(op)
                 else:
@@ -69,6 +68,10 @@ class Task(Lazy):
                     else:
                         self.define(op)
             self._end_sweep()
+
+    def _must_wait(self, operands: Iterable[SSAValue], read_anywhere: Iterable[SSAValue]) -> bool:
+        """For the open sweep to end. Inside it, what it writes is known only at the present point."""
+        return not self._waiting.isdisjoint(operands) or any(x in self._filling for x in read_anywhere)
 
     def define(self, op: Operation) -> None:
         match op:
@@ -94,16 +97,16 @@ class Task(Lazy):
 
     def _join_sweep(self, op: ops.LoopsOp) -> None:
         if isinstance(op, ops.PrefetchOp) and (op.spread or op.first):
-            self._prefetches += [op] * op.spread
+            if op.spread:
+                self._prefetches.append(op)
             return
         loops = ops.loops_of(op)
         target = op.source if isinstance(op, ops.StoreOp) else None
         operands = [x for x in op.operands if x is not target]
-        is_waiting = not self._waiting.isdisjoint(operands) or any(x in self._filling for x in operands[1:])
-        if self._sweep and (
-            is_waiting or self._sweep.axes != loops or op.transposes or self._sweep.transposes
-        ):
-            self._end_sweep()
+        if self._sweep:
+            is_alike = self._sweep.axes == loops and not op.transposes and not self._sweep.transposes
+            if not is_alike or self._must_wait(operands, operands[1:]):
+                self._end_sweep()
         sweep = self._sweep = self._sweep or Sweep(loops, transposes=op.transposes)
         if isinstance(op, ops.PrefetchOp):
             sweep.prefetches.append(op)
@@ -113,9 +116,8 @@ class Task(Lazy):
             self._waiting.add(target)
         else:
             spent = _last_read_by(op) if isinstance(op, ops.HoldOp) else None
-            into = self._filling[op.result] = (
-                self.held[spent] if spent in self.held else self.allocate(op.result)
-            )
+            into = self.held[spent] if spent in self.held else self.allocate(op.result)
+            self._filling[op.result] = into
             if isinstance(op, ops.ReduceOp):
                 sweep.reductions.append(Reduction(op, into))
                 self._waiting.add(op.result)
@@ -131,11 +133,10 @@ class Task(Lazy):
     def assign(self, pairs: Iterable[tuple[SSAValue, Held]]) -> None:
         """All at once: each value is computed from what the places held before."""
         pairs = [(self.aliases.get(value, value), into) for value, into in pairs]
-        pairs = sorted(
-            (pair for pair in pairs if self.held.get(pair[0]) is not pair[1]), key=lambda p: -len(p[1].names)
-        )
+        pairs = [(value, into) for value, into in pairs if self.held.get(value) is not into]
+        pairs.sort(key=lambda pair: -len(pair[1].names))
 
-        def loops(pair: tuple[SSAValue, Held]) -> tuple[object, ...]:
+        def loops(pair: tuple[SSAValue, Held]) -> tuple[tuple[str, ...], SSAValue | None]:
             return pair[1].names, self._dot_behind(pair[0])
 
         groups = [(key, list(group)) for key, group in groupby(pairs, loops)]
@@ -148,31 +149,33 @@ class Task(Lazy):
             writes = []
             for value, into in group:
                 if into.view.buffer in later:
-                    room = scratch(self.b, "next", *into.view.shape, element=element_of(value))  # type: ignore[arg-type]
+                    room = scratch(self.b, "next", *map(static, into.view.shape), element=element_of(value))
                     copies.append((value, aside := self.placed(room, into.names), into))
                     into = aside
                 writes.append(Write(value, into))
             if dot:
-                self._multiply_into(dot, *writes)  # type: ignore[arg-type]
+                self._multiply_into(dot, *writes)
             else:
-                SweepEmitter(self, Sweep(names, writes)).emit()  # type: ignore[arg-type]
+                SweepEmitter(self, Sweep(names, writes)).emit()
         for value, aside, into in copies:
             ir_type = TileType.of((Axis(name, None) for name in into.names), element_of(value).type)
             stand_in = Block(arg_types=[ir_type]).args[0]
             self.held[stand_in] = aside
             SweepEmitter(self, Sweep(into.names, [Write(stand_in, into)])).emit()
 
-    def _in_memory(self, value: SSAValue) -> None:
+    def _in_memory(self, value: SSAValue, user: Operation) -> None:
         """Holds it, unless it is held or loaded."""
         if value not in self.held and not isinstance(value.owner, ops.LoadOp):
             if not all(axis.bound for axis in axes_of(value)):
-                raise error_at(value.owner, "its user needs it held, so each axis needs a bound")  # type: ignore[arg-type]
+                op = value.owner if isinstance(value.owner, Operation) else user
+                raise error_at(op, "its user needs it held, so each axis needs a bound")
             self.assign([(value, held := self.allocate(value))])
             self.held[value] = held
 
     def _dot(self, op: ops.DotOp) -> None:
-        for operand in op.values() if op.kernel != "outer" else ():
-            self._in_memory(operand)
+        if op.kernel != "outer":
+            for operand in op.values():
+                self._in_memory(operand, op)
         emitter, self._prefetches = DotEmitter(self, op, self._prefetches), []
         size = self.spans[emitter.down].computed if emitter.down else 1
         if op.kernel == "outer" and isinstance(size, int) and _only_updates_the_state(op):
@@ -182,12 +185,10 @@ class Task(Lazy):
 
     def _dot_behind(self, value: SSAValue) -> SSAValue | None:
         value = self.aliases.get(value, value)
-        if (
-            value in self._unmultiplied
-            or not self._unmultiplied
-            or not isinstance(value.owner, ElementwiseOp)
-        ):
-            return value if value in self._unmultiplied else None
+        if value in self._unmultiplied:
+            return value
+        if not self._unmultiplied or not isinstance(value.owner, ElementwiseOp):
+            return None
         return next(filter(None, map(self._dot_behind, value.owner.inputs)), None)
 
     def _multiply_into(self, dot: SSAValue, write: Write) -> None:
@@ -203,15 +204,14 @@ class Task(Lazy):
 
     def _quantize(self, op: ops.QuantizeOp) -> None:
         b, layout, (value, access) = self.b, op.layout, self.clause(op)
-        self._in_memory(value.atom)
+        self._in_memory(value.atom, op)
         (along,), at = names_of(op.values("over")[0]), sum(map(self.number, op.clause("at")))
         span, point = self.spans[along], Point()
         blocks = b.select(b.at_most(layout.depth, span.size), layout.blocks, span.size // layout.block)
         with ExitStack() as loops:
             for name, _ in free_axes(access):
-                point = point.moved(
-                    name, loops.enter_context(b.loop(self.spans[name].start, self.spans[name].end))
-                )
+                rows = self.spans[name]
+                point = point.moved(name, loops.enter_context(b.loop(rows.start, rows.end)))
             place = self.held.get(value.atom) or self.clause(value.atom.owner)[0].atom
             try:
                 source = self.line(place, point.along(along, span.start, span.size))[0].after(-at)
@@ -225,9 +225,8 @@ class Task(Lazy):
         places = []
         for old, new in zip(op.values("else"), op.results):
             is_own = all(op.is_ancestor(use.operation) for use in old.uses) and old.owner.parent is op.parent
-            is_free = (
-                is_own and old in self.held and old.type == new.type and op.values("else").count(old) == 1
-            )
+            is_single = op.values("else").count(old) == 1
+            is_free = is_own and is_single and old in self.held and old.type == new.type
             places.append(self.held[old] if is_free else self.allocate(new))
         self.assign(zip(op.values("else"), places))
         held = dict(self.held)
@@ -246,14 +245,18 @@ class Task(Lazy):
         """The start and the size of each, which is not positive if the fold is empty."""
         b, most = self.b, next((axis.bound for axis in axes_of(op.body.args[0])), None) or 1
         with b.loop(first // most, ceil_div(end, most)) as number:
-            start = b.max(number * most, first) if most > 1 else number
-            yield start, b.min((number + 1) * most - start, end - start) if most > 1 else 1
+            if most == 1:
+                yield number, 1
+            else:
+                start = b.max(number * most, first)
+                yield start, b.min((number + 1) * most - start, end - start)
 
     def enter_block(self, op: ops.FoldOp, start: Size, size: Size) -> None:
         index = op.body.args[0]
         if axes := axes_of(index):
-            size = self.b.clamp(size, 0, axes[0].bound)  # type: ignore[arg-type]
-            self.spans[axes[0].name] = Span(start, size, start + size, axes[0].bound)
+            ((name, bound),) = axes
+            size = self.b.clamp(size, 0, bound or 1)
+            self.spans[name] = Span(start, size, start + size, bound)
         else:
             self.scalars[index] = start
 
@@ -282,30 +285,33 @@ class Task(Lazy):
 def _only_updates_the_state(dot: ops.DotOp) -> bool:
     """Whether a fold yields it, and `combine` takes it by a plain chain of pointwise ops to its own place."""
     fold, user = dot.parent_op(), dot.result.get_user_of_unique_use()
-    if not isinstance(fold, ops.FoldOp) or not fold.combine or user is not fold.body.last_op:
+    if not isinstance(fold, ops.FoldOp) or not fold.combine:
         return False
-    (place, *others) = [place for place, value in enumerate(user.values()) if value is dot.result]  # type: ignore[union-attr]
-    value = fold.combine.args[len(fold.results) + place]
+    if not isinstance(user, ops.YieldOp) or user.parent is not fold.body:
+        return False
+    place, *others = _places_of(dot.result, user)
+    value: SSAValue = fold.combine.args[len(fold.results) + place]
     while isinstance(user := value.get_user_of_unique_use(), ElementwiseOp):
-        value = user.result  # type: ignore[assignment]
-    is_yielded = isinstance(user, ops.YieldOp) and [x is value for x in user.values()] == [
-        n == place for n in range(len(fold.results))
-    ]
+        value = user.result
+    is_yielded = isinstance(user, ops.YieldOp) and _places_of(value, user) == [place]
     return is_yielded and not others and fold.results[place].type == dot.result.type
+
+
+def _places_of(value: SSAValue, end: ops.YieldOp) -> list[int]:
+    return [place for place, yielded in enumerate(end.values()) if yielded is value]
 
 
 def _last_read_by(hold: ops.HoldOp) -> SSAValue | None:
     """A product, an update of one or a state, whose place the hold can take: nothing reads it again."""
 
     def is_spent(value: SSAValue) -> bool:
-        users = [use.operation for use in value.uses]
-        return all(
-            is_spent(user.results[0])
-            if isinstance(user, ElementwiseOp)
-            else user is hold
-            or (isinstance(user, ops.LoopsOp) and not ops.is_lazy(user) and _precedes(user, hold))
-            for user in users
-        )
+        return all(is_done(use.operation) for use in value.uses)
+
+    def is_done(user: Operation) -> bool:
+        if isinstance(user, ElementwiseOp):
+            return is_spent(user.result)
+        is_sweep = isinstance(user, ops.LoopsOp) and not ops.is_lazy(user)
+        return user is hold or (is_sweep and _precedes(user, hold))
 
     sources = list(hold.operands)
     for value in sources:
@@ -322,7 +328,8 @@ def _is_next_state(hold: ops.HoldOp, state: SSAValue) -> bool:
     if not isinstance(fold := hold.parent_op(), ops.FoldOp) or fold.combine:
         return False
     end = fold.body.last_op
-    return isinstance(end, ops.YieldOp) and (state, hold.result) in zip(fold.body.args[1:], end.values())
+    places = _places_of(hold.result, end) if isinstance(end, ops.YieldOp) else []
+    return any(fold.body.args[1 + place] is state for place in places)
 
 
 def _precedes(op: Operation, other: Operation) -> bool:
