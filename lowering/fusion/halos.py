@@ -16,7 +16,7 @@ from shapewise.dialects.plan import HALO, Plan
 from shapewise.dialects.pointwise import FUNCTIONS
 from shapewise.dialects.sizes import is_one
 from shapewise.dialects.tile.builder import Tile
-from shapewise.dialects.tile.formulas import Formula, least
+from shapewise.dialects.tile.formulas import Index, atom_of, least
 from shapewise.dialects.tile.types import axes_of
 from shapewise.lowering.fusion.anatomy import MAX_OPS
 from shapewise.lowering.fusion.body import Body, Point
@@ -131,9 +131,9 @@ def tile_stencil(values: Values, stencil: Stencil, plan: Plan, outputs: dict[Nod
             t.store(body.get(node, tuple(point)), t.memory(view)[point])
 
 
-def _has(tile: Tile, index: Formula) -> bool:
+def _has(tile: Tile, index: Index) -> bool:
     """A tile lacks the axes that all its inputs are broadcast along."""
-    return axes_of(index.atom)[0] in tile.axes
+    return axes_of(atom_of(index))[0] in tile.axes
 
 
 def _read(tile: Tile, axes: Sequence[int], point: Point) -> Tile:

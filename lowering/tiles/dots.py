@@ -193,7 +193,8 @@ class DotEmitter:
         )
         operands = replace(operands, may_pair=is_paired and not operands.block)
         schedule = product_schedule(operands, b.target, plan)
-        (along,) = set(names_of(self.left)) - {self.down}
+        # Quantized rows have an axis of words in its place, and an x of depth 1 may have neither.
+        (along,) = set(names_of(self.left)) - {self.down} or {self.summed}
         is_real = self.tiles.truth(*op.clause("if") or [1])
 
         def x(row: Size) -> View:

@@ -118,3 +118,17 @@ def test_products_that_are_not_fused_still_quantize_x_once():
     assert (len(names), sum("quantize" in name for name in names)) == (5, 2)  # once for each group size
     for result, alone in zip(sw.jit(project, policy=Apart())(x), project(x)):
         np.testing.assert_array_equal(result, alone)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((2, 3, 200, 1), (2, 3, 1, 50)), ((40, 1), (1, 70)), ((1, 1), (1, 70))]
+)
+def test_a_computed_x_may_have_a_depth_of_one(left, right):
+    def outer(x, w):
+        return np.tanh(x) @ w
+
+    x, w = values(left), values(right, seed=1)
+    assert len(kernels(outer, x, w, policy="fused")) == 1
+    for backend in EXECUTORS:
+        result = sw.jit(outer, policy="fused", backend=backend)(x, w)
+        np.testing.assert_allclose(result, outer(x, w), atol=1e-5)
