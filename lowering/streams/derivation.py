@@ -180,17 +180,19 @@ class Derivation:
         inner = [self._degree(x, own) for x in term.operands]
         return max(own(term), {"mul": sum(inner), "pow": 2 * inner[0]}.get(term.kind, max(inner)))
 
-    def _is_centred(self, term: Term) -> bool:
-        if term.kind != "sub":
-            return False
-        x, subtracted = term.operands
-        return not self._is_dependent(x) and self.key not in subtracted.axes
+    def _difference(self, term: Term) -> tuple[Term, Term, int] | None:
+        """(x, d, sign), if the term is `sign * (x - d)` and only d is an earlier result."""
+        for sign in (1, -1) if term.kind == "sub" else ():
+            x, subtracted = term.operands[::sign]
+            if not self._is_dependent(x) and self.key not in subtracted.axes:
+                return x, subtracted, sign
+        return None
 
     def _cancellation(self, term: Term) -> float:
         """1 for a sum or a difference, unless it is kept about a mean, or about just what is subtracted."""
-        if not self._is_centred(term):
+        if not (difference := self._difference(term)):
             return term.kind in ("add", "sub")
-        x, subtracted = term.operands
+        x, subtracted, _ = difference
         return self.terms.reduce("max", x, self.key) in parts([subtracted])[:-1]
 
     def _scaling(self, term: Term) -> float:
@@ -222,9 +224,11 @@ class Derivation:
             raise self._stop(term, "rounding does not separate")
         if self.key not in term.axes:
             return [(term, Basis())]
-        if self._is_centred(term):
-            centre = self._centre(a, rest[0])
-            return [(one, Basis(centred=(Centred(a, centre),))), (self._final(centre) - rest[0], Basis())]
+        if difference := self._difference(term):
+            x, subtracted, sign = difference
+            centre = self._centre(x, subtracted)
+            offset = self._final(centre) - subtracted
+            return [(one * sign, Basis(centred=(Centred(x, centre),))), (offset * sign, Basis())]
         match term.kind:
             case "add" | "sub":
                 sign = 1 if term.kind == "add" else -1

@@ -192,6 +192,7 @@ def mean(x):
 DELICATE = {
     "mean - x": (lambda x, _: mean((mean(x) - x) ** 2), 1, 1e4),
     "top - x": (lambda x, _: mean((top(x) - x) ** 2), 1, 1e4),
+    "the mean gap to the top": (lambda x, _: mean(top(x) - x), 1, 1e6),
     "a residual": (lambda x, y: total((y - total(x * y) / total(x * x) * x) ** 2), 1, 0),
     "two softmaxes": (lambda x, y: total((softmax(x) - softmax(y)) ** 2), 1, 0),
     "a norm of large values": (lambda x, _: total((x / top(np.abs(x))) ** 2), 1e25, 0),
