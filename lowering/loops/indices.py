@@ -33,15 +33,16 @@ class Index:
 
     def __add__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return Index(self.math, self.terms, self.constant + other)
+            return Index(self.math, self.terms, self.constant + other) if other else self
         sums = {value: self.terms.get(value, 0) + factor for value, factor in other.terms.items()}
         return self._with(self.terms | sums, self.constant + other.constant)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self._with(
-                {value: factor * other for value, factor in self.terms.items()}, self.constant * other
-            )
+            if other in (0, 1):  # most are, in a formula's ramp
+                return self if other else 0
+            terms = {value: factor * other for value, factor in self.terms.items()}
+            return Index(self.math, terms, self.constant * other)
         total = other * self.constant + (self - self.constant) * other.constant
         for value, factor in self.terms.items():
             for other_value, other_factor in other.terms.items():

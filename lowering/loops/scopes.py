@@ -19,7 +19,7 @@ class Scope:
     block: Block
     kind: str
     """"function", "routine", "kernel", "loop" or "branch"."""
-    numbered: dict[Hashable, SSAValue] = field(default_factory=dict)
+    numbered: dict[int, SSAValue] = field(default_factory=dict)
     current: dict[object, SSAValue] = field(default_factory=dict)
     """Each variable's latest value here."""
     inherited: dict[object, tuple[SSAValue, SSAValue]] = field(default_factory=dict)
@@ -37,6 +37,11 @@ class Scopes:
         self.ranges = Ranges()
         self.location: LocationAttr | None = None
         self._places: dict[SSAValue, tuple[int, int]] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def _number(self, *expression: Hashable) -> int:
+        """Its value number. Attributes are slow to hash, so that is done once, and not in each scope."""
+        return self._numbers.setdefault(expression, len(self._numbers))
 
     def place(self, value: SSAValue) -> tuple[int, int]:
         """The depth of a value's scope, then its age."""
@@ -69,7 +74,7 @@ class Scopes:
         **named: Attribute,
     ) -> SSAValue:
         """The result of a pure op, built only if no scope has it; `hoist` puts it beside its operands."""
-        key = (kind, *operands, result, *named.values())
+        key = self._number(kind, *operands, result, *named.values())
         for scope in self.stack:
             if (known := scope.numbered.get(key)) is not None:
                 return known
@@ -90,7 +95,8 @@ class Scopes:
         self.ranges.visit(self.append(op))
         if op.has_trait(Pure) and not op.regions:
             named = op.attributes if isinstance(op, SimdOp) else op.properties
-            self.stack[-1].numbered[type(op), *op.operands, *op.result_types, *named.values()] = op.results[0]
+            key = self._number(type(op), *op.operands, *op.result_types, *named.values())
+            self.stack[-1].numbered[key] = op.results[0]
 
     @contextmanager
     def nested(self, kind: str, *argument_types: Attribute, block: Block | None = None) -> Iterator[Scope]:
