@@ -1,6 +1,10 @@
 """Which ops can be one kernel, and how its tasks divide the work.
 
 The fusion pass and the lowering both ask here, so a fusion that a user writes meets the same rules.
+
+Take `x.sum(0) / n`, with x of [4096, 512]. Its axes give a space of 4096 rows and one of 512 columns. The
+summed axis is long, so the sum is *split*: each task stores the sum of its own rows. The division needs the
+merged sum, so it is the *tail*, a kernel of its own. With x of [64, 512], a task has all the rows.
 """
 
 from __future__ import annotations
@@ -12,7 +16,7 @@ from shapewise.dialects.pointwise import FUNCTIONS
 from shapewise.dialects.products import GroupedMatmulOp, MatmulOp
 from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.sizes import shape_of
-from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, Space, amount, wide
+from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Extent, Loops, Space, amount, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, cone, downstream, nominal_size
 from shapewise.lowering.fusion.splits import splits_along
 from shapewise.lowering.fusion.steps import Illegal, Steps, Untileable, is_short, require
@@ -34,13 +38,13 @@ class Anatomy:
         """With the tail, which `nodes` loses."""
         self.products = [node for node in nodes if node.kind == "product"]
         self.splits: dict[Node, Axis] = {}
-        self.tail: Anatomy | None = None
-        """What is computed from merged reductions, once all the tasks have ended."""
         self.branches = self._branches()
         self.loops = self._loops()
         self.rows = self._add_product_spaces() if self.products else self._add_chain_spaces()
         self.loops.follow_reshapes()
-        self._divide(self._long_axes())
+        self._divide()
+        self.tail = self._tail()
+        """What is computed from merged reductions, once all the tasks have ended."""
         self._check_products()
         self.steps = Steps(self.nodes, self.stored, self.loops, self.branches, lanes)
 
@@ -171,8 +175,19 @@ class Anatomy:
         axes = (self.loops.reduced_axis(node) for node in self.nodes if node.kind in REDUCTIONS)
         return [axis for axis in dict.fromkeys(axes) if axis and axis.space and is_long(axis)]
 
-    def _divide(self, long_axes: list[Axis]) -> None:
-        """Split the reductions that can be, and keep the axes of the others whole."""
+    def _divide(self) -> None:
+        """Tries to split all the long axes, and gives up one at a time until the rest suit their spaces."""
+        long_axes = self._long_axes()
+        self._split(long_axes)
+        while unsuited := [axis for axis in self.splits.values() if not _is_one_stretch(axis)]:
+            long_axes.remove(unsuited[0])
+            self._split(long_axes)
+        for axis in self.splits.values():
+            assert axis.space
+            axis.space.aligned_to = axis.space.period
+
+    def _split(self, long_axes: list[Axis]) -> None:
+        """Splits the reductions along them that can be, and keeps the axes of the others whole."""
         self.splits = {}
         for axis in long_axes:
             self.splits |= splits_along(axis, self.everything, self.outputs, self.loops, self.splits)
@@ -181,23 +196,25 @@ class Anatomy:
             is_unsplit = node.kind in REDUCTIONS and node not in self.splits
             if is_unsplit and (whole := self.loops.reduced_axis(node)):
                 whole.is_whole = True
-        while self._settle():
-            pass
-        for axis in set(self.splits.values()):
-            assert axis.space
-            is_lowest = amount(axis.unit) == amount(axis.space.granule)
-            if axis.role != "moving" or not is_lowest or amount(axis.extent) != amount(axis.space.period):
-                return self._divide([other for other in long_axes if other is not axis])
-            axis.space.aligned_to = axis.space.period
-        after = downstream(self.splits, self.everything)
-        if later := [node for node in self.outputs if node in after and node not in self.splits]:
-            self.tail = Anatomy(cone(later, self.everything, stop=self.splits), later, self.lanes)
+        self._settle_spaces()
+        # Granules only grow, and at most to their whole spaces, so this ends.
+        while gap := self._first_gap():
+            space, granule = gap
+            space.granule = granule
+            self._settle_spaces()
 
-    def _settle(self) -> bool:
-        """Returns whether a granule had to grow, so that each element of a result has one writer."""
+    def _tail(self) -> Anatomy | None:
+        after = downstream(self.splits, self.everything)
+        later = [node for node in self.outputs if node in after and node not in self.splits]
+        return Anatomy(cone(later, self.everything, stop=self.splits), later, self.lanes) if later else None
+
+    def _settle_spaces(self) -> None:
         for space in self.loops.spaces:
             space.settle()
             space.aligned_to = space.total if self.products else space.period
+
+    def _first_gap(self) -> tuple[Space, Extent] | None:
+        """A space whose granule must grow so that each element of a result has one writer, and to what."""
         for node in self.stored:
             axes = self.loops.source_axes(node) if node in self.splits else self.loops.axes[node]
             branches = [branch for branch in self.branches if node in branch.nodes]
@@ -206,9 +223,8 @@ class Anatomy:
             )
             for space in (self.rows, (branches or self.branches)[0].columns):
                 if (gap := space.first_gap(axes)) is not None:
-                    space.granule = gap
-                    return True
-        return False
+                    return space, gap
+        return None
 
     def _check_products(self) -> None:
         experts = {_routing(product) for product in self.products}
@@ -226,6 +242,13 @@ class Anatomy:
                 self.rows.align(wide(matrix))
         if self.products and not all(isinstance(amount(space.granule), int) for space in self.loops.spaces):
             raise Untileable("a task would need all of an axis whose size is dynamic")
+
+
+def _is_one_stretch(axis: Axis) -> bool:
+    """Whether a period of its space is just this axis, a granule to an index, so that shares divide it."""
+    assert axis.space
+    is_lowest = amount(axis.unit) == amount(axis.space.granule)
+    return axis.role == "moving" and is_lowest and amount(axis.extent) == amount(axis.space.period)
 
 
 def _exceeds(axis: Axis, way: str) -> bool:

@@ -1,8 +1,20 @@
 """Which axes of a kernel's values run in step, and which of them its tasks can divide among themselves.
 
-Tasks divide two kinds of `Space`: the kernel's rows, and its columns. A task's share of a space is a range
-of *granules*. A granule is the least that must stay together: one row or column, or a head that RoPE
-slices, or all the columns that a norm sums. Every value then needs only the same share of its operands.
+Axes that run in step are unified into one loop, by union-find. The loops lie in two kinds of `Space`, or
+flattened iteration space: the kernel's rows, and its columns. A task takes a range of each, its *share*, and
+every value then needs only the same share of its operands.
+
+Take `(x @ w).reshape(n, 3, 64)`. Its 192 columns are one space, with three axes. An axis's *unit* is its
+stride in the space, and its *extent* is that times its size. Its *role* says what a task has of it:
+
+    axis      size  unit  extent   role                   role if RoPE follows
+    column     192     1     192   moving: a range        moving
+    head         3    64     192   outer: one at a time   moving
+    channel     64     1      64   moving                 inner: all of it
+
+Shares are counted in *granules*, the least that must stay together. Here that is one column; but RoPE slices
+a head, so with it a granule is 64. The *period* is the least extent of a moving axis, where that wraps
+around: 64, or with RoPE 192. A share is swept in *runs* that end there, so each is a box in every value.
 """
 
 from __future__ import annotations
@@ -57,7 +69,9 @@ class Axis:
     @property
     def least_size(self) -> Dim:
         """What a task has of it, if it has one granule."""
-        return self.size if self.role == "inner" else self.scale if self.role == "moving" else 1
+        if self.role == "moving":
+            return self.scale
+        return self.size if self.role == "inner" else 1
 
     def size_in(self, shapes: ValueShapes) -> Dim:
         return self.node.shape_in(shapes)[self.index]
@@ -157,7 +171,11 @@ class Space:
         return all(axis.role == "inner" for axis in self.axes)
 
     def first_gap(self, axes: Axes) -> Extent | None:
-        """Several tasks would write a value that lacks an axis that they divide, but for this granule."""
+        """The granule that gives each element of a value one writer, or None if the present one does.
+
+        If a value has `channel` and lacks `head`, the tasks of all three heads would write the same 64
+        elements. One task must then have all 192 columns.
+        """
         own = [axis for axis in axes if axis and axis.space is self and axis.role != "inner"]
         reach = self.total if self.is_whole else self.granule
         while own:
@@ -181,27 +199,29 @@ class Branch:
 
 
 def reshape_groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes, on both sides of a reshape, that hold equally many elements."""
+    """The shortest runs of axes, on both sides of a reshape, that hold equally many elements.
+
+    From [8, 192] to [8, 3, 64], they are ([0], [0]) and ([1], [1, 2]). MLIR calls this a reassociation.
+    """
     sides = [[axis for axis, size in enumerate(shape) if not is_one(size)] for shape in (source, result)]
     groups = []
     while sides[0] and sides[1]:
-        ends = ((i, j) for i in range(1, len(sides[0]) + 1) for j in range(1, len(sides[1]) + 1))
-        i, j = next(
-            (
-                (i, j)
-                for i, j in ends
-                if math.prod(source[a] for a in sides[0][:i])
-                == math.prod(result[a] for a in sides[1][:j])
-                != 0
-            ),
-            map(len, sides),
-        )
+        i, j = _equal_prefixes([source[a] for a in sides[0]], [result[a] for a in sides[1]])
         groups.append((sides[0][:i], sides[1][:j]))
         sides = [sides[0][i:], sides[1][j:]]
     if sides[0] or sides[1]:  # sizes that only the call shows to be 1
         before = groups.pop() if groups else ([], [])
         groups.append((before[0] + sides[0], before[1] + sides[1]))
     return groups
+
+
+def _equal_prefixes(old: Sequence[Dim], new: Sequence[Dim]) -> tuple[int, int]:
+    """The lengths of the shortest ones that have one product, or else the whole lengths."""
+    for i in range(1, len(old) + 1):
+        for j in range(1, len(new) + 1):
+            if math.prod(old[:i]) == math.prod(new[:j]) != 0:
+                return i, j
+    return len(old), len(new)
 
 
 def _links(node: Node) -> Iterator[tuple[Node, dict[int, int]]]:

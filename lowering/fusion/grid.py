@@ -1,4 +1,8 @@
-"""A kernel's grid of tasks, which both its emitter and its count of work follow."""
+"""A kernel's grid of tasks, which both its emitter and its count of work follow.
+
+With 4 matrices of 100 rows, and at most 48 rows to a task, the rows' cut is `Cut(4, 100, 48)`: three blocks
+in each matrix, so 12 tasks for each block of columns.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,6 +26,8 @@ _LEAST_RUN, _RUN_ACROSS = 128, 2048
 """The elements that a task reads in a row: at least, and where rows are reduced. Short runs are slow."""
 _LEAST_TERMS = 64
 """Of a split reduction, so that the partial results are small."""
+_SPLIT_SCALE = 4
+"""For the same reason, a task of a split reduction has so many times the usual elements."""
 
 
 class Cut(NamedTuple):
@@ -87,7 +93,11 @@ class Grid:
         split_spaces = {split.space for split in anatomy.splits.values()}
         elements, held, shares = anatomy.steps.least_elements, 1, {}
         for space in sorted(anatomy.loops.spaces, key=lambda space: space is not lane_space):
-            most = elements_per_task(self._operations) * (4 if space in split_spaces else 1) // elements
+            most = (
+                elements_per_task(self._operations)
+                * (_SPLIT_SCALE if space in split_spaces else 1)
+                // elements
+            )
             if lane and space is lane_space:
                 most = _RUN_ACROSS if split_spaces - {space} else max(most, _LEAST_RUN)
                 most = round_up(ceil_div(most, lane.scale), anatomy.lanes)

@@ -2,6 +2,10 @@
 
 A value is computed on demand, in registers, in each sweep that needs it. It is held in scratch only if it
 must be, or if that saves work.
+
+A node's *level* is the number of held values that must be finished, one after another, before it. Nodes of
+one level and the same axes share a sweep. In `e = exp(x - x.max(-1)); e / e.sum(-1)`, the maximum is swept at
+level 0, the sum at 1 and the quotient at 2. Two sweeps want the costly `e`, so the first keeps it.
 """
 
 from __future__ import annotations
@@ -22,6 +26,8 @@ MOST_HELD = 1 << 20
 _MOST_KEPT = 1 << 16
 """Likewise for one value that need not be held."""
 _WORTH_KEEPING = 8  # operations; fewer are quicker to do again than to store and load
+_ROW_ACCESS = 4  # operations, to load and store one short row
+_PICK = 2  # operations, to pick a column's lanes out of one vector of short rows
 
 
 class Illegal(Exception):
@@ -162,9 +168,8 @@ class Steps:
         for node in reversed(self._nodes):
             for operand, axes in self._loops.reads[node]:
                 lacks_axes = len(wide(axes)) < len(wide(self._loops.axes[node]))
-                if (lacks_axes and node.kind not in ("reshape", "concat")) or (
-                    node.kind in VIEWS and node in broadcast
-                ):
+                is_repeated = lacks_axes and node.kind not in ("reshape", "concat")
+                if is_repeated or (node.kind in VIEWS and node in broadcast):
                     broadcast.add(operand)
         self._costs: dict[Node, float] = {}
         """Of computing each node from what is held."""
@@ -182,7 +187,8 @@ class Steps:
 
     def _ready(self, node: Node) -> int:
         """The first level at which a sweep can read it."""
-        return self._levels.get(node, 0) + (node in self._waited_for)
+        level = self._levels.get(node, 0)
+        return level + 1 if node in self._waited_for else level
 
     def _branch_of(self, node: Node, axes: Axes) -> Branch | None:
         spaces = {axis.space for axis in axes if axis and axis.role != "inner"}
@@ -251,8 +257,10 @@ class Steps:
             return
         size = math.prod(axis.size for axis in sweep.axes[sweep.axes.index(long[-1]) + 1 :])
         work = sum(self._costs.get(store.node, 0) or _WORTH_KEEPING for store in sweep.stores)
-        # For a vector of rows: a load and a store for each row, against picking each column from them all.
-        if sweep.reductions or (work + 4) * self._lanes > (work + 2 * size) * size:
+        # The operations for as many short rows as there are lanes.
+        row_by_row = (work + _ROW_ACCESS) * self._lanes
+        column_by_column = (work + _PICK * size) * size
+        if sweep.reductions or row_by_row > column_by_column:
             sweep.axes.remove(long[-1])
             sweep.axes.append(long[-1])
 

@@ -148,10 +148,6 @@ class View:
     def splat(self, at: Size) -> Vec:
         return self.raw_splat(at).to(F32)
 
-    def load_broadcast(self, at: Size, count: Size | None = None) -> Vec:
-        """As `load`, for when lanes past `count` do not matter."""
-        return self.splat(0) if identical(self.strides[0], 0) else self.load(at, count)
-
     def store(self, at: Size, vector: Vec, count: Size | None = None) -> None:
         extent = self._extent(count, vector.lanes)
         self._access(simd.ScatterOp if extent else simd.StoreOp, at, vector.to(self.element).value, *extent)

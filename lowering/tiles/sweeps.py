@@ -1,4 +1,9 @@
-"""A sweep is one nest of loops, which writes some tiles, reduces others, and prefetches."""
+"""A sweep is one nest of loops, which writes some tiles, reduces others, and prefetches.
+
+In a sweep over (row, column), the columns are in the lanes. A sum over the columns goes *along* the lanes: it
+keeps vectors of partial sums, and adds their lanes at the row's end. A sum over the rows goes *across* them,
+with a total in each lane.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,8 @@
-"""Running a block of tile ops in order. Neighbours that have the same loops become one sweep."""
+"""Running a block of tile ops in order. Neighbours that have the same loops become one sweep.
+
+This is loop fusion. `%e = tile.hold %exp` and `%sum = tile.reduce %e` share their loops, since the sum needs
+`%e` only at the present point. A store of `%e / %sum` needs the finished sum, so it starts the next sweep.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
