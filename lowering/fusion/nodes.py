@@ -51,7 +51,6 @@ class Node:
     """The IR value that has its shape, but for the last axis of a reduction's."""
     op: Any = None
     """The op that it is a part of."""
-    computes_on: Element = F32
     number: float = 0
     """What a constant holds."""
     in_memory: tuple[Node, ...] = ()
@@ -113,9 +112,7 @@ class Nodes:
         operands = [self[value] for value in op.operands]
         match op:
             case ElementwiseOp():
-                node = self._add(op, op.kind, *operands)
-                node.computes_on = op.element
-                return node
+                return self._add(op, op.kind, *operands)
             case ReduceOp():
                 element = computed_in(operands[0].element)
                 return self._rounded(op, self._add(op, f"reduce_{op.kind}", *operands, element=element))
