@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from model_files import RANDOM_MODELS, converted, random_gguf, small_folder, small_gguf
-from race import Worker
+from race import BEST_SETTINGS, Worker
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
@@ -21,6 +21,8 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 Tokens = list[int]
 CONTEXT, LARGE_CONTEXT = 1024, 4352
+PEER_SETTINGS = BEST_SETTINGS | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""NumPy puts our weights in huge pages. With this, glibc does so for whatever a peer allocates."""
 
 
 class Runner(NamedTuple):
@@ -236,7 +238,8 @@ def _serve(label: str, _: Any, threads: int, pipe: Connection) -> None:
 
 @contextmanager
 def serving(label: str, threads: int) -> Iterator[Callable[..., Any]]:
-    worker = Worker(label, None, threads, _serve)
+    is_ours = label.startswith(("shapewise/", "accelerate/"))
+    worker = Worker(label, None, threads, _serve, {} if is_ours else PEER_SETTINGS)
 
     def ask(task: Callable[[Runner, Any], Any], argument: Any = None) -> Any:
         if isinstance(reply := worker.ask((task, argument)), Exception):

@@ -29,17 +29,25 @@ class Sizes(NamedTuple):
     rope_base: float = 5e5
     experts: int = 0
     chosen: int = 0
+    recurrent_heads: int = 0
+    """In three of each four layers, with a state of 128 x 128 each."""
 
 
 SMOLLM2 = Sizes("llama", 30, 49152, 576, 1536, 9, 3, 64, 1e5)
 LLAMA_1B = Sizes("llama", 16, 128256, 2048, 8192, 32, 8, 64)
 QWEN3_30B = Sizes("qwen3moe", 6, 18944, 2048, 768, 32, 4, 128, experts=128, chosen=8)
 """An eighth of the layers and of the vocabulary of Qwen3-30B-A3B."""
+QWEN3_5_SMALL = Sizes("qwen35", 24, 248320, 1024, 3584, 8, 2, 256, 1e7, recurrent_heads=16)
+"""Qwen3.5-0.8B."""
+GPT_OSS_20B = Sizes("gpt-oss", 4, 33536, 2880, 2880, 64, 8, 64, 1.5e5, experts=32, chosen=4)
+"""A sixth of the layers and of the vocabulary of gpt-oss-20b."""
 RANDOM_MODELS = {
     "dense-q4_0": (LLAMA_1B, Kind.Q4_0),
     "dense-q4_k": (LLAMA_1B, Kind.Q4_K),
     "dense-q8_0": (LLAMA_1B, Kind.Q8_0),
     "experts-q4_k": (QWEN3_30B, Kind.Q4_K),
+    "recurrent-q4_k": (QWEN3_5_SMALL, Kind.Q4_K),
+    "sinks-mxfp4": (GPT_OSS_20B, Kind.MXFP4),
 }
 
 
@@ -112,6 +120,9 @@ def _random_tensors(s: Sizes, kind: Kind) -> Iterator[tuple[str, np.ndarray, Kin
         """Random codes, scaled so that the weights have a mean near 0 and about this standard deviation."""
         values, size = gguf.GGML_QUANT_SIZES[kind]
         data = random.integers(256, size=(*shape[:-1], shape[-1] // values, size), dtype=np.uint8)
+        if kind == Kind.MXFP4:
+            data[..., 0] = 127 + round(np.log2(spread / 2.9))
+            return f"{name}.weight", data.reshape(*shape[:-1], -1), kind
         scale = spread / {Kind.Q4_0: 4.6, Kind.Q8_0: 74, Kind.Q4_K: 260, Kind.Q6_K: 1370}[kind]
         scales = random.choice(np.float16([-scale, scale]), data.shape[:-1])
         data.view(np.float16)[..., -1 if kind == Kind.Q6_K else 0] = scales
@@ -122,9 +133,39 @@ def _random_tensors(s: Sizes, kind: Kind) -> Iterator[tuple[str, np.ndarray, Kin
     def gain(name: str, size: int) -> tuple[str, np.ndarray, Kind]:
         return f"{name}.weight", np.ones(size, np.float32), Kind.F32
 
-    fine = Kind.Q8_0 if kind == Kind.Q8_0 else Kind.Q6_K
+    def floats(name: str, *shape: int, mean: float = 0) -> tuple[str, np.ndarray, Kind]:
+        return name, mean + random.standard_normal(shape, np.float32) / 50, Kind.F32
+
+    def attention(at: str, kind: Kind, mixed: Kind) -> FileTensors:
+        queries, keys = s.heads * s.head_size, s.kv_heads * s.head_size
+        yield matrix(at + "attn_q", kind, queries * (2 if s.recurrent_heads else 1), s.width)  # with gates
+        yield matrix(at + "attn_k", kind, keys, s.width)
+        yield matrix(at + "attn_v", mixed, keys, s.width)
+        yield matrix(at + "attn_output", kind, s.width, queries)
+        if s.architecture.startswith("qwen3"):
+            yield gain(at + "attn_q_norm", s.head_size)
+            yield gain(at + "attn_k_norm", s.head_size)
+        if s.architecture == "gpt-oss":
+            yield floats(at + "attn_sinks.weight", s.heads)
+            for name, size in (("q", queries), ("k", keys), ("v", keys), ("output", s.width)):
+                yield floats(f"{at}attn_{name}.bias", size)
+
+    def delta_rule(at: str, mixed: Kind) -> FileTensors:
+        values = s.recurrent_heads * 128
+        yield matrix(at + "attn_qkv", mixed, 3 * values, s.width)
+        yield matrix(at + "attn_gate", kind, values, s.width)
+        yield matrix(at + "ssm_alpha", kind, s.recurrent_heads, s.width)
+        yield matrix(at + "ssm_beta", kind, s.recurrent_heads, s.width)
+        yield matrix(at + "ssm_out", kind, s.width, values)
+        yield floats(at + "ssm_conv1d.weight", 3 * values, 4, mean=0.5)
+        yield floats(at + "ssm_a", s.recurrent_heads, mean=-0.2)
+        yield floats(at + "ssm_dt.bias", s.recurrent_heads)
+        yield gain(at + "ssm_norm", 128)
+
+    fine = Kind.Q8_0 if kind in (Kind.Q8_0, Kind.MXFP4) else Kind.Q6_K
+    dense = fine if kind == Kind.MXFP4 else kind  # only experts have MXFP4
     # The embedding outweighs the layers, so that the choice of experts follows the token.
-    yield matrix("token_embd", kind if s.experts else fine, s.vocabulary, s.width, spread=1)
+    yield matrix("token_embd", dense if s.experts else fine, s.vocabulary, s.width, spread=1)
     yield gain("output_norm", s.width)
     if s.experts:
         yield matrix("output", fine, s.vocabulary, s.width)
@@ -132,19 +173,22 @@ def _random_tensors(s: Sizes, kind: Kind) -> Iterator[tuple[str, np.ndarray, Kin
     for layer in range(s.layers):
         at, mixed = f"blk.{layer}.", fine if kind == Kind.Q4_K and layer % 2 == 0 else kind
         yield gain(at + "attn_norm", s.width)
-        yield gain(at + "ffn_norm", s.width)
-        yield matrix(at + "attn_q", kind, s.heads * s.head_size, s.width)
-        yield matrix(at + "attn_k", kind, s.kv_heads * s.head_size, s.width)
-        yield matrix(at + "attn_v", mixed, s.kv_heads * s.head_size, s.width)
-        yield matrix(at + "attn_output", kind, s.width, s.heads * s.head_size)
+        yield gain(
+            at + ("post_attention_norm" if s.architecture in ("qwen35", "gpt-oss") else "ffn_norm"), s.width
+        )
+        if s.recurrent_heads and layer % 4 < 3:
+            yield from delta_rule(at, mixed)
+        else:
+            yield from attention(at, dense, dense if mixed == kind else mixed)
         yield matrix(at + "ffn_gate" + suffix, kind, *each, s.inner, s.width)
         yield matrix(at + "ffn_up" + suffix, kind, *each, s.inner, s.width)
         yield matrix(at + "ffn_down" + suffix, mixed, *each, s.width, s.inner)
         if s.experts:
-            yield gain(at + "attn_q_norm", s.head_size)
-            yield gain(at + "attn_k_norm", s.head_size)
-            router = random.standard_normal((s.experts, s.width), np.float32) / 50
-            yield at + "ffn_gate_inp.weight", router, Kind.F32
+            yield floats(at + "ffn_gate_inp.weight", s.experts, s.width)
+        if s.architecture == "gpt-oss":
+            yield floats(at + "ffn_gate_inp.bias", s.experts)
+            for name, size in (("gate", s.inner), ("up", s.inner), ("down", s.width)):
+                yield floats(f"{at}ffn_{name}_exps.bias", s.experts, size)
 
 
 def _write_gguf(folder: Path, sizes: Sizes, tensors: FileTensors) -> None:
@@ -165,6 +209,17 @@ def _write_gguf(folder: Path, sizes: Sizes, tensors: FileTensors) -> None:
         writer.add_expert_count(sizes.experts)
         writer.add_expert_used_count(sizes.chosen)
         writer.add_expert_feed_forward_length(sizes.inner)
+    if sizes.architecture == "gpt-oss":
+        writer.add_sliding_window(128)
+    if sizes.recurrent_heads:
+        writer.add_rope_dimension_count(sizes.head_size // 4)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_full_attention_interval(4)
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_state_size(128)
+        writer.add_ssm_group_count(sizes.recurrent_heads)
+        writer.add_ssm_time_step_rank(sizes.recurrent_heads)
+        writer.add_ssm_inner_size(sizes.recurrent_heads * 128)
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
