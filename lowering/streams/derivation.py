@@ -10,8 +10,8 @@ When M grows, the sum is *re-based*: multiplied by `exp(M_old - M_new)`. The fir
 A difference `x - d` is likewise kept about a running centre C, and re-based by `C_old - C_new`. For a
 variance that gives the merge of Chan, Golub and LeVeque.
 
-Algebra alone is not enough. Multiplied out, `sum((y - b * x) ** 2)` would cancel, and `sum((x / m) ** 2)`
-would overflow where dividing first does not. So a product may hold only one such difference or scaling.
+Algebra alone is not enough. Multiplied out, `sum((y - b * x) ** 2)` would cancel, and `sum(x / m * y)`
+would overflow where dividing first does not. Such terms are refused.
 """
 
 from __future__ import annotations
@@ -168,7 +168,8 @@ class Derivation:
         summands = reduce(self._times, map(self._expand, term.operands))
         if sum(self._degree(x, self._cancellation) for x in term.operands) > 1:
             raise self._stop(term, "multiplied out, its differences would cancel")
-        if sum(self._degree(x, self._scaling) for x in term.operands) > 1:
+        roots = sum(self._degree(x, self._scaling) for x in term.operands)
+        if roots and not max(len(basis.factors + basis.centred) for _, basis in summands) <= roots <= 2:
             raise self._stop(term, "scaled only at the end, its terms could overflow or vanish")
         sums = [self.finished(factor) * self.leaf(self._sum(basis)) for factor, basis in summands]
         return reduce(Term.__add__, sums)
@@ -196,14 +197,19 @@ class Derivation:
         return self.terms.reduce("max", x, self.key) in parts([subtracted])[:-1]
 
     def _scaling(self, term: Term) -> float:
-        """1 for a factor that waits for the end. A root counts half: the squares under it were in range."""
+        """What a factor that waits for the end risks: nothing on a weight, and else the range of f32.
+
+        A root counts 1. It makes up for one value in the product, since the squares under it were in range.
+        """
         if term.kind not in ("mul", "div") or all(self.key in x.axes for x in term.operands):
             return 0
         factor, scaled = sorted(term.operands, key=lambda x: self.key in x.axes)
-        is_bounded = not any(basis.factors or basis.centred for _, basis in self._expand(scaled))
-        if is_bounded or 1 / _MILD_FACTOR <= abs(factor.constant or 0) <= _MILD_FACTOR:
+        bases = [basis for _, basis in self._expand(scaled)]
+        is_bounded = not any(basis.factors or basis.centred for basis in bases)
+        is_normaliser = all(basis.shifts for basis in bases) and _is_weight(factor)
+        if is_bounded or is_normaliser or 1 / _MILD_FACTOR <= abs(factor.constant or 0) <= _MILD_FACTOR:
             return 0
-        return 0.5 if any(x.kind == "sqrt" for x in parts([factor], stop=self._finished)) else 1
+        return 1 if any(x.kind == "sqrt" for x in parts([factor], stop=self._finished)) else math.inf
 
     def _times(self, left: Sequence[Summand], right: Sequence[Summand]) -> list[Summand]:
         return self._gathered([(a * b, x.times(y)) for a, x in left for b, y in right])

@@ -196,6 +196,9 @@ DELICATE = {
     "a residual": (lambda x, y: total((y - total(x * y) / total(x * x) * x) ** 2), 1, 0),
     "two softmaxes": (lambda x, y: total((softmax(x) - softmax(y)) ** 2), 1, 0),
     "a norm of large values": (lambda x, _: total((x / top(np.abs(x))) ** 2), 1e25, 0),
+    "one scaling of small values": (lambda x, _: total(x / top(np.abs(x)) * x), 1e-25, 0),
+    "a mean of scaled values": (lambda x, _: total(x / top(x)), 1e35, 1e36),
+    "a projection on a unit vector": (lambda x, _: total(x / np.sqrt(total(x * x)) * (x * x)), 1e15, 1e16),
     "a sample size of small weights": (lambda x, _: total((x / total(x)) ** 2), 1e-25, 5e-25),
     "a kurtosis": (lambda x, _: mean((((x - mean(x)) / x.std(-1, keepdims=True)) ** 2) ** 2), 1e-12, 0),
 }
@@ -300,7 +303,7 @@ def random_chain(random):
                 case 0:
                     weights = np.exp((x - centre) * abs(slope) / 4)
                 case 1:
-                    weights = weights / np.sqrt(total(weights * weights) + 1)
+                    weights = np.exp(x - top(x)) / (total(np.exp(x - top(x))) + 1)
                 case 2:
                     centre = x.mean(-1, keepdims=True)
                 case 3:
