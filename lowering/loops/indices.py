@@ -171,15 +171,17 @@ class IndexMath:
         return low if low == high else Index(self, {value: 1})
 
     def range(self, size: Size) -> Range:
-        low = high = constant_part(size)
-        for value, factor in size.terms.items() if isinstance(size, Index) else ():
+        if isinstance(size, int):
+            return Range(size, size)
+        low = high = size.constant
+        for value, factor in size.terms.items():
             ends = [end * factor for end in self.scopes.ranges[value]]
             low, high = low + min(ends), high + max(ends)
         return Range(low, high)
 
     def constant(self, number: int, ir_type: IntegerType = i32) -> SSAValue:
         """One too large for i32 is spelled as i32 arithmetic, so that only widening makes i64."""
-        if ir_type == i32 and not Range(number, number).fits_i32:
+        if not Range(number, number).fits_i32 and ir_type == i32:
             high, low = divmod(number, _RADIX)
             scaled = self.binary(arith.MuliOp, self.constant(_RADIX), self.constant(high))
             return self.binary(arith.AddiOp, scaled, self.constant(low)) if low else scaled
@@ -199,7 +201,8 @@ class IndexMath:
         return self.binary(arith.AddiOp, total, self.constant(size.constant)) if size.constant else total
 
     def of_one_width(self, *values: SSAValue) -> list[SSAValue]:
-        if all(value.type == values[0].type for value in values):
+        types = [value.type for value in values]
+        if types.count(types[0]) == len(types):
             return list(values)
         return [value if value.type == i64 else self._extended(value) for value in values]
 

@@ -57,6 +57,12 @@ def _binary(op: Operation, a: Range, b: Range) -> Range:
     return ANY
 
 
+def _gives_index(op: Operation) -> bool:
+    """This is asked of every op, and comparing classes is much quicker than comparing xDSL's types."""
+    ir_type = op.results[0].type if op.results else None
+    return type(ir_type) is builtin.IntegerType and ir_type in simd.INDEX_TYPES
+
+
 class Ranges(dict[SSAValue, Range]):
     """Filled op by op, in program order. A value that it does not hold may be anything."""
 
@@ -67,35 +73,37 @@ class Ranges(dict[SSAValue, Range]):
         self[counter] = Range(start.low, max(start.low, stop.high - 1))
 
     def visit(self, op: Operation) -> None:
-        operands = op.operands
-        if isinstance(op, scf.ForOp):
+        if type(op) is scf.ForOp:
             self.count(op.body.block.args[0], self[op.lb], self[op.ub])
-        elif isinstance(op, simd.ParallelOp):
-            self.count(op.body.block.args[0], Range(0, 0), self[operands[0]])
-        elif op.results and op.results[0].type in simd.INDEX_TYPES:
-            result = op.results[0]
-            match op:
-                case arith.ConstantOp():
-                    self[result] = _spanning(int(constant_value(result) or 0))
-                case arith.ExtSIOp():
-                    self[result] = self[operands[0]]
-                case arith.SelectOp():
-                    self[result] = self[operands[1]].union(self[operands[2]])
-                case simd.DimOp():
-                    self[result] = Range(0, ANY.high)
-                case simd.LoadOp():
-                    self[result] = _spanning(*stored_as(element_of(operands[0])).limits)
-                case arith.SignlessIntegerBinaryOperation():
-                    self[result] = _binary(op, self[operands[0]], self[operands[1]])
+        elif type(op) is simd.ParallelOp:
+            self.count(op.body.block.args[0], Range(0, 0), self[op.operands[0]])
+        elif _gives_index(op):
+            self._visit_index(op)
+
+    def _visit_index(self, op: Operation) -> None:
+        result, operands = op.results[0], op.operands
+        match op:
+            case arith.ConstantOp():
+                self[result] = _spanning(int(constant_value(result) or 0))
+            case arith.SignlessIntegerBinaryOperation():
+                self[result] = _binary(op, self[operands[0]], self[operands[1]])
+            case arith.ExtSIOp():
+                self[result] = self[operands[0]]
+            case arith.SelectOp():
+                self[result] = self[operands[1]].union(self[operands[2]])
+            case simd.DimOp():
+                self[result] = Range(0, ANY.high)
+            case simd.LoadOp():
+                self[result] = _spanning(*stored_as(element_of(operands[0])).limits)
 
     def needed_by(self, op: Operation) -> tuple[SSAValue, Range] | None:
         """The index that an op defines, with all that its type must hold. A loop steps once past its end."""
-        if isinstance(op, scf.ForOp):
+        if type(op) is scf.ForOp:
             counter = op.body.block.args[0]
             return counter, _spanning(self[counter].low, self[counter].high + self[op.step].high)
-        if isinstance(op, simd.ParallelOp):
+        if type(op) is simd.ParallelOp:
             return op.body.block.args[0], self[op.body.block.args[0]]
-        if op.results and op.results[0].type in simd.INDEX_TYPES:
+        if _gives_index(op):
             return op.results[0], self[op.results[0]]
         return None
 

@@ -38,10 +38,18 @@ class Scopes:
         self.location: LocationAttr | None = None
         self._places: dict[SSAValue, tuple[int, int]] = {}
         self._numbers: dict[Hashable, int] = {}
+        self._attributes: dict[int, tuple[Attribute, int]] = {}
+        """By `id`, each with its number. Holding an attribute keeps its `id` from being used again."""
 
-    def _number(self, *expression: Hashable) -> int:
-        """Its value number. Attributes are slow to hash, so that is done once, and not in each scope."""
-        return self._numbers.setdefault(expression, len(self._numbers))
+    def _number(self, kind: type[Operation], operands: Sequence[SSAValue], *attributes: Attribute) -> int:
+        """An expression's value number. Attributes are slow to hash, so each object is hashed only once."""
+        key: list[Hashable] = [kind, *operands]
+        for attribute in attributes:
+            if id(attribute) not in self._attributes:
+                number = self._numbers.setdefault(attribute, len(self._numbers))
+                self._attributes[id(attribute)] = attribute, number
+            key.append(self._attributes[id(attribute)][1])
+        return self._numbers.setdefault(tuple(key), len(self._numbers))
 
     def place(self, value: SSAValue) -> tuple[int, int]:
         """The depth of a value's scope, then its age."""
@@ -74,7 +82,7 @@ class Scopes:
         **named: Attribute,
     ) -> SSAValue:
         """The result of a pure op, built only if no scope has it; `hoist` puts it beside its operands."""
-        key = self._number(kind, *operands, result, *named.values())
+        key = self._number(kind, operands, result, *named.values())
         for scope in self.stack:
             if (known := scope.numbered.get(key)) is not None:
                 return known
@@ -95,7 +103,7 @@ class Scopes:
         self.ranges.visit(self.append(op))
         if op.has_trait(Pure) and not op.regions:
             named = op.attributes if isinstance(op, SimdOp) else op.properties
-            key = self._number(type(op), *op.operands, *op.result_types, *named.values())
+            key = self._number(type(op), op.operands, *op.result_types, *named.values())
             self.stack[-1].numbered[key] = op.results[0]
 
     @contextmanager

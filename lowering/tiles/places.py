@@ -7,7 +7,7 @@ lane to lane. With `%d` in the lanes, `%k[%key, %d * 2 + 1]` is then one strided
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -197,7 +197,8 @@ class Places:
             if is_memory and point.lane and self.spans[point.lane].is_padded:
                 count = self.b.min(count, self.spans[point.lane].end - point.at[point.lane])
         stride = sum(ramp.step * stride for ramp, stride in zip(ramps, view.strides))
-        return replace(view[[ramp.base for ramp in ramps]], shape=(self.b.lanes,), strides=(stride,)), count
+        first = view[[ramp.base for ramp in ramps]].offset
+        return View(self.b, view.buffer, view.element, (self.b.lanes,), (stride,), first), count
 
 
 def _require_uniform(*steps: Size) -> None:
