@@ -24,7 +24,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 class Template(NamedTuple):
     text: str
-    file: str | None
+    file: str = ""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Tokenizer:
     def _template(self, asked: str | None, has_tools: bool) -> Template:
         """`asked` is a name, or a template's text."""
         if asked is not None:
-            return self._templates.get(str(asked), Template(asked, None))
+            return self._templates.get(str(asked), Template(asked))
         if (
             name := "tool_use" if has_tools and "tool_use" in self._templates else "default"
         ) in self._templates:
