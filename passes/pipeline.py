@@ -33,7 +33,7 @@ def stages(policy: PolicySpec, threads: int | None, target: Target | str | None)
         PackWeightsPass(),
         FuseKernelsPass(policy, threads, replan=True),
         LowerToTilesPass(),
-        OwnTilePassesPass(policy),  # type: ignore[arg-type]
+        OwnTilePassesPass(policy),
         LowerToLoopsPass(),
         WidenIndicesPass(),
     ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import ModuleOp, i32, i64
+from xdsl.dialects.builtin import ModuleOp, VectorType, i32, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -102,7 +102,8 @@ def widen(module: ModuleOp) -> list[Widening]:
         if has_tiles(function):
             raise error_at(function, "its tiles have no indices to widen yet; run sw-lower-to-loops first")
         for op in list(function.walk()) if LOOPS in function.attributes else ():
-            widener.visit(op)
+            if op.regions or not op.results or not isinstance(op.results[0].type, VectorType):
+                widener.visit(op)
     for value in widener.extended:
         if isinstance(value.owner, arith.ConstantOp) and value.first_use is None:
             Rewriter.erase_op(value.owner)

@@ -161,7 +161,7 @@ class _Verifier:
         _require(all(abs(number) < 2**62 for number in numbers), "a number is too large for an index")
         for atom in formula.terms if isinstance(formula, Formula) else ():
             if not isinstance(atom, Call):
-                self._leaf(atom)  # type: ignore[arg-type]
+                self._leaf(atom)
             elif atom.name in ("first", "end"):
                 value = getattr(atom.arguments[0], "atom", None)
                 _require(isinstance(value, SSAValue) and is_range(value), f"{atom.name}(...) takes a range")

@@ -93,7 +93,7 @@ class Scoring:
         scale, unit = self.scale, LOG2_E if self.in_base_two else 1
         if isinstance(scale, View):
             return (tile * (self.number(scale, "scale") * unit)).named("scaled")
-        return (tile * self.number(np.float32(scale) * np.float32(unit), "scale")).named("scaled")
+        return (tile * self.number(float(np.float32(scale) * np.float32(unit)), "scale")).named("scaled")
 
     def weight(self, scores: Tile, top: Tile) -> Tile:
         shifted = (scores - top).named("shifted")
