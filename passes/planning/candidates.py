@@ -65,7 +65,8 @@ class Candidate(Plan):
             if value != getattr(self, name) and name == "splits" and self.kernel not in ("head", STREAM):
                 raise ValueError(f"only the head and stream kernels have splits; this one is {self.kernel}")
         assert self.priced_as
-        plan = Plan(**self.plan.as_dict() | {name: int(value) for name, value in fields.items()})
+        changes: dict[str, Any] = {name: int(value) for name, value in fields.items()}
+        plan = replace(self.plan, **changes)
         return replace(self.priced_as(plan), asked_for=plan)
 
     def is_among(self, candidates: "Sequence[Candidate]") -> bool:
