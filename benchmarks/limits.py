@@ -76,7 +76,8 @@ def _decode(steps: int) -> tuple[float, int]:
     for length in range(1, steps + 1):
         sw.attention(q, k[:, :, :length], v[:, :, :length])
     # One entry of the cache is the thread pool.
-    return time.perf_counter() - start, len(list(Path(os.environ["SHAPEWISE_CACHE_DIR"]).iterdir())) - 1
+    seconds, entries = time.perf_counter() - start, Path(os.environ["SHAPEWISE_CACHE_DIR"]).iterdir()
+    return seconds, sum(b"\x7fELF" in entry.read_bytes() for entry in entries) - 1  # one is the thread pool
 
 
 def overheads(threads: int) -> Iterator[Finding]:

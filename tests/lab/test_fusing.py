@@ -168,7 +168,8 @@ def test_every_partition_is_timed_and_gives_each_policy_its_regret(chain):
 def test_a_cost_model_is_judged_by_the_partitions_times(chain, tmp_path):
     for name, scale in (("right", 1e-3), ("doubled", 2e-3)):
         (tmp_path / f"{name}.py").write_text(
-            f"estimate = lambda k, _: {scale} * (3 if len(k.ops) == 3 else 1)"
+            f"estimate = lambda k, _: {scale} * (3 if len(k.ops) == 3 else 1)\n"
+            "fuse = lambda fusion, _: fusion.gain > 0  # the default would break the tie to save memory"
         )
     (tmp_path / "flat.py").write_text("estimate = lambda kernel, target: 1e-3")
     policies = [f"--policy={name}.py" for name in ("right", "doubled", "flat")]

@@ -243,7 +243,7 @@ def test_a_thousand_decode_steps_compile_four_times_at_most(tmp_path, monkeypatc
         else:
             k = np.ascontiguousarray(keys[: step + 1].transpose(1, 2, 0, 3))
             sw.attention(q, k, k)
-    assert 1 <= len(list(tmp_path.iterdir())) <= 4
+    assert 1 <= sum(b"\x7fELF" in entry.read_bytes() for entry in tmp_path.iterdir()) <= 4  # not the plans
 
 
 def resident_megabytes():
