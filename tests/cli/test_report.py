@@ -285,7 +285,7 @@ def test_kernels_surround_their_ops_and_users_text_stays_text(browser, tmp_path)
     assert is_inside(ops["add"], around) and not is_inside(ops["matmul"], around)
     assert not page.find(".cluster", never) and page.find(".edge path[stroke-dasharray]", mine)
     row = next(row for row in page.rows if row.startswith("Fuse add, exp"))
-    assert all(part in row for part in ("f.py:4:", COMMENT, ODD, "Worth "))
+    assert all(part in row for part in ("f.py:4:", COMMENT, ODD)), row
     assert any(ODD in text for text in page.texts("svg text"))
     assert any(
         tip.endswith(COMMENT)

@@ -70,7 +70,8 @@ OF_ROWS = {
     np.sort: lambda x: np.sort(wide(x), 0),
     np.clip: lambda x: (x.clip(1, 2), x.clip(2, 1), np.clip(x, x[0], None)),
     np.round: lambda x: x.round() if x.dtype.kind != "b" else x,
-    np.where: lambda x: (np.where(x, x[0], 1), np.where(x, 0.5, x)),
+    # Releases of ml_dtypes differ on the type of bf16 beside a Python float.
+    np.where: lambda x: (np.where(x, x[0], 1), np.where(x, 1 if x.dtype == BF16 else 0.5, x)),
     np.astype: lambda x: [
         x.astype(t) for t in TYPES if t in FLOATS or t.kind == "b" or x.dtype not in FLOATS
     ],
