@@ -86,7 +86,7 @@ def convolution(
     x = x.reshape(batch, *places, groups, channels, *kernel)
     if kernel != list(strides):
         # Overlapping windows are copied, which is quickest with all of a place's channels side by side.
-        x, weights = (np.moveaxis(part, -1 - len(kernel), -1) for part in (x, weights))
+        x, weights = moveaxis(x, -1 - len(kernel), -1), np.moveaxis(weights, 1, -1)
     depth = channels * math.prod(kernel)
     if groups == 1:
         y = matmul(x.reshape(batch, math.prod(places), depth), weights.reshape(outputs, depth).T, bias)
