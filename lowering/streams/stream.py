@@ -11,6 +11,7 @@ from shapewise.lowering.fusion.anatomy import MAX_OPS
 from shapewise.lowering.fusion.axes import Axis, wide
 from shapewise.lowering.fusion.nodes import Node, cone, nominal_size
 from shapewise.lowering.fusion.steps import Illegal, require
+from shapewise.lowering.kernels.attention.plans import KEY_BLOCK
 from shapewise.lowering.kernels.attention.schedule import BLOCKS_PER_SUM
 from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.values import memory_order
@@ -23,7 +24,7 @@ from shapewise.machine.target import Target
 LEAST_KEYS = 128
 """Shorter rows are as well off whole, but for a top-k, which only this kernel fuses."""
 _LONGEST_WHOLE, _LONGEST_INNER, _DEEPEST_OUTER = 1024, 4096, 1024
-_KEY_BLOCK, _FEW_ROWS = 96, 8
+_FEW_ROWS = 8
 _POINTS_PER_THREAD = 4  # with so many, the threads are busy without splitting a fold
 
 
@@ -158,7 +159,7 @@ class Stream:
         keys, rows = self.keys_and_rows(sizes)
         for tile_rows, block_rows, block in self._tiles(rows, target):
             block = min(
-                block * (4 if keys > block * BLOCKS_PER_SUM and block <= _KEY_BLOCK else 1),
+                block * (4 if keys > block * BLOCKS_PER_SUM and block <= KEY_BLOCK else 1),
                 round_up(keys, target.lanes),
             )
             least = min(ceil_div(keys, block * BLOCKS_PER_SUM), MAX_THREADS)
@@ -183,7 +184,7 @@ class Stream:
         if self.has_rows_in_lanes:
             for vectors in range(1, 4 if target.registers <= 16 else 5):
                 if (tile := vectors * lanes) < rows + lanes:
-                    yield tile, tile, _KEY_BLOCK
+                    yield tile, tile, KEY_BLOCK
             if not has_products and rows > 4 * lanes:  # wide rows of a matrix, read in long runs
                 yield lanes, min(round_up(rows, lanes), 1024), 16
         elif any(term.kind == "dot" and self.key in term.axes for term in self.terms) and self.row:

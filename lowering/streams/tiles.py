@@ -12,6 +12,7 @@ from shapewise.dialects.tile.formulas import Formula, Index
 from shapewise.dialects.tile.ops import HoldOp
 from shapewise.lowering.fusion.axes import Axis, wide
 from shapewise.lowering.fusion.steps import is_short
+from shapewise.lowering.kernels.attention.schedule import MAX_BROADCASTS
 from shapewise.lowering.kernels.product.activations import quantized_words
 from shapewise.lowering.kernels.product.describe import asks_for_int8
 from shapewise.lowering.kernels.product.ops import packed_weights
@@ -21,8 +22,6 @@ from shapewise.lowering.streams.stream import Stream, unit_axis
 from shapewise.lowering.streams.terms import Term, parts
 from shapewise.lowering.streams.top_k import TopK
 from shapewise.lowering.tiles.kernels import Kernels, formula
-
-_MOST_BROADCASTS = 8  # more rows than this run out of address registers
 
 
 class TermTiles:
@@ -187,7 +186,7 @@ class TermTiles:
         if not layout:
             return t.reduce("sum", left.to(F32) * right.to(F32), over)
         if not stream.has_rows_in_lanes or stream.row not in term.axes:
-            rows = min(plan.tile_rows, _MOST_BROADCASTS) if len(layout) > 1 else 1
+            rows = min(plan.tile_rows, MAX_BROADCASTS) if len(layout) > 1 else 1
             return t.dot(
                 left,
                 right,
@@ -207,8 +206,8 @@ class TermTiles:
             None,
         )
         if keys and len(self._order(keys)) == 2 and unit_axis(keys) is term.over:
-            t.prefetch(self._subscript(keys, 2 * _MOST_BROADCASTS), spread=True, level=1)
-        rows = min(t.b.target.tile_height(vectors), _MOST_BROADCASTS)
+            t.prefetch(self._subscript(keys, 2 * MAX_BROADCASTS), spread=True, level=1)
+        rows = min(t.b.target.tile_height(vectors), MAX_BROADCASTS)
         # On AVX-512, LLVM moves all the broadcasts of an unrolled loop to its top, and then spills the sums.
         unroll = is_scores and t.b.lanes >= 16 and vectors > 1 and 1
         return t.dot(

@@ -17,14 +17,14 @@ from shapewise.lowering.kernels.product.plans import even_tile, tilings
 from shapewise.lowering.kernels.product.tiling import FEW_ROWS
 from shapewise.machine.target import Target
 
-_KEY_BLOCK = 96
+KEY_BLOCK = 96
 _MAX_TASK_ROWS = 128
 
 
 def attention_plans(problem: Problem, target: Target, threads: int) -> Iterator[Plan]:
     heads = heads_of(problem)
     rows = max(1, heads.group * problem.sizes["queries"])
-    block = _KEY_BLOCK * (1 if problem.sizes["keys"] <= _KEY_BLOCK * BLOCKS_PER_SUM else 4)
+    block = KEY_BLOCK * (1 if problem.sizes["keys"] <= KEY_BLOCK * BLOCKS_PER_SUM else 4)
     for vectors in range(1, 4 if target.registers <= 16 else 5):
         tile = vectors * target.lanes
         for tiles in (1, 4):

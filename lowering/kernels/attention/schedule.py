@@ -18,7 +18,7 @@ INVARIANT_BLOCK = 48
 _MAX_STREAMED_KEYS = 64
 _KEYS_PER_SPLIT = 64  # fewer are not worth a task of their own
 _MAX_VECTORS = 4
-_MAX_BROADCASTS = 8  # more rows than this run out of address registers
+MAX_BROADCASTS = 8  # more rows than this run out of address registers
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def streamed_keys(heads: Heads, side_by_side: int, target: Target) -> int:
 def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
     vectors = min(ceil_div(plan.tile_rows, target.lanes), _MAX_VECTORS)
     tiles = ceil_div(plan.block_rows, vectors * target.lanes)
-    height = min(target.tile_height(vectors), _MAX_BROADCASTS)
+    height = min(target.tile_height(vectors), MAX_BROADCASTS)
     # Rows of a few bytes take as long to copy as to use.
     is_tiny = max(heads.head_size, heads.value_size) * F32.size <= CACHE_LINE // 2
     is_staged = heads.element is not F32 or not (heads.is_dense or is_tiny)
@@ -106,7 +106,7 @@ def queries_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
 
 
 def head_schedule(heads: Heads, target: Target, plan: Plan) -> Schedule:
-    height = min(plan.tile_rows, _MAX_BROADCASTS)
+    height = min(plan.tile_rows, MAX_BROADCASTS)
     vectors = max(1, (target.registers - height - 2) // height)
     return Schedule(
         plan.threads,
