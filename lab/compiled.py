@@ -143,6 +143,10 @@ class Compiled:
         assert isinstance(self.variant.code, NativeCode)
         return self.variant.code.digest
 
+    @cached_property
+    def arena_bytes(self) -> int:
+        return int(self.launches()[0][0].arena_bytes)
+
     def count_kernels(self) -> int:
         launch, arrays = self.launches()[0]
         return len(launch.profile(arrays))
@@ -176,8 +180,9 @@ def arranged_afresh(rivals: Mapping[K, Compiled]) -> dict[K, Call]:
     arrays = next(iter(rivals.values())).subject.conformed
     if sum(array.nbytes for array in arrays.values()) <= _MOST_MOVED_BYTES:
         arrays.update({key: _moved(array) for key, array in arrays.items()})
-    if len(arenas.arena) <= _MOST_MOVED_BYTES:
-        arenas.arena = _moved(arenas.arena)
+    # By what these rivals need, since an earlier subject may have left an arena of any size.
+    if (needed := max(compiled.arena_bytes for compiled in rivals.values())) <= _MOST_MOVED_BYTES:
+        arenas.arena = _moved(np.zeros(needed, np.uint8))
     time.sleep(_PAUSE_SECONDS)
     return {key: compiled.call() for key, compiled in rivals.items()}
 

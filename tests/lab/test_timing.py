@@ -126,7 +126,9 @@ def test_rivals_share_their_weights_and_a_layer_of_a_model_goes_round_copies_of_
         assert [len({arrays[i].ctypes.data for arrays in seen}) for i in (0, 1)] == [1, copies]
 
 
-def test_each_sitting_has_the_same_values_on_other_memory():
+@pytest.mark.parametrize("left_behind", [0, native.KEPT_ARENA_BYTES])
+def test_each_sitting_has_the_same_values_on_other_memory(monkeypatch, left_behind):
+    monkeypatch.setattr(native.arenas, "arena", np.empty(left_behind, np.uint8))
     (subject,) = grid_subjects("layer", ["weights=i4", "width=64", "rows=3"])
     rivals = {policy: Compiled(subject, policy, threads=1) for policy in ("never", "default")}
     expected, places = rivals["never"].call()(), set()
