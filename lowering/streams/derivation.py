@@ -11,7 +11,8 @@ A difference `x - d` is likewise kept about a running centre C, and re-based by 
 variance that gives the merge of Chan, Golub and LeVeque.
 
 Algebra alone is not enough. Multiplied out, `sum((y - b * x) ** 2)` would cancel, and `sum(x / m * y)`
-would overflow where dividing first does not. Such terms are refused.
+would overflow where dividing first does not. Such terms are refused. And one infinite value can be in several
+summands, whose sum is then NaN. Such a sum is *checked*: if it is not finite, it is taken again as written.
 """
 
 from __future__ import annotations
@@ -63,6 +64,11 @@ class Basis(NamedTuple):
     factors: tuple[Term, ...] = ()
     shifts: tuple[Shift, ...] = ()
     centred: tuple[Centred, ...] = ()
+
+    @property
+    def may_be_infinite(self) -> bool:
+        """A weight is at most 1, and a difference from the mean is NaN if any x is infinite."""
+        return bool(self.factors) or any(centre.kind == "max" for _, centre in self.centred)
 
     def times(self, other: Basis) -> Basis:
         def age(part: Shift | Centred) -> tuple[int, int]:
@@ -118,7 +124,7 @@ class Derivation:
 
     def _needed_states(self) -> list[Term]:
         needed, combined = set[Term](), self.combined()
-        pending = list(self.outputs)
+        pending = [*self.outputs, *(term.detail for term in parts(self.outputs) if term.kind == "checked")]
         while found := {term.detail[0] for term in parts(pending) if term.kind == "state"} - needed:
             needed |= found
             pending = [combined[state] for state in found]
@@ -172,7 +178,11 @@ class Derivation:
         if roots and not max(len(basis.factors + basis.centred) for _, basis in summands) <= roots <= 2:
             raise self._stop(term, "scaled only at the end, its terms could overflow or vanish")
         sums = [self.finished(factor) * self.leaf(self._sum(basis)) for factor, basis in summands]
-        return reduce(Term.__add__, sums)
+        total = reduce(Term.__add__, sums)
+        if len(summands) == 1 or not any(basis.may_be_infinite for _, basis in summands):
+            return total
+        as_written = self.terms.like(term, tuple(map(self.finished, term.operands)))
+        return self.terms.make("checked", [total], total.element, as_written)
 
     def _degree(self, term: Term, own: Callable[[Term], float]) -> float:
         """The most of something that `_expand` multiplies together, given what one op has of it."""

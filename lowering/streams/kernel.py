@@ -177,6 +177,30 @@ class StreamKernel(TermTiles):
         }
         return derivation.outputs
 
+    def _build(self, term: Term) -> Tile:
+        return self._checked(term) if term.kind == "checked" else super()._build(term)
+
+    def _checked(self, term: Term) -> Tile:
+        """Where a sum is not finite, a second fold takes its terms as written, now that all else is known."""
+        t, key, (derived,), as_written = self.t, self.stream.key, term.operands, term.detail
+        self._prepare(derived)
+        total, layout = self.tile(derived), self._layout(term)
+        t.lanes_last(*layout)
+        total = t.hold(total, "total", layout)
+        any_odd = (is_odd := (total - total).differs(0)).to(I32)
+        for axis in reversed(layout):
+            any_odd = t.reduce("max", any_odd, axis)
+        outside, zero = self.known, t.constant(0, name="zero")
+        with t.when(t.hold(any_odd).formula > 0, total) as again:
+            with t.fold("key", 0, self.size(key), self.plan.block_columns, [zero], _added) as fold:
+                self.indices[key], self.known = fold.index, dict(outside)
+                self._compute([as_written])
+                fold.yields(self.tile(as_written))
+            t.lanes_last(*layout)
+            again.yields(is_odd.where(fold.results[0], total))
+        self.known = outside
+        return again.results[0]
+
     def _carry(self, tiles: Sequence[Tile]) -> None:
         for number, top in enumerate(self._tops.values()):
             top.state = list(tiles[3 * number : 3 * number + 3])
@@ -190,6 +214,10 @@ class StreamKernel(TermTiles):
             own.sort(key=lambda axis: axis is stream.row)
         t.lanes_last(*self._ranges(own))
         t.store(tile, t.memory(view)[[self.indices[axis] if axis else 0 for axis in axes]], transposes)
+
+
+def _added(first: Sequence[Tile], second: Sequence[Tile]) -> list[Tile]:
+    return [first[0] + second[0]]
 
 
 def _identity(state: Term) -> float:

@@ -45,7 +45,7 @@ def _binary(kind: str) -> Callable[[Term, Term | float], Term]:
 class Term:
     table: Terms
     kind: str
-    """One of `FUNCTIONS` or `REDUCERS`, or a leaf: "constant", "load", "weights", "index" or "state"."""
+    """One of `FUNCTIONS` or `REDUCERS`, "checked", or a leaf: constant, load, weights, index or state."""
     operands: tuple[Term, ...]
     element: Element
     detail: Any

@@ -125,9 +125,16 @@ class TermTiles:
         """What is broadcast, or multiplied, is held first unless it is as quick to get again."""
         tile, stream = self.tile(term), self.stream
         is_repeated = term.axes - {*stream.outer} < user.axes - {*stream.outer} or user.kind == "dot"
-        is_at_hand = term.kind in ("constant", "index", "state", "weights", "load", "dot", "top") or (
-            term.over and not self._is_lazy(term)
-        )
+        is_at_hand = term.kind in (
+            "constant",
+            "index",
+            "state",
+            "weights",
+            "load",
+            "dot",
+            "top",
+            "checked",
+        ) or (term.over and not self._is_lazy(term))
         if is_repeated and not is_at_hand and not isinstance(tile.value.owner, HoldOp):
             self.t.lanes_last(*self._layout(term))
             tile = self.known[term] = self.t.hold(tile, tile.value.name_hint, self._layout(term))

@@ -213,6 +213,35 @@ def test_a_stream_neither_cancels_nor_overflows_where_numpy_does_not(kind):
     np.testing.assert_allclose(streamed(function)[0](x, y), expected, rtol=2e-3)
 
 
+SEVERAL_SUMMANDS = {
+    "cross-entropy with targets": lambda s, y, _: total(y * log_softmax(s)),
+    "a covariance, centred on one side": lambda s, y, _: total((s - mean(s)) * y),
+    "squared gaps to the top": lambda s, *_: total((top(s) - s) ** 2),
+    "two softmaxes": lambda s, _, v: (softmax(s) - 0.4 * softmax(s * 2)) @ v,
+}
+
+
+@pytest.mark.parametrize(
+    ("rows", "splits", "backend"), [(21, 1, "native"), pytest.param(7, 2, "numpy", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("kind", SEVERAL_SUMMANDS)
+def test_an_infinite_value_in_several_summands_gives_numpys_infinity(kind, rows, splits, backend):
+    def function(q, k, v, bias, y):
+        return SEVERAL_SUMMANDS[kind](q @ k.T + bias, y, v)
+
+    jitted, seen = streamed(
+        function, lambda s: s[0].replace(block_columns=96, splits=splits), backend=backend
+    )
+    q, k, v, y = normal(rows, 9) / 3, normal(KEYS, 9, seed=1), normal(KEYS, 5, seed=2), normal(rows, KEYS)
+    bias = np.zeros((rows, KEYS), np.float32)
+    bias[0, 5] = bias[1, 250] = y[2, 7] = v[100, 1] = -np.inf
+    y[3, 200] = y[4, 0] = v[200, 3] = np.inf
+    with np.errstate(all="ignore"):
+        assert np.isinf(function(q, k, v, bias, y)).any()
+    assert_as_numpy(jitted, function, q, k, v, bias, y)
+    assert seen
+
+
 def normed(y):
     return y / np.sqrt(total(y * y) + 1)
 
