@@ -104,10 +104,10 @@ class StepAxes:
         """The state's last axis. If that is short, an independent one, so that no sum is across the lanes."""
         if not self.largest:
             return None
-        last, others = self.largest[-1], [axis for axis in self.independent if self._length(axis) >= lanes]
+        last, others = self.largest[-1], [axis for axis in self.independent if self.length(axis) >= lanes]
         inputs = self._op.body.block.args[self._op.states :][: self._op.inputs]
         is_read_along = any(len(list(filter(None, self.of(x)))) == len(self.largest) for x in inputs)
-        is_long = self._length(last) >= (lanes if is_read_along else _VECTORS * lanes + 1)
+        is_long = self.length(last) >= (lanes if is_read_along else _VECTORS * lanes + 1)
         return last if is_long or not others else others[-1]
 
     def blocks(self, lanes: int, threads: int) -> dict[Axis, int]:
@@ -117,13 +117,13 @@ class StepAxes:
         if lane in blocks and len(blocks) < len(self.largest):
             blocks[lane] = _VECTORS * lanes
         elif lane in blocks:
-            tasks = ceil_div(threads, math.prod(map(self._length, others)))
-            blocks[lane] = min(_LONGEST_ROW, round_up(ceil_div(self._length(lane), tasks), lanes))
+            tasks = ceil_div(threads, math.prod(map(self.length, others)))
+            blocks[lane] = min(_LONGEST_ROW, round_up(ceil_div(self.length(lane), tasks), lanes))
         elif others and any(isinstance(op, MatmulOp) for op in self._op.step):
-            blocks[others[-1]] = min(ROWS, ceil_div(self._length(others[-1]), threads))
+            blocks[others[-1]] = min(ROWS, ceil_div(self.length(others[-1]), threads))
         return blocks
 
-    def _length(self, axis: Axis) -> int:
+    def length(self, axis: Axis) -> int:
         return max(1, nominal_size((self._shapes[axis[0]][axis[1]],)))
 
     def _size(self, value: SSAValue) -> int:

@@ -1,6 +1,8 @@
 """The tiles of a scan: a grid over its independent axes, in which one fold carries the state in scratch.
 
 Pointwise ops and views that are fused before and after it are computed inside the step, an element at a time.
+But steps that lie side by side in memory, as those of `x.cumsum(-1)` do, are taken in blocks. A block is read
+and written with its steps in the vector lanes, and transposed for the fold, which has rows there.
 """
 
 import math
@@ -24,7 +26,7 @@ from shapewise.dialects.tile.types import free_axes
 from shapewise.lowering.fusion.anatomy import after_scan
 from shapewise.lowering.fusion.axes import Axes, reshape_groups
 from shapewise.lowering.fusion.body import Body, Point, pointwise
-from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, Nodes, nominal_size, operations
+from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, Nodes, nominal_size
 from shapewise.lowering.fusion.scan_axes import ROWS, Axis, StepAxes, links
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.indices import identical, product
@@ -32,8 +34,10 @@ from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels, formula
 
 _STEPS_AHEAD = 4
-_CHEAP = 8  # operations
-_PAGE = 1024  # elements
+_BLOCK_OF_STEPS = 128
+_FEW_ROWS = 2  # are quicker one at a time than transposed
+Store = Callable[[SSAValue, Node, Point], None]
+"""Is given a result, what it is made of, and the step if it is stacked."""
 
 
 def tile_scan(
@@ -44,11 +48,8 @@ def tile_scan(
     task = _Scan(Kernels(values.b), values, nodes, op, members)
     t, blocks = task.t, task.axes.blocks(values.b.lanes, op.plan.threads)
     length = formula(values.shapes[op.given[op.states]][0])
-    if task.lane in blocks and task.reads_along_time():
-        # Each lane would walk along a row of its own, which only a costly step repays. Rows that lie whole
-        # pages apart compete for one set of the cache, so few of those are walked at once.
-        is_cheap = sum(operations(node.kind) for node in task.nodes) <= _CHEAP
-        blocks[task.lane] = 1 if is_cheap else ROWS if length % _PAGE == 0 else values.b.lanes
+    if task.lane in blocks and task.lies_along_time(nodes[op.given[op.states]]):
+        blocks[task.lane] = values.b.lanes if task.axes.length(task.lane) > _FEW_ROWS else 1
     sizes = {f"i{n}": ceil_div(task.size_of(axis), block) for n, (axis, block) in enumerate(blocks.items())}
     elements = math.prod(blocks.get(axis) or task.size_of(axis) for axis in task.axes.largest)
     work = length * (elements * 8 + 64)
@@ -56,12 +57,20 @@ def tile_scan(
 
     def store(result: SSAValue, value: Node, when: Point) -> None:
         point = task.begin(value)
+        if _ranges_in(when):
+            t.lanes_last(*_ranges_in((*point, *when)))
         task.held[nodes[result]] = lambda _: task.get(value, point)
         for node, view in outputs.items():
             if order[node][0] is nodes[result]:
                 moved = tuple((*when, *point)[axis] for axis in order[node][1])
                 t.store(task.get(node, moved), t.memory(view)[moved])
 
+    task.along_time = {
+        order[node][0].value
+        for node, view in outputs.items()
+        if order[node][0].value in op.results[op.states :]
+        and identical(view.strides[order[node][1].index(0)], 1)
+    } | {x for x in op.given[op.states :][: op.inputs] if task.lies_along_time(nodes[x])}
     with t.grid("scan", sizes, op.plan.threads, work) as numbers:
         task.enter(dict(zip(blocks, zip(numbers, blocks.values()))))
         task.fold(op, store)
@@ -75,13 +84,16 @@ class _Scan(Body):
         self._ranges: dict[tuple[Axis | None, int], Index] = {}
         self._outside, self._ahead = t, list[Formula]()
         self.lane = self.axes.lane(t.b.lanes)
+        self.along_time: set[SSAValue | None] = set()
+        """The inputs and the results whose steps lie side by side."""
+        self._block: tuple[Kernels, Formula] | None = None
+        """What builds before a block's first step, and its range."""
 
     def size_of(self, axis: Axis) -> Index:
         return formula(self.values.shapes[axis[0]][axis[1]])
 
-    def reads_along_time(self) -> bool:
-        """Whether the steps of the first input lie side by side in memory, as those of `x.cumsum(-1)` do."""
-        node, axis = self.all[self.op.given[self.op.states]], 0
+    def lies_along_time(self, node: Node) -> bool:
+        axis = 0
         while node in self.nodes and node.kind in (*FUNCTIONS, "transpose", "slice"):
             source = max(node.operands, key=lambda x: nominal_size(x.shape))
             axis = node.op.permutation[axis] if node.kind == "transpose" else axis
@@ -134,21 +146,38 @@ class _Scan(Body):
         self._keep(node, tile := self.t.scratch(layout, node.element, node.name), point)
         return lambda at: tile[[at[point.index(index)] for index in layout]]
 
-    def fold(self, op: ScanOp, store: Callable[[SSAValue, Node, Point], None]) -> None:
-        """`store` is given each result, what it is made of, and the step if it is stacked."""
+    def fold(self, op: ScanOp, store: Store) -> None:
+        states, init, layouts = [self.all[x] for x in op.body.block.args[: op.states]], [], []
+        for state, first in zip(states, op.given):
+            init.append(self.get(self.all[first], point := self.begin(state)))
+            layouts.append(self._loops(point))
+        length = self.shape(self.all[op.given[op.states]])[0]
+        if op is self.op and self.along_time:
+            known = dict(self.known)
+            with self.t.fold("steps", 0, length, _BLOCK_OF_STEPS, init, layouts=layouts) as blocks:
+                blocks.yields(*self._block_of_steps(store, blocks.index, blocks.state, layouts))
+            self.known, tiles = known, blocks.results
+        else:
+            tiles = self._steps(op, store, (0, length), init, layouts)
+        for result, state, tile in zip(op.results, states, tiles):
+            self._keep(last := replace(state), tile, self.begin(state))
+            store(result, last, ())
+
+    def _steps(
+        self, op: ScanOp, store: Store, bounds: Point, init: Sequence[Tile], layouts: Sequence[list[Formula]]
+    ) -> list[Tile]:
         arguments, given, yielded = (
             [self.all[x] for x in xs] for xs in (op.body.block.args, op.given, op.yielded)
         )
-        t, init, layouts, known = self.t, [], [], dict(self.known)
-        for state, first in zip(arguments[: op.states], given):
-            init.append(self.get(first, point := self.begin(state)))
-            layouts.append(self._loops(point))
-        with t.fold("step", 0, self.shape(given[op.states])[0], None, init, layouts=layouts) as fold:
+        t, known = self.t, dict(self.known)
+        with t.fold("step", bounds[0], bounds[1], None, init, layouts=layouts) as fold:
             for state, tile in zip(arguments, fold.state):
                 self._keep(state, tile.named("state"), self.begin(state))
             for number in range(op.states, len(given)):
                 step = (fold.index,) if op.is_input(number) else ()
-                self.held[arguments[number]] = partial(self._read, given[number], step)
+                is_staged = step and op is self.op and given[number].value in self.along_time
+                read = self._read_from_block if is_staged else self._read
+                self.held[arguments[number]] = partial(read, given[number], step)
             for inner in op.step:
                 self._run(inner, yielded[: op.states])
             for result, node in list(zip(op.results, yielded))[op.states :]:
@@ -158,15 +187,51 @@ class _Scan(Body):
             while self._ahead:
                 t.prefetch(self._ahead.pop())
         self.known = known
-        for result, state, tile in zip(op.results, arguments, fold.results):
-            self._keep(last := replace(state), tile, self.begin(state))
-            store(result, last, ())
+        return fold.results
+
+    def _block_of_steps(
+        self, store: Store, steps: Formula, init: Sequence[Tile], layouts: Sequence[list[Formula]]
+    ) -> list[Tile]:
+        t, before = self.t, copy(self.t)
+        self._block, kept = (before, steps), list[tuple[SSAValue, Node, Tile]]()
+
+        def keep(result: SSAValue, node: Node, step: Point) -> None:
+            rows = self._loops(point := self.begin(node))
+            if result not in self.along_time or len(rows) > 1:
+                return store(result, node, step)
+            kept.append((result, node, tile := before.scratch([steps, *rows], node.element, node.name)))
+            t.store(self.get(node, point), tile[[*step, *rows]])
+
+        states = self._steps(self.op, keep, (steps.first, steps.end), init, layouts)
+        for result, node, scratch in kept:
+            rows, tile = self._loops(self.begin(node)), t.tile(scratch.value)
+            if rows:
+                tile = t.hold(tile, node.name, [*rows, steps], transposes=True)
+            self.held[whole := replace(node)] = lambda _, tile=tile: tile  # type: ignore[misc]
+            store(result, whole, (steps,))
+        return states
+
+    def _is_fixed(self, point: Point) -> bool:
+        """Whether it is the same at every step."""
+        return all(isinstance(at, int) or at in self._ranges.values() for at in point)
+
+    def _read_from_block(self, node: Node, step: Point, point: Point) -> Tile:
+        if len(rows := _ranges_in(point)) > 1 or not self._is_fixed(point):
+            return self._read(node, step, point)
+        assert self._block
+        (before, steps), inside = self._block, (self.t, self.known)
+        self.t, self.known = before, {}
+        before.lanes_last(*rows, steps)
+        block = self.get(node, (steps, *point))
+        block = before.hold(block, node.name, [steps, *rows], transposes=bool(rows))
+        self.t, self.known = inside
+        return self.t.load(block[[*step, *rows]], node.name)
 
     def _read(self, node: Node, step: Point, point: Point) -> Tile:
         """An input is fetched a few steps ahead. What every step reads across its rows is staged, once."""
         t, ranges = self.t, _ranges_in(point)
         is_loaded = node not in self.nodes and node.value in self.op.given and node.kind != "constant"
-        if is_loaded and ranges and all(isinstance(at, int) or at in self._ranges.values() for at in point):
+        if is_loaded and ranges and self._is_fixed(point):
             view = self.view(node)
             lane = max(reversed(ranges), key=lambda index: free_axes(index)[0].name in t.order[-1:])
             is_along = identical(view.strides[len(step) + point.index(lane)], 1)

@@ -72,3 +72,38 @@ def test_a_random_scan(seed):
     results = sw.jit(function, dynamic=dynamic, threads=2, **options)(*arrays)
     for result, right in zip(results, sw.jit(function, backend="reference")(*arrays), strict=True):
         np.testing.assert_allclose(result, right, 1e-3, 1e-4)
+
+
+def smoothed(x):
+    """Two results, of which one keeps the steps first, and a step that reads an input twice."""
+
+    def step(state, row):
+        state = 0.9 * state + row - row.mean()
+        return state, (state, state > 0)
+
+    last, (states, signs) = sw.scan(step, np.zeros_like(x[:, 0]), x.T)
+    return last, states.T * x, signs
+
+
+ALONG_THE_LAST_AXIS = {
+    "between pointwise ops": lambda x: np.tanh(np.cumsum(np.tanh(x) * x[:, :1], -1)),
+    "backwards": lambda x: np.maximum.accumulate(x[:, ::-1].astype(np.float16), -1)[:, ::-1],
+    "of a condition": lambda x: np.cumsum(x > 0, -1).T,
+}
+
+
+@pytest.mark.parametrize("shape", [(1, 300), (21, 129)])
+@pytest.mark.parametrize("kind", ALONG_THE_LAST_AXIS)
+def test_steps_that_lie_side_by_side_go_in_blocks(kind, shape):
+    function, x = ALONG_THE_LAST_AXIS[kind], np.random.default_rng(0).standard_normal(shape, np.float32)
+    np.testing.assert_allclose(sw.jit(function, dynamic={"x": [1]})(x), function(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_blocks_of_steps_give_what_steps_that_lie_apart_give(backend):
+    x, jitted = (
+        np.random.default_rng(0).standard_normal((19, 140), np.float32),
+        sw.jit(smoothed, backend=backend),
+    )
+    for in_blocks, apart in zip(jitted(x), jitted(np.asfortranarray(x)), strict=True):
+        np.testing.assert_allclose(in_blocks, apart, atol=1e-4)
