@@ -21,6 +21,7 @@ from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import symbolic_shapes
 from shapewise.dialects.sizes import Shape
 from shapewise.lowering.loops.elementary import LOWEST
+from shapewise.lowering.loops.pointwise import COSTLY
 
 VIEW_OPS = (ReshapeOp, TransposeOp, SliceOp, BroadcastOp)
 PRODUCT_OPS = (MatmulOp, QMatmulOp, GroupedMatmulOp)
@@ -30,8 +31,7 @@ VIEWS = ("reshape", "transpose", "slice", "broadcast")
 REDUCTIONS = ("reduce_sum", "reduce_max")
 
 _FREE = dict.fromkeys([*VIEWS, "input", "constant", "concat", "product", "other"], 0)
-_COSTLY = {"div": 8, "sqrt": 10, "exp": 14, "log": 22, "tanh": 26, "erf": 26, "sin": 30, "cos": 30, "pow": 70}
-_OPERATIONS = _FREE | _COSTLY | {"floordiv": 100, "mod": 100, "quantize": 12, "gather": 2}
+_OPERATIONS = _FREE | COSTLY | {"floordiv": 100, "mod": 100, "quantize": 12, "gather": 2}
 
 
 def operations(kind: str) -> int:

@@ -79,6 +79,11 @@ def _becomes(op: SwOp, place: int, source: Shape, result: Shape) -> list[int | N
     return [*range(rank - len(source), rank)]
 
 
+def rows_per_task(rows: int, lanes: int) -> int:
+    """If steps lie side by side. Rows that fill half a vector or less are not worth transposing."""
+    return lanes if 2 * rows > lanes else 1
+
+
 class StepAxes:
     def __init__(self, op: ScanOp, shapes: Mapping[SSAValue, Shape]) -> None:
         self._shapes, self._whole, self._same_as = shapes, list[Axis](), dict[Axis, Axis]()

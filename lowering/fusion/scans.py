@@ -27,7 +27,7 @@ from shapewise.lowering.fusion.anatomy import after_scan
 from shapewise.lowering.fusion.axes import Axes, reshape_groups
 from shapewise.lowering.fusion.body import Body, Point, pointwise
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, Nodes, nominal_size
-from shapewise.lowering.fusion.scan_axes import ROWS, Axis, StepAxes, links
+from shapewise.lowering.fusion.scan_axes import ROWS, Axis, StepAxes, links, rows_per_task
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.indices import identical, product
 from shapewise.lowering.loops.views import View
@@ -35,7 +35,6 @@ from shapewise.lowering.tiles.kernels import Kernels, formula
 
 _STEPS_AHEAD = 4
 _BLOCK_OF_STEPS = 128
-_FEW_ROWS = 2  # are quicker one at a time than transposed
 Store = Callable[[SSAValue, Node, Point], None]
 """Is given a result, what it is made of, and the step if it is stacked."""
 
@@ -49,7 +48,7 @@ def tile_scan(
     t, blocks = task.t, task.axes.blocks(values.b.lanes, op.plan.threads)
     length = formula(values.shapes[op.given[op.states]][0])
     if task.lane in blocks and task.lies_along_time(nodes[op.given[op.states]]):
-        blocks[task.lane] = values.b.lanes if task.axes.length(task.lane) > _FEW_ROWS else 1
+        blocks[task.lane] = rows_per_task(task.axes.length(task.lane), values.b.lanes)
     sizes = {f"i{n}": ceil_div(task.size_of(axis), block) for n, (axis, block) in enumerate(blocks.items())}
     elements = math.prod(blocks.get(axis) or task.size_of(axis) for axis in task.axes.largest)
     work = length * (elements * 8 + 64)

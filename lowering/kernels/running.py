@@ -6,17 +6,17 @@ A sort packs each value and its position into one 64-bit key. No two keys are eq
 import math
 
 from shapewise.dialects.elements import F32, I32, I64, U32, Element, element_of
-from shapewise.dialects.glue import AssertOp
+from shapewise.dialects.glue import AssertOp, TransposeOp
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import KERNELS, Plan
 from shapewise.dialects.pointwise import ArgsortOp, ReduceOp
 from shapewise.dialects.products import MatmulOp
 from shapewise.dialects.scan import ScanOp
 from shapewise.lowering.fusion.nodes import operations
-from shapewise.lowering.fusion.scan_axes import StepAxes
+from shapewise.lowering.fusion.scan_axes import StepAxes, rows_per_task
 from shapewise.lowering.kernels.family import Family, OpRules, ValueShapes, types_of
 from shapewise.lowering.kernels.problem import Kind, Problem
-from shapewise.lowering.kernels.values import Values
+from shapewise.lowering.kernels.values import Values, memory_order
 from shapewise.lowering.kernels.work import Work
 from shapewise.lowering.loops.buffers import scratch, temporary
 from shapewise.lowering.loops.builder import Builder
@@ -145,14 +145,16 @@ def _describe(op: ArgsortOp, shapes: ValueShapes) -> Problem:
 
 def _describe_scan(op: ScanOp, shapes: ValueShapes) -> Problem:
     """A step is a column, and an element of the largest state a row. `operations` are a whole step's."""
-    axes = StepAxes(op, shapes)
+    axes, first = StepAxes(op, shapes), op.given[op.states]
+    is_moved = isinstance(first.owner, TransposeOp) and first.owner.permutation[0] == len(shapes[first]) - 1
     sizes = {
         "rows": math.prod(shapes[value][n] for value, n in axes.largest),
-        "columns": shapes[op.given[op.states]][0],
+        "columns": shapes[first][0],
     }
     options = {
         "operations": _operations(op, shapes),
         "independent": math.prod(shapes[value][n] for value, n in axes.independent),
+        "along_time": is_moved or memory_order(first)[0] == 0,
         "bytes": sum(math.prod(shapes[x]) * element_of(x).size for x in (*op.given, *op.results)),
     }
     return Problem(Kind.SCAN, sizes, types_of(op), options)
@@ -186,8 +188,10 @@ def _assert(values: Values, op: AssertOp, plan: Plan) -> None:
 def _work(problem: Problem, target: Target, plan: Plan) -> list[Work]:
     rows, columns = problem.sizes["rows"], problem.sizes["columns"]
     if problem.op is Kind.SCAN:
-        tasks = max(1, ceil_div(problem.options["independent"], target.lanes))
-        step = max(problem.options["operations"] / tasks / max(1, min(rows, target.lanes)), _STEP_LATENCY)
+        independent = problem.options["independent"]
+        width = rows_per_task(independent, target.lanes) if problem.options["along_time"] else target.lanes
+        tasks = max(1, ceil_div(independent, width))
+        step = max(problem.options["operations"] / tasks / max(1, min(rows, width)), _STEP_LATENCY)
         return [
             Work(tasks, columns * step * target.lanes, problem.bytes).add(multiply=tasks * columns * step)
         ]

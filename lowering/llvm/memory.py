@@ -26,7 +26,7 @@ move:
 done:
   ret void
 }}"""
-_SPILL = "  %lanes = alloca [256 x i8], align 8"
+_SPILL = "  %lanes = alloca [512 x i8], align 8"
 _ONE = constant("i64", 1)
 
 

@@ -35,6 +35,13 @@ class Builder(IndexMath):
         return Vec(self, value, counted, self.lanes).to(element)
 
     @contextmanager
+    def with_lanes(self, lanes: int) -> Iterator[None]:
+        """LLVM splits each op on more lanes than the target's, so that the parts' steps alternate."""
+        outside, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = outside
+
+    @contextmanager
     def loop(self, start: Size, stop: Size, step: Size = 1) -> Iterator[Size]:
         """The counter in the IR steps by one, so that what it yields is visibly a multiple of `step`."""
         trips = ceil_div(stop - start, step)

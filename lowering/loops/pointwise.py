@@ -111,6 +111,8 @@ KINDS: dict[str, Callable[..., Vec]] = {
     "where": Vec.where,
     "cast": lambda x: x,
 }
+COSTLY = {"div": 8, "sqrt": 10, "exp": 14, "log": 22, "tanh": 26, "erf": 26, "sin": 30, "cos": 30, "pow": 70}
+"""What one vector costs, in the time of one addition. Any other kind costs 1."""
 
 
 def compute(kind: str, operands: Sequence[Vec], element: Element, result: Element) -> Vec:

@@ -20,7 +20,7 @@ from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.copying import load_spaced
 from shapewise.lowering.loops.elementary import LOWEST, softmax_exp, softmax_exp2
 from shapewise.lowering.loops.indices import Size, constant_part, identical
-from shapewise.lowering.loops.pointwise import compute, in_registers, literal, widen
+from shapewise.lowering.loops.pointwise import COSTLY, compute, in_registers, literal, widen
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.tiles.places import Held, NotAffine, Places, Point
 
@@ -49,7 +49,7 @@ class Lazy(Places):
         self.aliases: dict[SSAValue, SSAValue] = {}
         """What the arguments of a `combine` stand for."""
         self.carried: dict[SSAValue, Variable] = {}
-        """A scan's single numbers are in registers too, so no step waits for the last one's store."""
+        """A scan's single numbers stay in registers, so no step waits for the last one's store."""
 
     def vector(self, value: SSAValue, point: Point, known: Known) -> Vec:
         value = self.aliases.get(value, value)
@@ -60,7 +60,8 @@ class Lazy(Places):
     def _evaluate(self, value: SSAValue, point: Point, known: Known) -> Vec:
         op, element = value.owner, element_of(value)
         if value in self.carried:
-            return self.carried[value].value
+            carried = self.carried[value].value
+            return carried.shuffle([lane % carried.lanes for lane in range(self.b.lanes)])
         if value in self.held:
             return self.read(self.held[value], point, element)
         if isinstance(op, ElementwiseOp):
@@ -164,6 +165,16 @@ class Lazy(Places):
             with self.b.loop(first, span.size) as place:
                 total.value = combine(total.value, term(place, dict(known)))
         return compute("cast", [total.value], element, element)
+
+    def latency(self, value: SSAValue, known: dict[SSAValue, int]) -> int:
+        """The operations in the longest chain that computes it, each of which waits for the last."""
+        value = self.aliases.get(value, value)
+        if value not in known:
+            op, known[value] = value.owner, 0
+            if value not in self.held and isinstance(op, ElementwiseOp | BitcastOp | HoldOp | ReduceOp):
+                own = COSTLY.get(op.kind, 1) if isinstance(op, ElementwiseOp) else 0
+                known[value] = own + max(self.latency(operand, known) for operand in op.operands)
+        return known[value]
 
     def reads(self, value: SSAValue) -> Iterator[tuple[SSAValue, bool]]:
         """The buffers in scratch that it is computed from, each with whether only at the same point."""

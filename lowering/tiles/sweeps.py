@@ -31,8 +31,10 @@ from shapewise.lowering.loops.views import CACHE_LINE
 from shapewise.lowering.tiles.lazy import Known, Lazy, monoid
 from shapewise.lowering.tiles.places import Held, NotAffine, Point
 
+FEWEST_LANES = 4  # for a single number
 _SIBLINGS = 4  # reductions of one row that fit in half the registers
 _FEW_VECTORS = 4  # a row of so few is unrolled, and its reductions stay in registers
+_LONG_CHAIN = 14  # operations, as in an exponential
 _TERMS_ALONG, _TERMS_ACROSS = 4096, 256  # longer sums go in two levels, to bound the rounding error
 
 
@@ -80,6 +82,17 @@ def _by_pairs(parts: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
     return parts[0]
 
 
+def _apart(wide: Vec, lanes: int) -> list[Vec]:
+    return [wide.shuffle(range(first, first + lanes)) for first in range(0, wide.lanes, lanes)]
+
+
+def _add_in_turn(parts: Sequence[Variable], term: Vec, combine: Callable[[Vec, Vec], Vec]) -> None:
+    """The parts take turns by rotating, which costs no copy of the body."""
+    oldest, *others = (part.value for part in parts)
+    for part, following in zip(parts, [*others, combine(oldest, term)]):
+        part.value = following
+
+
 class SweepEmitter:
     def __init__(self, tiles: Lazy, sweep: Sweep) -> None:
         self.tiles, self.sweep, self.b = tiles, sweep, tiles.b
@@ -92,7 +105,7 @@ class SweepEmitter:
         """The start and the size of each loop."""
 
     def emit(self) -> None:
-        with self._each_run() as run:
+        with self._each_run() as run, self.b.with_lanes(self.b.lanes if self.lane else FEWEST_LANES):
             if self.sweep.transposes:
                 self._transposed(run)
             elif self._fits_in_registers():
@@ -126,11 +139,30 @@ class SweepEmitter:
                 point = point.moved(name, start + loops.enter_context(self.b.loop(0, size)))
             yield point
 
-    def _vectors(self, row: Point, part: tuple[Size, Size] | None = None) -> Iterator[Point]:
+    def _side_by_side(self) -> int:
+        """How many vectors to compute at once. A CPU looks too little ahead to overlap long chains."""
+        values = [x for x, _ in self.sweep.writes] + [op.operands[0] for op, _ in self.sweep.reductions]
+        known: dict[SSAValue, int] = {}
+        longest = max((self.tiles.latency(value, known) for value in values), default=0)
+        return _FEW_VECTORS if longest >= _LONG_CHAIN else 1
+
+    def _vectors(
+        self, row: Point, part: tuple[Size, Size] | None = None, side_by_side: int = 1
+    ) -> Iterator[Point]:
         b, sweep, (start, size) = self.b, self.sweep, part or self.extents[self.lane]
         if not sweep.writes and not sweep.reductions:
             with b.loop(0, size, CACHE_LINE // element_of(sweep.prefetches[0].source).size) as at:
                 yield row.along(self.lane, start + at, 1)
+            return
+        while side_by_side > 1 and side_by_side * b.lanes > b.range(size).high:
+            side_by_side //= 2
+        if (wide := side_by_side * b.lanes) > b.lanes:
+            whole = size // wide * wide
+            with b.with_lanes(wide), b.loop(0, whole, wide) as at:
+                yield row.along(self.lane, start + at, wide)
+            if not identical(rest := size % wide, 0):
+                with b.loop(0, rest, b.lanes) as at:
+                    yield row.along(self.lane, start + whole + at, b.min(b.lanes, rest - at))
             return
         is_unrolled = self.lane and self.tiles.spans[self.lane].is_padded
         is_copy = not sweep.reductions and all(_is_loaded(value) for value, _ in sweep.writes)
@@ -147,7 +179,7 @@ class SweepEmitter:
             if self.along:
                 self._reduce_along(row)
             else:
-                for point in self._vectors(row):
+                for point in self._vectors(row, None, 1 if is_short else self._side_by_side()):
                     if is_short and self._is_interleaved(point):
                         self._short_rows(point)
                     else:
@@ -174,8 +206,9 @@ class SweepEmitter:
     def _vector(self, point: Point, adds_across: bool = True) -> Known:
         known: Known = {}
         for op in self.sweep.prefetches:
-            first = point.along(None, 0, 1)
-            self.tiles.line(self.tiles.clause(op)[0].atom, first)[0].prefetch(0, op.level)
+            for lane in range(0, self.b.lanes, self.b.target.lanes):
+                first = point.moved(point.lane, point.at.get(point.lane or "", 0) + lane).along(None, 0, 1)
+                self.tiles.line(self.tiles.clause(op)[0].atom, first)[0].prefetch(0, op.level)
         for (_, into), vector in zip(self.sweep.writes, self._results(point, known)):
             self._store(into, point, vector)
         for one in self.across if adds_across else ():
@@ -233,16 +266,16 @@ class SweepEmitter:
         totals = {op: Variable(neutral) for op, (neutral, _) in monoids.items()}
         with b.loop(0, size, _TERMS_ALONG) as start:
             parts = {op: [Variable(neutral) for _ in range(ways)] for op, (neutral, _) in monoids.items()}
-            for point in self._vectors(row, (first + start, b.min(_TERMS_ALONG, size - start))):
+            for point in self._vectors(
+                row, (first + start, b.min(_TERMS_ALONG, size - start)), self._side_by_side()
+            ):
                 known = self._vector(point)
                 for op, (neutral, combine) in monoids.items():
                     term = self.tiles.vector(op.operands[0], point, known)
                     if not identical(point.count, b.lanes):
                         term = (b.lane_numbers() < point.count).where(term, neutral)
-                    # The sums take turns by rotating, which costs no copy of the body.
-                    oldest, *others = (part.value for part in parts[op])
-                    for part, following in zip(parts[op], [*others, combine(oldest, term)]):
-                        part.value = following
+                    for vector in _apart(term, neutral.lanes):
+                        _add_in_turn(parts[op], vector, combine)
             for op, (_, combine) in monoids.items():
                 joined = _by_pairs([part.value for part in parts[op]], combine)
                 totals[op].value = combine(totals[op].value, joined) if longest > _TERMS_ALONG else joined

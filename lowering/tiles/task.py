@@ -28,7 +28,7 @@ from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.dots import DotEmitter
 from shapewise.lowering.tiles.lazy import Known, Lazy
 from shapewise.lowering.tiles.places import Held, NotAffine, Point, Span
-from shapewise.lowering.tiles.sweeps import Reduction, Sweep, SweepEmitter, Write
+from shapewise.lowering.tiles.sweeps import FEWEST_LANES, Reduction, Sweep, SweepEmitter, Write
 
 
 class Task(Lazy):
@@ -94,10 +94,18 @@ class Task(Lazy):
             case ops.FoldOp():
                 self.start_fold(op)
                 for state, result in zip(op.body.args[1:], op.results):
-                    if not axes_of(state):
-                        self.carried[state] = Variable(self.vector(result, Point(), {}))
+                    # A formula, for one, would look for it in scratch.
+                    users = (use.operation for use in state.uses)
+                    if not axes_of(state) and all(isinstance(x, ElementwiseOp | ops.YieldOp) for x in users):
+                        self.carried[state] = Variable(self._single(result))
                 for start, size in self.blocks(op, *self.bounds(op)):
                     self.step(op, start, size)
+                pairs = zip(op.body.args[1:], op.results)
+                self.assign((state, self.held[result]) for state, result in pairs if state in self.carried)
+
+    def _single(self, value: SSAValue) -> Vec:
+        with self.b.with_lanes(FEWEST_LANES):
+            return self.vector(value, Point(), {})
 
     def _join_sweep(self, op: ops.LoopsOp) -> None:
         if isinstance(op, ops.PrefetchOp) and (op.spread or op.first):
@@ -276,8 +284,8 @@ class Task(Lazy):
         """Takes what a step has yielded into the state."""
         if not (combine := op.combine):
             pairs = [(self.carried.get(own), value) for own, value in zip(op.body.args[1:], values)]
-            following = [(carried, self.vector(value, Point(), {})) for carried, value in pairs if carried]
-            self.assign(zip(values, state))
+            following = [(carried, self._single(value)) for carried, value in pairs if carried]
+            self.assign((value, into) for (carried, value), into in zip(pairs, state) if not carried)
             for carried, vector in following:
                 carried.value = vector
             return
