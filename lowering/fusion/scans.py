@@ -34,7 +34,7 @@ from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels, formula
 
 _STEPS_AHEAD = 4
-_BLOCK_OF_STEPS = 128
+_BLOCK_OF_STEPS = 32
 Store = Callable[[SSAValue, Node, Point], None]
 """Is given a result, what it is made of, and the step if it is stacked."""
 

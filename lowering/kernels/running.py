@@ -6,7 +6,7 @@ A sort packs each value and its position into one 64-bit key. No two keys are eq
 import math
 
 from shapewise.dialects.elements import F32, I32, I64, U32, Element, element_of
-from shapewise.dialects.glue import AssertOp, TransposeOp
+from shapewise.dialects.glue import AssertOp
 from shapewise.dialects.panels import ceil_div
 from shapewise.dialects.plan import KERNELS, Plan
 from shapewise.dialects.pointwise import ArgsortOp, ReduceOp
@@ -146,7 +146,6 @@ def _describe(op: ArgsortOp, shapes: ValueShapes) -> Problem:
 def _describe_scan(op: ScanOp, shapes: ValueShapes) -> Problem:
     """A step is a column, and an element of the largest state a row. `operations` are a whole step's."""
     axes, first = StepAxes(op, shapes), op.given[op.states]
-    is_moved = isinstance(first.owner, TransposeOp) and first.owner.permutation[0] == len(shapes[first]) - 1
     sizes = {
         "rows": math.prod(shapes[value][n] for value, n in axes.largest),
         "columns": shapes[first][0],
@@ -154,7 +153,7 @@ def _describe_scan(op: ScanOp, shapes: ValueShapes) -> Problem:
     options = {
         "operations": _operations(op, shapes),
         "independent": math.prod(shapes[value][n] for value, n in axes.independent),
-        "along_time": is_moved or memory_order(first)[0] == 0,
+        "along_time": memory_order(first)[0] == 0,
         "bytes": sum(math.prod(shapes[x]) * element_of(x).size for x in (*op.given, *op.results)),
     }
     return Problem(Kind.SCAN, sizes, types_of(op), options)

@@ -11,6 +11,7 @@ from shapewise.dialects.glue import ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.pointwise import ReduceOp
 from shapewise.dialects.products import MatmulOp, quantized_layout
+from shapewise.dialects.scan import ScanOp
 from shapewise.dialects.signature import argument_for
 from shapewise.dialects.sizes import shape_of
 from shapewise.lowering.formats.pack import pack
@@ -111,9 +112,9 @@ def _views_laid_out_for(value: SSAValue) -> list[SSAValue]:
 
 
 def _is_read_in_place(op: TransposeOp) -> bool:
-    """A reduction reads any layout as well. A product reads across rows faster than they can be written."""
+    """A reduction reads any layout as well. A product or a scan is quicker to transpose its own."""
     keeps_rows = op.permutation[-1] == len(op.permutation) - 1
-    readers = ReduceOp if keeps_rows else ReduceOp | MatmulOp
+    readers = ReduceOp if keeps_rows else ReduceOp | MatmulOp | ScanOp
     return any(isinstance(use.operation, readers) for use in op.output.uses)
 
 

@@ -237,8 +237,9 @@ class Pricing:
         anchor = own[0].op
         problem, plan = self.problem_of(anchor), self.plan_of(anchor)
         launches = family_for(problem).work(problem, self.target, plan)
-        # However few its elements, an op takes a vector at each step of a scan's tasks.
-        steps = launches[-1].tasks * problem.sizes["columns"] * self.target.lanes if own[0].operands else 0
+        # However few its elements, an op takes a vector at each step of a scan's tasks, or of their blocks.
+        is_stepwise = own[0].operands and not problem.options.get("along_time")
+        steps = launches[-1].tasks * problem.sizes["columns"] * self.target.lanes if is_stepwise else 0
         elements = max(steps, *(math.prod(self.sizes[result]) for result in anchor.results))
         read = {x.value for node in nodes for x in node.operands if x not in nodes and x.value}
         alone = {x.value for x in (*own, *own[0].operands) if x.value}
