@@ -92,7 +92,7 @@ class Flash:
         total = t.reduce("sum", weights, key, "total", ways=schedule.ways > 1 and schedule.ways)
         self._lanes(self.channel)
         if self.by_head:
-            self._fetch_next_block(self.attention.v, block, key, self.channel)
+            self._fetch_ahead(self.attention.v, key, self.channel)
         mixed = t.dot(values, weights, key, "mixed", rows=schedule.mix_rows, vectors=schedule.mix_vectors)
         return [top, total, mixed]
 
@@ -123,7 +123,7 @@ class Flash:
         if self.by_head:
             t.prefetch(head.of_key(k, block, self.d), first=True)
             t.prefetch(head.of_key(v, block, self.channel), first=True)
-            self._fetch_next_block(k, block, key, self.d)
+            self._fetch_ahead(k, key, self.d)
             return t.dot(queries, keys, self.d, "scores", kernel="inner", rows=schedule.tile_rows)
         if schedule.keys_ahead:
             t.prefetch(head.of_key(v, key, self.channel), spread=True, level=1)
@@ -135,12 +135,13 @@ class Flash:
         ways = schedule.ways > 1 and schedule.ways
         return t.dot(keys, queries, self.d, "scores", rows=schedule.tile_keys, unroll=unroll, ways=ways)
 
-    def _fetch_next_block(self, view: View, block: Formula, key: Formula, channel: Formula) -> None:
-        """A task's points share that, in the order of memory: every head of a key, then the next key."""
+    def _fetch_ahead(self, view: View, key: Formula, channel: Formula) -> None:
+        """What the task reads next: its next point's part of this block, or its first point's of the next."""
         points = self.schedule.tiles
-        place = self.tile % points * self.schedule.block + key - key.first
+        place = self.tile % points + 1
         head = (self.tile - self.tile % points + place % points) // (self.per_head or 1)
-        self.t.prefetch(self.head.of_key(view, block.end + place // points, channel, head), spread=True)
+        ahead = key + place // points * self.schedule.block
+        self.t.prefetch(self.head.of_key(view, ahead, channel, head), spread=True, level=1)
 
     def _adjusted(self, scores: Tile, key: Formula, needs_masks: Index) -> Tile:
         """Most blocks lie clear of the masks and the edges, and are not touched for them."""

@@ -46,12 +46,12 @@ def attention_plans(problem: Problem, target: Target, threads: int) -> Iterator[
 
 
 def _head_plans(problem: Problem, heads: Heads, rows: int, target: Target, threads: int) -> Iterator[Plan]:
-    """In a cache, a task takes all the heads that lie side by side. A block is prefetched during the last."""
+    """In a cache, a task takes all the heads that lie side by side."""
     tile, side_by_side = (
         even_tile(rows, target.registers // 4),
         1 if heads.is_dense else problem.sizes["kv_heads"],
     )
-    block = streamed_keys(heads, side_by_side, target)
+    block = streamed_keys(heads, target)
     most_keys = problem.sizes["keys"] * (1 if heads.is_dense else 2)
     least = next((n for n in (1, 16) if most_keys <= n * block * BLOCKS_PER_SUM), 256)
     task_rows = min(side_by_side * round_up(rows, tile), _MAX_TASK_ROWS)

@@ -71,10 +71,9 @@ def is_invariant(plan: Plan) -> bool:
     return plan.fused and (plan.block_columns, plan.splits) == (INVARIANT_BLOCK, 1)
 
 
-def streamed_keys(heads: Heads, side_by_side: int, target: Target) -> int:
-    """The largest block that decoding prefetches well, when a task reads this many heads of a cache."""
-    ahead = target.profile.prefetch["key_bytes" if side_by_side == 1 else "cache_bytes"]
-    keys = ahead // (side_by_side * heads.head_size * heads.element.size)
+def streamed_keys(heads: Heads, target: Target) -> int:
+    """The largest block that decoding prefetches well."""
+    keys = target.profile.prefetch["key_bytes"] // (heads.head_size * heads.element.size)
     return round_up(min(max(keys, 8), _MAX_STREAMED_KEYS), target.lanes)
 
 

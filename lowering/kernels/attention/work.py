@@ -113,10 +113,7 @@ def _by_head(a: _Attention, target: Target, schedule: Schedule) -> Work:
     rows, blocks = tiles * schedule.tile_rows, ceil_div(keys / splits, schedule.block) * splits
     tasks = batch * ceil_div(tiles // max(1, batch), schedule.tiles)
     work = a.fused(target, schedule, tasks, splits, rows * keys * vectors * target.lanes)
-    heads = heads_of(a.problem)
-    work.overlaps = schedule.block <= streamed_keys(
-        heads, 1 if heads.is_dense else a.problem.sizes["kv_heads"], target
-    )
+    work.overlaps = schedule.block <= streamed_keys(heads_of(a.problem), target)
     return work.add(
         multiply=rows * keys * vectors,
         load=tiles * keys * vectors,
