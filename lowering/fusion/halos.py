@@ -7,7 +7,7 @@ the halo that they share, so they never wait for each other.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.kernels.work import Work
 from shapewise.lowering.loops.copying import element_work
+from shapewise.lowering.loops.indices import product
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels
 from shapewise.machine.target import Target
@@ -65,6 +66,10 @@ class Stencil:
             corner = node.op.corner if node.kind == "slice" else zero
             for operand in node.operands:
                 self.reads[operand] |= {(stage, _moved(shift, corner)) for stage, shift in places}
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [node for node in self.reads if node not in self.computed and node.kind != "constant"]
 
     def plans(self) -> Iterator[Plan]:
         if sum(not is_one(size) for size in self.outputs[0].shape) == 1:
@@ -113,7 +118,7 @@ def tile_stencil(values: Values, stencil: Stencil, plan: Plan, outputs: dict[Nod
     sizes = {f"i{axis}": ceil_div(size, block) for axis, (size, block) in enumerate(zip(shape, blocks))}
     work = math.prod(blocks) * element_work(sum(operations(node.kind) for node in stencil.nodes))
     with t.grid("stencil", sizes, plan.threads, min(work, 2**30)) as numbers:
-        for node, low, high in stencil.stages:
+        for place, (node, low, high) in enumerate(stencil.stages):
             point = [number * block + first for number, block, first in zip(numbers, blocks, low)]
             bounds = [block + last - first for block, first, last in zip(blocks, low, high)]
             spanned = [axis for axis, bound in enumerate(bounds) if bound > 1] or [len(shape) - 1]
@@ -124,11 +129,24 @@ def tile_stencil(values: Values, stencil: Stencil, plan: Plan, outputs: dict[Nod
                 else:
                     point[axis] = t.range("row", point[axis], end, bounds[axis])
             t.lanes_last(*(ranges := [point[axis] for axis in spanned]))
+            # Memory would idle between the first stage and the last, so those stages fetch for them.
+            if node and place == 1:
+                next_task = [at + blocks[axis] * (axis == spanned[-1]) for axis, at in enumerate(point)]
+                _prefetch(t, map(body.view, stencil.inputs), next_task)
+            if node and place == len(stencil.stages) - 2:
+                _prefetch(t, outputs.values(), point)
             if node:
                 tile = t.hold(body.get(node, tuple(point)), node.name)
                 body.held[node] = partial(_read, tile, [a for a, r in zip(spanned, ranges) if _has(tile, r)])
         for node, view in outputs.items():
             t.store(body.get(node, tuple(point)), t.memory(view)[point])
+
+
+def _prefetch(t: Kernels, views: Iterable[View], point: Sequence[Index]) -> None:
+    for view in views:
+        is_large = t.b.range(product(view.shape)).high * view.element.size > t.b.target.l2_bytes
+        if is_large and len(view.shape) == len(point) and view.is_unit_stride:
+            t.prefetch(t.memory(view)[point], ordered=True)
 
 
 def _has(tile: Tile, index: Index) -> bool:
@@ -165,10 +183,10 @@ class StencilCounter:
 
     def launches(self) -> list[Work]:
         stencil, lanes = self.stencil, self.target.lanes
-        inputs = [node for node in stencil.reads if node not in stencil.computed and node.kind != "constant"]
+        inputs = stencil.inputs
         read, written = (distinct_bytes(nodes, self.sizes) for nodes in (inputs, stencil.outputs))
         work = Work(math.prod(self.tasks), math.prod(self.blocks) * element_work(len(stencil.nodes)), 0)
-        # Only the first stage reads and only the last writes, so the others hide none of it.
+        # Only the first stage reads and only the last writes, and prefetches hide little of it.
         work.footprint = work.bytes_apart = sum(read) + sum(written)
         work.only_sweeps, work.working_set = True, 3 * max(*read, *written)
         width = next(block for block in reversed(self.blocks) if block > 1) if max(self.blocks) > 1 else 1
