@@ -209,7 +209,7 @@ class StreamKernel(TermTiles):
         t, stream = self.t, self.stream
         self._prepare(term)
         tile, own = self.tile(term), [axis for axis in wide(axes) if axis not in stream.outer]
-        transposes = stream.has_rows_in_lanes and len(own) > 1 and own[-1] is not stream.row
+        transposes = self._has_rows_in_lanes(own) and len(own) > 1 and own[-1] is not stream.row
         if transposes:
             own.sort(key=lambda axis: axis is stream.row)
         t.lanes_last(*self._ranges(own))

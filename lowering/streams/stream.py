@@ -25,6 +25,7 @@ LEAST_KEYS = 128
 """Shorter rows are as well off whole, but for a top-k, which only this kernel fuses."""
 _LONGEST_WHOLE, _LONGEST_INNER, _DEEPEST_OUTER = 1024, 4096, 1024
 _FEW_ROWS = 8
+_CHEAP_SPLITS = 16
 _POINTS_PER_THREAD = 4  # with so many, the threads are busy without splitting a fold
 
 
@@ -158,13 +159,13 @@ class Stream:
         """Each is `own` but for its kernel, tiles and splits."""
         keys, rows = self.keys_and_rows(sizes)
         for tile_rows, block_rows, block in self._tiles(rows, target):
-            block = min(
-                block * (4 if keys > block * BLOCKS_PER_SUM and block <= KEY_BLOCK else 1),
-                round_up(keys, target.lanes),
-            )
-            least = min(ceil_div(keys, block * BLOCKS_PER_SUM), MAX_THREADS)
             points = math.prod(axis.size_in(sizes) for axis in self.outer) * ceil_div(rows, block_rows)
-            most = max(least, threads if points < _POINTS_PER_THREAD * threads else 1)
+            is_few = points < _POINTS_PER_THREAD * threads
+            # A long sum needs larger blocks, which may leave the first cache, or else more splits.
+            is_long = keys > block * BLOCKS_PER_SUM * (_CHEAP_SPLITS if is_few else 1)
+            block = min(block * (4 if is_long and block <= KEY_BLOCK else 1), round_up(keys, target.lanes))
+            least = min(ceil_div(keys, block * BLOCKS_PER_SUM), MAX_THREADS)
+            most = min(round_up(least, threads), MAX_THREADS) if is_few else least
             for splits in {1} if self.sorts or not self.derivation else {least, most}:
                 yield replace(
                     own,

@@ -1,6 +1,6 @@
 """Building a stream's terms as tiles: which lie in the lanes, which are held, and how products run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from shapewise.dialects.elements import F32, I32
@@ -82,13 +82,20 @@ class TermTiles:
                 if operand.kind == "dot" or (operand.axes < part.axes and part.kind != "dot"):
                     self._operand(part, operand)
 
+    def _has_rows_in_lanes(self, axes: Collection[Axis | None]) -> bool:
+        """One vector of rows needs a load for each multiply-add, so long values take the lanes instead."""
+        stream, lanes = self.stream, self.t.b.lanes
+        widest = max((x.size for x in stream.inner & stream.reader.channels if x in axes), default=0)
+        is_narrow = self.plan.block_rows <= lanes and widest >= 4 * lanes
+        return stream.has_rows_in_lanes and stream.row in axes and not is_narrow
+
     def _order(self, term: Term) -> list[Axis]:
         """Its axes that have ranges, with the one for the lanes last."""
         stream = self.stream
         axes = {*term.axes, *wide([term.over])} - set(stream.outer)
         inner = [axis for axis in self.indices if axis in axes & stream.inner]
         long = [axis for axis in inner if not is_short(axis, self.t.b.lanes)]
-        if stream.has_rows_in_lanes and stream.row in axes:
+        if self._has_rows_in_lanes(axes):
             order: list[Axis | None] = [stream.key, *inner, stream.row]
         else:
             order = [stream.row, *(axis for axis in inner if axis not in long), stream.key, *long]
@@ -177,7 +184,7 @@ class TermTiles:
         """With rows in the lanes, one that lies along another axis is transposed into scratch."""
         t, order, unit = self.t, self._order(load), unit_axis(load)
         tile = t.load(self._subscript(load), load.detail[0].name)
-        if not self.stream.has_rows_in_lanes or self.stream.row not in order or unit is self.stream.row:
+        if not self._has_rows_in_lanes(order) or unit is self.stream.row:
             return tile
         tile = tile.to(I32) if tile.element.kind == "bool" else tile
         layout = self._ranges([*sorted(order[:-1], key=lambda axis: axis is unit), order[-1]])
@@ -192,8 +199,12 @@ class TermTiles:
         t.lanes_last(*(layout := self._layout(term)))
         if not layout:
             return t.reduce("sum", left.to(F32) * right.to(F32), over)
-        if not stream.has_rows_in_lanes or stream.row not in term.axes:
-            rows = min(plan.tile_rows, MAX_BROADCASTS) if len(layout) > 1 else 1
+        if not self._has_rows_in_lanes(self._order(term)):
+            rows = (
+                min(plan.tile_rows, 4 if stream.has_rows_in_lanes else MAX_BROADCASTS)
+                if len(layout) > 1
+                else 1
+            )
             return t.dot(
                 left,
                 right,

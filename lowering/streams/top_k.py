@@ -5,6 +5,7 @@ Rows are in the lanes. Far along the keys, few are inserted, and the others cost
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from shapewise.dialects.elements import BOOL, F32, I32
@@ -25,7 +26,7 @@ class TopK:
         starts = {
             "ranks": t.constant(_AFTER_ALL, I32),
             "positions": t.constant(0, I32),
-            "values": t.constant(0),
+            "values": t.constant(math.nan),
         }
         t.lanes_last(self.slot, row)
         self.state = [t.hold(tile, name, [self.slot, row]) for name, tile in starts.items()]
@@ -50,8 +51,11 @@ class TopK:
         ) as fold:
             t.lanes_last(slot, row)
             ranks, score = fold.state[0], t.load(scores[fold.index, row], "score")
+            last = t.load(fold.state[2][self.count - 1, row], "last")
+            # No NaN loses here, so ranks decide those, and fill the empty slots.
+            loses = t.map("le" if self.is_descending else "ge", score, last)
+            t.skip(t.reduce("any", t.map("not", loses), row).formula <= 0)
             rank = self._rank(score).named("rank")
-            t.skip(t.reduce("any", rank < t.load(ranks[self.count - 1, row]), row).formula <= 0)
             earlier = [t.load(tile[greatest(slot - 1, 0), row], "earlier") for tile in fold.state]
             is_passed = t.indices(slot >= 1, BOOL) & (rank < earlier[0])
             new = rank, t.indices(fold.index, I32), score

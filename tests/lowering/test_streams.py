@@ -370,3 +370,17 @@ def test_a_dynamic_axis_may_be_empty(rows, keys):
     jitted, seen = streamed(function, dynamic={"q": [0], "k": [0], "v": [0]})
     assert_as_numpy(jitted, function, normal(rows, 4), normal(keys, 4), normal(keys, 3))
     assert seen
+
+
+@pytest.mark.parametrize(
+    "kind", ["logsumexp beside the output", "two softmaxes", "a norm after it", "a gate"]
+)
+def test_long_values_take_the_lanes_from_one_vector_of_rows(kind):
+    def function(q, k, v, bias, gate):
+        s = q @ k.T + bias
+        return (softmax(s) @ v * gate @ v[:70, :3], top(s)) if kind == "a gate" else KINDS[kind](s, v)
+
+    jitted, seen = streamed(function, lambda streams: min(streams, key=lambda stream: stream.block_rows))
+    q, k, v = normal(21, 9), normal(KEYS, 9, seed=1), normal(KEYS, 70, seed=2)
+    assert_as_numpy(jitted, function, q, k, v, biases(21), normal(21, 70, seed=3))
+    assert seen
