@@ -12,7 +12,7 @@ from shapewise.dialects.tile.formulas import Formula, Index
 from shapewise.dialects.tile.ops import HoldOp
 from shapewise.lowering.fusion.axes import Axis, wide
 from shapewise.lowering.fusion.steps import is_short
-from shapewise.lowering.kernels.attention.schedule import MAX_BROADCASTS
+from shapewise.lowering.kernels.attention.schedule import MAX_BROADCASTS, unroll_of_scores
 from shapewise.lowering.kernels.product.activations import quantized_words
 from shapewise.lowering.kernels.product.describe import asks_for_int8
 from shapewise.lowering.kernels.product.ops import packed_weights
@@ -226,8 +226,6 @@ class TermTiles:
         if keys and len(self._order(keys)) == 2 and unit_axis(keys) is term.over:
             t.prefetch(self._subscript(keys, 2 * MAX_BROADCASTS), spread=True, level=1)
         rows = min(t.b.target.tile_height(vectors), MAX_BROADCASTS)
-        # On AVX-512, LLVM moves all the broadcasts of an unrolled loop to its top, and then spills the sums.
-        unroll = is_scores and t.b.lanes >= 16 and vectors > 1 and 1
         return t.dot(
             left,
             right,
@@ -236,7 +234,7 @@ class TermTiles:
             layout,
             rows=rows,
             vectors=vectors,
-            unroll=unroll,
+            unroll=unroll_of_scores(t.b.lanes, vectors) if is_scores else None,
         )
 
     def _scores_by_plan(self, term: Term, over: Formula) -> Tile:

@@ -7,11 +7,15 @@ import pytest
 from built_loops import WAYS, assert_same, every_way, run_built
 from support import values
 
+import shapewise as sw
 from shapewise.dialects.elements import BOOL, ELEMENTS, F32, FLOATS, element_for, stored_as
+from shapewise.dialects.printer import print_module
 from shapewise.lowering.loops import elementary
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.pointwise import KINDS, compute, literal, narrow, widen
 from shapewise.machine.host import architecture
+from shapewise.mlir import read_module
+from shapewise.passes.pipeline import run_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -195,3 +199,18 @@ def test_powers(way):
         bound = 3e-7 * (1 + abs(np.log(abs(exact)))) * abs(exact)
         assert (abs(actual - exact) <= bound)[is_plain].all()
         assert_same(*(np.float32(y * (abs(y) > 2e-38))[~is_plain] for y in (actual, exact)))
+
+
+@pytest.mark.parametrize("width", [31, 64, 151])
+def test_a_long_chain_runs_on_several_vectors_at_once_and_keeps_its_sums_order(width):
+    def chain(x):
+        return np.tanh(np.exp(x) * x[:, ::-1].astype(np.float16))
+
+    x, total = np.random.default_rng(0).standard_normal((3, width), np.float32), sw.jit(lambda y: y.sum(-1))
+    together = sw.jit(lambda x: (y := chain(x), y.sum(-1)))
+    module = read_module(together.ir(x))
+    run_pipeline(module, "default", 1, "avx2")
+    assert f"vector<{32 if width >= 32 else 16}xf32>" in print_module(module)
+    y, sums = together(x)
+    np.testing.assert_allclose(y, chain(x), atol=1e-6)
+    assert np.array_equal(sums, total(y))

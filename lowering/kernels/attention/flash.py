@@ -15,7 +15,7 @@ from shapewise.dialects.plan import Plan
 from shapewise.dialects.tile.builder import Tile
 from shapewise.dialects.tile.formulas import Formula, Index, all_of, greatest, least
 from shapewise.lowering.kernels.attention.heads import Attention, Head
-from shapewise.lowering.kernels.attention.schedule import head_schedule, queries_schedule
+from shapewise.lowering.kernels.attention.schedule import head_schedule, queries_schedule, unroll_of_scores
 from shapewise.lowering.kernels.attention.scoring import only_where
 from shapewise.lowering.kernels.attention.survey import Survey
 from shapewise.lowering.loops.elementary import HEADROOM, LOWEST
@@ -130,8 +130,7 @@ class Flash:
             t.prefetch(
                 head.of_key(k, key + schedule.tile_keys + schedule.keys_ahead, self.d), spread=True, level=1
             )
-        # On AVX-512, LLVM moves all the broadcasts of an unrolled loop to its top, and then spills the sums.
-        unroll = t.b.lanes >= 16 and schedule.mix_vectors > 1 and 1
+        unroll = unroll_of_scores(t.b.lanes, schedule.mix_vectors)
         ways = schedule.ways > 1 and schedule.ways
         return t.dot(keys, queries, self.d, "scores", rows=schedule.tile_keys, unroll=unroll, ways=ways)
 

@@ -71,6 +71,11 @@ def is_invariant(plan: Plan) -> bool:
     return plan.fused and (plan.block_columns, plan.splits) == (INVARIANT_BLOCK, 1)
 
 
+def unroll_of_scores(lanes: int, vectors: int) -> int | None:
+    """On AVX-512, LLVM moves all the broadcasts of an unrolled loop to its top, and then spills the sums."""
+    return 1 if lanes >= 16 and vectors > 1 else None
+
+
 def streamed_keys(heads: Heads, target: Target) -> int:
     """The largest block that decoding prefetches well."""
     keys = target.profile.prefetch["key_bytes"] // (heads.head_size * heads.element.size)
