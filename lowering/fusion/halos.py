@@ -26,7 +26,6 @@ from shapewise.lowering.kernels.family import ValueShapes
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.kernels.work import Work
 from shapewise.lowering.loops.copying import element_work
-from shapewise.lowering.loops.indices import product
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels
 from shapewise.machine.target import Target
@@ -144,8 +143,7 @@ def tile_stencil(values: Values, stencil: Stencil, plan: Plan, outputs: dict[Nod
 
 def _prefetch(t: Kernels, views: Iterable[View], point: Sequence[Index]) -> None:
     for view in views:
-        is_large = t.b.range(product(view.shape)).high * view.element.size > t.b.target.l2_bytes
-        if is_large and len(view.shape) == len(point) and view.is_unit_stride:
+        if view.is_large and len(view.shape) == len(point) and view.is_unit_stride:
             t.prefetch(t.memory(view)[point], ordered=True)
 
 

@@ -209,7 +209,6 @@ class Products:
         if self.anatomy.computes_x(node) or task.shares[self.anatomy.rows].scattered:
             return False
         b, x, weights = self.values.b, self.values[node.op.operands[0]], self._weights[node]
-        is_large = b.range(product(x.shape)).high * x.element.size > b.target.l2_bytes
         is_dense = all(map(identical, x.strides, row_major(x.shape)))
         columns = weights.shape[-2] if isinstance(weights, View) else weights.columns
-        return is_large and is_dense and b.range(columns).high <= _FEW_COLUMNS
+        return x.is_large and is_dense and b.range(columns).high <= _FEW_COLUMNS

@@ -29,7 +29,7 @@ from shapewise.lowering.fusion.body import Body, Point, pointwise
 from shapewise.lowering.fusion.nodes import REDUCTIONS, Node, Nodes, nominal_size
 from shapewise.lowering.fusion.scan_axes import ROWS, Axis, StepAxes, links, rows_per_task
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.loops.indices import identical, product
+from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels, formula
 
@@ -234,8 +234,7 @@ class _Scan(Body):
             view = self.view(node)
             lane = max(reversed(ranges), key=lambda index: free_axes(index)[0].name in t.order[-1:])
             is_along = identical(view.strides[len(step) + point.index(lane)], 1)
-            is_large = t.b.range(product(view.shape)).high * view.element.size > t.b.target.l2_bytes
-            if step and is_along and is_large:
+            if step and is_along and view.is_large:
                 self._ahead.append(t.broadcast(view, (step[0] + _STEPS_AHEAD, *point)))
             elif not step and not is_along:
                 self._outside.order = t.order

@@ -25,7 +25,7 @@ from shapewise.lowering.fusion.nodes import Node
 from shapewise.lowering.fusion.steps import Step, Store, Sweep
 from shapewise.lowering.kernels.product.activations import quantized_words
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.loops.indices import identical, product
+from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import View
 from shapewise.lowering.tiles.kernels import Kernels, formula
 
@@ -126,10 +126,11 @@ class Task(Body):
         return first if share.scattered else index + (first - passed) * axis.scale
 
     def run(self, steps: Sequence[Step], multiply: Callable[[Task, Node], None] | None = None) -> None:
-        for step in steps:
+        for place, step in enumerate(steps):
             self.known = {}
             if isinstance(step, Sweep):
-                self._sweep(step)
+                alike = (x for x in steps[place + 1 :] if isinstance(x, Sweep) and x.axes == step.axes)
+                self._sweep(step, next(alike, None))
             elif step.kind == "product" and multiply:
                 multiply(self, step)
             else:
@@ -140,10 +141,12 @@ class Task(Body):
         self.t.lanes_last(*(ranges := self.ranges_of(axes)))
         return ranges
 
-    def _sweep(self, sweep: Sweep) -> None:
-        """Its own results count as held only after it."""
+    def _sweep(self, sweep: Sweep, following: Sweep | None) -> None:
+        """Its own results count as held only after it. `following` is the next with the same loops."""
         t, loops, ranges = self.t, self.anatomy.loops, self._begin(sweep.axes)
         self._prefetch(sweep)
+        if following:
+            self._prefetch_results(following)
         held = [self._store(store) for store in sweep.stores]
         for node in sweep.reductions:
             axes = loops.source_axes(node)
@@ -223,11 +226,10 @@ class Task(Body):
 
     def _prefetch(self, sweep: Sweep) -> None:
         """Large inputs, moved on to what is read soon. Hardware alone fetches too late beside arithmetic."""
-        b, lane = self.values.b, sweep.axes[-1] if sweep.axes else None
+        lane = sweep.axes[-1] if sweep.axes else None
         for node, axes, is_read_again in self.anatomy.steps.streamed(sweep) if lane else ():
             view, point = self.view(node), list(self.in_memory(axes, self.point(axes)))
-            is_large = b.range(product(view.shape)).high * view.element.size > b.target.l2_bytes
-            if not is_large or not identical(view.strides[axes.index(lane)], 1):
+            if not self._is_streamed(view, axes, sweep):
                 continue
             along, distance = lane, _BYTES_AHEAD // view.element.size
             row = next((axis for axis in sweep.axes[-2::-1] if axis in axes), None)
@@ -236,6 +238,24 @@ class Task(Body):
                 along, distance = row, min(rows, _MOST_ROWS_AHEAD)
             point[axes.index(along)] += distance
             self.t.prefetch(self.t.memory(view)[point], ordered=True)
+
+    def _prefetch_results(self, sweep: Sweep) -> None:
+        """A store must first read its line, which the sweep before can ask for."""
+        for store in sweep.stores:
+            view = self.outputs.get(store.into)
+            if view and store.into.kind != "concat" and self._is_streamed(view, store.axes, sweep):
+                point = self.in_memory(store.axes, self.point(store.axes))
+                self.t.prefetch(self.t.memory(view)[point], ordered=True)
+
+    def _is_streamed(self, view: View, axes: Axes, sweep: Sweep) -> bool:
+        """Whether it is large, and lies along the sweep's lanes."""
+        lane = sweep.axes[-1] if sweep.axes else None
+        return (
+            view.is_large
+            and lane is not None
+            and lane in axes
+            and identical(view.strides[axes.index(lane)], 1)
+        )
 
     def _bound(self, axis: Axis) -> int:
         return 1 if axis.role == "outer" else axes_of(self.range_of(axis).atom)[0].bound or _MOST_ROWS_AHEAD

@@ -103,6 +103,11 @@ class View:
     def is_unit_stride(self) -> bool:
         return identical(self.strides[-1], 1) or identical(self.shape[-1], 1)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it may outgrow a core's own cache, and so be worth prefetching."""
+        return self.b.range(product(self.shape)).high * self.element.size > self.b.target.l2_bytes
+
     def _address(self, at: Size) -> tuple[list[SSAValue], dict[str, Attribute]]:
         """A small constant part is left to the instruction's displacement."""
         index = self[at].offset

@@ -17,7 +17,6 @@ from shapewise.lowering.kernels.product.activations import quantized_words
 from shapewise.lowering.kernels.product.describe import asks_for_int8
 from shapewise.lowering.kernels.product.ops import packed_weights
 from shapewise.lowering.kernels.values import Values
-from shapewise.lowering.loops.indices import product
 from shapewise.lowering.streams.stream import Stream, unit_axis
 from shapewise.lowering.streams.terms import Term, parts
 from shapewise.lowering.streams.top_k import TopK
@@ -67,11 +66,7 @@ class TermTiles:
             for term in terms
             if term.kind == "load" and term.axes - {*stream.outer, stream.row} == {stream.key}
         ):
-            view = self.values[load.detail[0].value]
-            if (
-                t.b.range(product(view.shape)).high * view.element.size > t.b.target.l2_bytes
-                and unit_axis(load) is self._order(load)[-1]
-            ):
+            if self.values[load.detail[0].value].is_large and unit_axis(load) is self._order(load)[-1]:
                 t.lanes_last(*self._layout(load))
                 t.prefetch(self._subscript(load, self.plan.block_columns), ordered=True)
 
