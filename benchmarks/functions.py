@@ -134,7 +134,8 @@ def compare(name: str, works: list[Work], entrants: list[Worker]) -> bool:
     print(f"| In {name}.py | Ours, ms | `never` | XLA | Inductor | Ratio | Of floor |\n|---{'|--:' * 6}|")
     ratios, shares, short = [], [], []
     for work in works:
-        seconds = race(work, entrants)
+        least = partial(floor.least_seconds, work.operations, work.moved_bytes(), available_cores())
+        seconds = race(work, entrants, least)
         if "default" not in seconds or not seconds.keys() & {*XLA_SETTINGS, "inductor"}:
             sys.exit(f"{work.name}: shapewise, or every peer, gave no right answer")
         best = [
@@ -142,7 +143,7 @@ def compare(name: str, works: list[Work], entrants: list[Worker]) -> bool:
             for engines in (["default"], ["never"], XLA_SETTINGS, ["inductor"])
         ]
         ratios.append(min(best[2:]) / best[0])
-        shares.append(floor.least_seconds(work.operations, work.moved_bytes(), available_cores()) / best[0])
+        shares.append(seconds["floor"] / best[0])
         if min(best[1:]) / best[0] < LEVEL:
             short.append(work.name)
         cells = " | ".join(f"{time * 1e3:.2f}" if time < math.inf else "-" for time in best)

@@ -120,8 +120,8 @@ def workers(
             worker.process.kill()
 
 
-def race(work: Any, entrants: list[Worker]) -> dict[str, float]:
-    """Each worker's seconds per call, with its fastest variant."""
+def race(work: Any, entrants: list[Worker], floor: Callable[[], float] | None = None) -> dict[str, float]:
+    """Each worker's seconds per call, with its fastest variant. A floor is measured in the same rounds."""
     answer = work.answer()
     for worker in entrants:
         for note in worker.ask((work, answer)):
@@ -131,5 +131,7 @@ def race(work: Any, entrants: list[Worker]) -> dict[str, float]:
         for worker in entrants:
             for variant, seconds in worker.ask("time").items():
                 samples[worker.label, variant].append(seconds)
+        if floor:
+            samples["floor", ""].append(floor())
     slowest_first = sorted(samples, key=lambda key: -median(samples[key]))
     return {label: median(samples[label, variant]) for label, variant in slowest_first}
