@@ -128,7 +128,7 @@ def tile_stencil(values: Values, stencil: Stencil, plan: Plan, outputs: dict[Nod
                 else:
                     point[axis] = t.range("row", point[axis], end, bounds[axis])
             t.lanes_last(*(ranges := [point[axis] for axis in spanned]))
-            # Memory would idle between the first stage and the last, so those stages fetch for them.
+            # Memory would idle between the first stage and the last, so other stages fetch for them.
             if node and place == 1:
                 next_task = [at + blocks[axis] * (axis == spanned[-1]) for axis, at in enumerate(point)]
                 _prefetch(t, map(body.view, stencil.inputs), next_task)
