@@ -176,7 +176,7 @@ function preparePicture(picture) {
     text.closest(".graph").append(text);
   }
   for (const line of all(".edge path", picture)) line.parentNode.appendChild(line.cloneNode()).classList.add("reach");
-  for (const item of all(".op, .cluster", picture)) {
+  for (const item of all(".op, .cluster, .edge[class*='of-']", picture)) {
     item.classList.add("item");
     item.role = "button";
   }

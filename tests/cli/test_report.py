@@ -231,13 +231,15 @@ def test_an_op_an_edge_a_kernel_and_a_row_of_the_table_each_narrow_the_list(brow
     assert len(page.find(".edge", side)) > 40 and page.run(unanswered, side) == []
 
 
-def test_the_keyboard_reaches_the_ops_and_the_decisions_and_zooms(browser, encoder):
+def test_the_keyboard_reaches_edges_ops_and_decisions_and_zooms(browser, encoder):
     page = Page(browser, encoder)
     assert any("op" in page.press("TAB").get_attribute("class").split() for _ in range(12))
     first, svg = page.press(), page.find("svg")[0]
     assert page.press("DOWN").rect["y"] > first.rect["y"]
-    page.press("ENTER")
-    assert "concern this op" in page.texts(".count")[0] and page.shows(".op.picked")
+    for kind in ("edge", "op"):
+        assert any(kind in page.press("DOWN").get_attribute("class").split() for _ in range(12))
+        page.press("ENTER")
+        assert f"concern this {kind}" in page.texts(".count")[0] and page.shows(".op.picked")
     width = svg.rect["width"]
     page.press("+")
     assert svg.rect["width"] == pytest.approx(1.25 * width, abs=2) and not page.shows(".side:first-child .op")
@@ -271,7 +273,8 @@ def test_a_tie_names_no_winner_and_helpers_are_counted_apart(browser, tmp_path, 
     assert int(kernels) == len(page.find(".cluster", side)) == 1 and sum(runs) == 1 + int(helpers)
 
 
-def test_kernels_surround_their_ops_and_users_text_stays_text(browser, tmp_path):
+def test_kernels_surround_their_ops_and_users_text_stays_text(browser, tmp_path, monkeypatch):
+    pretend(monkeypatch, {"never": 2e-5, "mine": 1e-5}, lambda changed: 1.5)
     file = written(tmp_path, "f.py:f", "never", "mine.py")
     page = Page(browser, file)
     never, mine = page.find(".side")
@@ -284,8 +287,8 @@ def test_kernels_surround_their_ops_and_users_text_stays_text(browser, tmp_path)
     (around,) = [box.rect for box in page.find(".cluster", mine) if is_inside(ops["exp"], box.rect)]
     assert is_inside(ops["add"], around) and not is_inside(ops["matmul"], around)
     assert not page.find(".cluster", never) and page.find(".edge path[stroke-dasharray]", mine)
-    row = next(row for row in page.rows if row.startswith("Fuse add, exp"))
-    assert all(part in row for part in ("f.py:4:", COMMENT, ODD)), row
+    row = next(row for row in page.rows if row.startswith("Fuse add, exp") and ODD in row)
+    assert all(part in row for part in ("f.py:4:", COMMENT, "Worth ")), row
     assert any(ODD in text for text in page.texts("svg text"))
     assert any(
         tip.endswith(COMMENT)
