@@ -16,10 +16,10 @@ from shapewise.lowering.checked_sizes import CheckedSizes
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import argument_view, temporary
 from shapewise.lowering.loops.builder import Builder, erase_unused
-from shapewise.lowering.loops.copying import copy
 from shapewise.lowering.loops.indices import identical
 from shapewise.lowering.loops.views import row_major
 from shapewise.lowering.ops import OpLowering
+from shapewise.lowering.tiles.kernels import Kernels
 from shapewise.machine.target import Target
 
 
@@ -76,5 +76,6 @@ def _result_buffer(values: Values, value: SSAValue, earlier: list[SSAValue], op:
         layouts = zip((*view.shape, *view.strides, view.offset), (*whole, *row_major(whole), 0))
         if len(whole) == len(view.shape) and all(identical(*pair) for pair in layouts):
             return view.buffer
-    copy(values.b, view, out := temporary(values.b, view.shape, element))
+    out = temporary(values.b, view.shape, element)
+    Kernels(values.b).copy(view, out)
     return out.buffer

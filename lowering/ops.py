@@ -33,11 +33,11 @@ from shapewise.lowering.kernels.families import RULES
 from shapewise.lowering.kernels.values import Values
 from shapewise.lowering.loops.buffers import temporary
 from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.copying import copy
 from shapewise.lowering.loops.views import View, row_major
 from shapewise.lowering.reuse import Routines, inputs_of, same_view, structure
 from shapewise.lowering.streams.kernel import StreamKernel
 from shapewise.lowering.streams.stream import Stream
+from shapewise.lowering.tiles.kernels import Kernels
 
 
 def _lower_layout(values: Values, op: LayoutOp) -> View:
@@ -45,8 +45,9 @@ def _lower_layout(values: Values, op: LayoutOp) -> View:
     b, source, shape = values.b, values[op.source], values.shapes[op.result]
     match op:
         case PadOp():
-            copy(b, None, out := values.define(op.result), "fill")
-            copy(b, source, out.window(op.corner, source.shape))
+            out = values.define(op.result)
+            Kernels(b).copy(None, out)
+            Kernels(b).copy(source, out.window(op.corner, source.shape))
             return out
         case SliceOp():
             strides = tuple(stride * step for stride, step in zip(source.strides, op.spacing))
@@ -57,7 +58,8 @@ def _lower_layout(values: Values, op: LayoutOp) -> View:
             return source.broadcast(shape)
     if view := values.already_written(op.result) or source.reshaped(shape):
         return view
-    copy(b, source, dense := temporary(b, source.shape, source.element))
+    dense = temporary(b, source.shape, source.element)
+    Kernels(b).copy(source, dense)
     return replace(dense, shape=shape, strides=row_major(shape))
 
 
@@ -198,7 +200,7 @@ class OpLowering:
             lower(inner)
             for value, out in zip(results, outputs):
                 if not same_view(inner[value], out):
-                    copy(self.b, inner[value], out)
+                    Kernels(self.b).copy(inner[value], out)
 
         self.b.scopes.location = op.location
         views = [*map(values.__getitem__, inputs_of(op)), *map(values.define, op.results)]

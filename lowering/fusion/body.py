@@ -62,12 +62,15 @@ class Body:
             if node.kind == "constant":
                 self.known[key] = self.t.constant(node.number, node.element)
             elif is_loaded:
-                self.known[key] = self.t.load(self.t.broadcast(self.view(node), key[1]), node.name)
+                self.known[key] = self.load(node, key[1])
             elif node in self.held:
                 self.known[key] = self.held[node](point)
             else:
                 self.known[key] = self._compute(node, point, axes)
         return self.known[key]
+
+    def load(self, node: Node, point: Point) -> Tile:
+        return self.t.load(self.t.broadcast(self.view(node), point), node.name)
 
     def operand(self, node: Node, place: int, point: Point) -> Tile:
         return self.get(node.operands[place], point, self.axes_read(node, place, node.operands[place]))

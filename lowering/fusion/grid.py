@@ -103,6 +103,8 @@ class Grid:
                 most = round_up(ceil_div(most, lane.scale), anatomy.lanes)
             elif space in split_spaces:
                 most = max(most, _LEAST_TERMS)
+            if any(axis.space is space for axis in anatomy.steps.crosswise):
+                most = max(most, anatomy.lanes)
             shares[space] = _capped(space, min(most, self._room(space) // held))
             elements *= shares[space]
             if self._room(space) < MOST_HELD // 64:

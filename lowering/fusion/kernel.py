@@ -100,11 +100,11 @@ def _flat(body: Body, name: str, anatomy: Anatomy, outputs: Views, threads: int)
     with t.flat_grid(name, views, sum(operations(node.kind) for node in nodes), threads) as (views, point):
         tiles = {node: t.constant(node.number, node.element) for node in operands if node not in inputs}
         for node, view in zip(inputs, views[len(anatomy.outputs) :]):
-            tiles[node] = t.load(t.broadcast(view, point), node.name)
+            tiles[node] = t.read(view, point, node.name)
         for node in nodes:
             tiles[node] = pointwise(t, node, [tiles[operand] for operand in node.operands])
         for node, view in zip(anatomy.outputs, views):
-            t.store(tiles[node], t.memory(view)[point])
+            t.write(tiles[node], view, point)
     return True
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, reshape_groups, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, nominal_size, operations
 from shapewise.lowering.fusion.positions import Position, operand_positions, position_at
+from shapewise.lowering.kernels.values import memory_order
 
 MOST_HELD = 1 << 20
 """The elements of scratch that the least share of a task may need."""
@@ -82,10 +83,8 @@ class Steps:
         self._nodes, self._inside, self._stored = nodes, set(nodes), set(stored)
         self._loops, self._branches, self._lanes = loops, branches, lanes
         self.held: set[Node] = set()
-        self.in_order: set[Node] = set()
-        """Those that must lie row-major."""
         self.joined: set[Node] = set()
-        """Those of them whose axes a reshape joins."""
+        """Those whose axes a reshape joins. They lie row-major, and the others as their sweeps run."""
         self._hold_what_must_be()
         self._hoist()
         self._waited_for = {
@@ -119,6 +118,19 @@ class Steps:
         largest = max(self._boxes, key=lambda axes: nominal_size(tuple(axis.size for axis in axes)))
         return largest[-1] if largest else None
 
+    @cached_property
+    def crosswise(self) -> set[Axis]:
+        """The axes along which an input or a result lies, if the lanes do not. Such arrays are transposed."""
+        loops, lane = self._loops, self.lane_axis
+        arrays = [read for node in self._nodes for read in loops.reads[node] if read[0] not in self._inside]
+        arrays += [(node, loops.axes[node]) for node in self._stored]
+        closest = (
+            wide(axes[place] for place in memory_order(node.value))[0]
+            for node, axes in arrays
+            if lane and node.value and lane in axes
+        )
+        return {axis for axis in closest if axis.role != "outer" and not is_short(axis, self._lanes)} - {lane}
+
     @property
     def least_elements(self) -> int:
         """What the largest sweep has in one granule of each space."""
@@ -139,12 +151,11 @@ class Steps:
             if node.kind == "product" or self.is_loop(node) or is_unstored_concat:
                 self.held.add(node)
             if node.kind in ("product", "quantize"):
-                self.in_order |= self._inside.intersection(node.operands)
+                self.held |= self._inside.intersection(node.operands)
             if node.kind == "reshape" and self._joins_axes(node, node.operands[0]):
                 require(node.operands[0] in self._inside, "a reshape of an input stands between them")
                 self.joined.add(node.operands[0])
-        self.in_order |= self.joined
-        self.held |= self.in_order
+        self.held |= self.joined
         if not all(map(self._has_own_place, self.held)):
             raise Untileable("a value of several rows would be needed again after a product")
 

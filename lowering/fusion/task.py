@@ -104,6 +104,9 @@ class Task(Body):
         loops = self.anatomy.loops
         return loops.reads[node][place][1] if node else loops.axes[operand]
 
+    def load(self, node: Node, point: Point) -> Tile:
+        return self.t.read(self.view(node), point, node.name)
+
     def in_whole(self, axis: Axis | None, index: Index) -> Index:
         if not axis or not axis.space or axis.role == "inner":
             return index
@@ -153,7 +156,7 @@ class Task(Body):
             term = self.operand(node, 0, self.point(axes)).to(node.element)
             kind, over = node.kind.removeprefix("reduce_"), self.range_of(wide(axes)[-1])
             total = t.reduce(kind, term, over, node.name, ranges)
-            if node in self.anatomy.steps.in_order:
+            if node in self.anatomy.steps.joined:
                 held.append((node, total))
             else:
                 self._keep(node, total, [axis for axis in sweep.axes if axis is not axes[-1]])
@@ -173,7 +176,7 @@ class Task(Body):
         if node in self.partials:
             t.store(tile, self.partials[node](self.in_memory(store.axes, point)))
         elif node in self.outputs:
-            t.store(tile, t.memory(self.outputs[node])[self.in_memory(store.axes, point)])
+            t.write(tile, self.outputs[node], self.in_memory(store.axes, point))
         if node not in self.anatomy.steps.held:
             return None
         if node.kind != "concat":
@@ -182,12 +185,10 @@ class Task(Body):
         return None
 
     def _hold(self, node: Node, tile: Tile, sweep: Sweep) -> None:
-        axes, steps = self.anatomy.loops.axes[node], self.anatomy.steps
-        if node in steps.joined:
-            self.t.store(tile, self._scratch_for(node)(self.point(axes)))
+        if node in self.anatomy.steps.joined:
+            self.t.store(tile, self._scratch_for(node)(self.point(self.anatomy.loops.axes[node])))
         else:
-            order = wide(axes) if node in steps.in_order else sweep.axes
-            self._keep(node, self.t.hold(tile, node.name, self.ranges_of(order)), order)
+            self._keep(node, self.t.hold(tile, node.name, self.ranges_of(sweep.axes)), sweep.axes)
 
     def _keep(self, node: Node, tile: Tile, order: Sequence[Axis]) -> None:
         axes = self.anatomy.loops.axes[node]

@@ -29,6 +29,8 @@ _MOST_LATE = 4
 _LOAD_FROM_L1 = 0.5
 _LOADS_PER_GATHERED = 4
 """What an element costs that lies in a cache line of its own."""
+_LOADS_PER_TRANSPOSED = 8
+"""What a vector costs that is loaded, shuffled, held and loaded again."""
 _MOST_EVALUATIONS = 2048
 """For one vector. Each is emitted, and a few slices of slices can ask for millions."""
 
@@ -127,6 +129,8 @@ class WorkCounter:
             return 0  # it stays in a register
         stride, shape, lanes = 1, node.shape_in(self.sizes), self.target.lanes
         for axis in memory_order(node.value) if node.value and node not in self._written else ():
+            if stride == 1 and position[axis].variable in self.anatomy.steps.crosswise - {lane}:
+                return _LOADS_PER_TRANSPOSED
             if position[axis].variable is lane:
                 stride *= abs(position[axis].step)
                 return stride if stride <= lanes // 2 else lanes * _LOADS_PER_GATHERED

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
+from shapewise.dialects.base import SwOp
 from shapewise.dialects.constants import constant_array
 from shapewise.dialects.elements import I32, element_of
-from shapewise.dialects.glue import ReshapeOp, SliceOp, TransposeOp
+from shapewise.dialects.fusion import FusionOp
+from shapewise.dialects.glue import LayoutOp, ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.panels import Panels, panels_of
 from shapewise.dialects.pointwise import ReduceOp
 from shapewise.dialects.products import MatmulOp, quantized_layout
@@ -118,9 +120,21 @@ def _is_read_in_place(op: TransposeOp) -> bool:
     return any(isinstance(use.operation, readers) for use in op.output.uses)
 
 
+def _as_result(value: SSAValue) -> SSAValue:
+    """The result of a fusion that yields it, or else itself."""
+    for use in value.uses:
+        if isinstance(fusion := use.operation.parent_op(), FusionOp) and use.operation is fusion.end:
+            return fusion.results[use.index]
+    return value
+
+
 def memory_order(value: SSAValue) -> list[int]:
     """The axes of a value that will lie in memory, from the one whose elements are closest together."""
     op, natural = value.owner, list(reversed(range(len(shape_of(value.type)))))
+    if isinstance(op, FusionOp | SwOp) and not isinstance(op, LayoutOp):
+        chain = _views_laid_out_for(_as_result(value))
+        if len(chain) > 1 and isinstance(user := chain[1].owner, TransposeOp):
+            return [user.permutation[axis] for axis in natural]
     if isinstance(op, TransposeOp):
         is_computed = not argument_for(op.source) and not isinstance(op.source.owner, SliceOp)
         if is_computed and value in _views_laid_out_for(op.source):

@@ -1,11 +1,9 @@
 """Going through arrays element by element, and moving vectors to and from rows that are only a few wide."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from shapewise.dialects.panels import ceil_div
-from shapewise.lowering.loops.builder import Builder
-from shapewise.lowering.loops.indices import Size, identical, product
+from shapewise.lowering.loops.indices import Size, identical
 from shapewise.lowering.loops.lanes import pick
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import View
@@ -37,33 +35,6 @@ def merged(views: Sequence[View]) -> list[View]:
     axes = axes or [(1, [1 for _ in views])]
     shape = tuple(size for size, _ in axes)
     return [replace(view, shape=shape, strides=tuple(s[i] for _, s in axes)) for i, view in enumerate(views)]
-
-
-def each_vector(
-    b: Builder, kernel: str, views: Sequence[View], operations: float, threads: int
-) -> Iterator[tuple[list[View], Size]]:
-    """A kernel over views of one shape. Yields the line of each from a vector on, and the vector's count."""
-    views = merged(views)
-    *rows, width = views[0].shape
-    count, span = product(rows), max(1, min(b.range(width).high, elements_per_task(operations)))
-    height = max(1, elements_per_task(operations) // span)
-    work = b.min(count, height) * b.min(width, span) * element_work(operations)
-    with (
-        b.parallel(kernel, (ceil_div(count, height), ceil_div(width, span)), threads, work) as (
-            down,
-            across,
-        ),
-        b.loop(down * height, b.min((down + 1) * height, count)) as row,
-    ):
-        lines = [view[b.unravel(row, rows)].after(across * span) for view in views]
-        for at, lanes in b.tiles(b.min(span, width - across * span), b.lanes):
-            yield [line.window((at,), (b.lanes,)) for line in lines], lanes
-
-
-def copy(b: Builder, source: View | None, out: View, kernel: str = "copy") -> None:
-    """Without a source, it writes zeros."""
-    for (into, line), count in each_vector(b, kernel, [out, source or out], 0, 1):
-        into.store(0, load_spaced(line, count if source else 0), count)
 
 
 def load_spaced(line: View, count: Size) -> Vec:

@@ -20,7 +20,7 @@ from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.copying import load_spaced
 from shapewise.lowering.loops.elementary import LOWEST, softmax_exp, softmax_exp2
 from shapewise.lowering.loops.indices import Size, constant_part, identical
-from shapewise.lowering.loops.pointwise import COSTLY, compute, in_registers, literal, widen
+from shapewise.lowering.loops.pointwise import COSTLY, compute, in_registers, literal, narrow, widen
 from shapewise.lowering.loops.vectors import Variable, Vec
 from shapewise.lowering.tiles.places import Held, NotAffine, Places, Point
 
@@ -57,17 +57,25 @@ class Lazy(Places):
             known[key] = self._evaluate(value, point, known)
         return known[key]
 
+    def stored(self, value: SSAValue, point: Point, known: Known) -> Vec:
+        """As memory takes it. What is only moved keeps its bits."""
+        if value not in self.carried and (place := self._place_of(value)):
+            return self._raw(place, point)
+        return narrow(self.vector(value, point, known), element_of(value))
+
+    def _place_of(self, value: SSAValue) -> Held | Call | None:
+        is_load = value not in self.held and isinstance(value.owner, LoadOp)
+        return self.clause(value.owner)[0].atom if is_load else self.held.get(value)
+
     def _evaluate(self, value: SSAValue, point: Point, known: Known) -> Vec:
         op, element = value.owner, element_of(value)
         if value in self.carried:
             carried = self.carried[value].value
             return carried.shuffle([lane % carried.lanes for lane in range(self.b.lanes)])
-        if value in self.held:
-            return self.read(self.held[value], point, element)
+        if place := self._place_of(value):
+            return widen(self._raw(place, point), element)
         if isinstance(op, ElementwiseOp):
             return self._pointwise(op, point, known)
-        if isinstance(op, LoadOp):
-            return self.read(self.clause(op)[0].atom, point, element)
         if isinstance(op, HoldOp):  # in the loops that fill it
             return self.vector(op.operands[0], point, known)
         if isinstance(op, BitcastOp):
@@ -99,13 +107,12 @@ class Lazy(Places):
             return softmax_exp2(self.vector(x, point, known), times)
         return softmax_exp(self.vector(exp.a, point, known), times)
 
-    def read(self, place: Held | Call, point: Point, element: Element) -> Vec:
+    def _raw(self, place: Held | Call, point: Point) -> Vec:
         try:
             line, count = self.line(place, point)
         except NotAffine:
-            return self._lane_by_lane(point, lambda one: self.read(place, one, element))
-        stored = line.raw_splat(0) if identical(line.strides[0], 0) else load_spaced(line, count)
-        return widen(stored, element)
+            return self._lane_by_lane(point, lambda one: self._raw(place, one))
+        return line.raw_splat(0) if identical(line.strides[0], 0) else load_spaced(line, count)
 
     def _lane_by_lane(self, point: Point, splat_at: Callable[[Point], Vec]) -> Vec:
         assert point.lane

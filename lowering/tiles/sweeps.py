@@ -188,7 +188,7 @@ class SweepEmitter:
 
     def _results(self, point: Point, known: Known) -> list[Vec]:
         """All are computed before any is stored."""
-        return [narrow(self.tiles.vector(x, point, known), element_of(x)) for x, _ in self.sweep.writes]
+        return [self.tiles.stored(x, point, known) for x, _ in self.sweep.writes]
 
     def _store(self, into: Held | Call, point: Point, vector: Vec) -> None:
         try:
