@@ -58,7 +58,7 @@ def _lower_layout(values: Values, op: LayoutOp) -> View:
             return source.broadcast(shape)
     if view := values.already_written(op.result) or source.reshaped(shape):
         return view
-    dense = temporary(b, source.shape, source.element)
+    dense = temporary(b, source.shape, element_of(op.result))
     Kernels(b).copy(source, dense)
     return replace(dense, shape=shape, strides=row_major(shape))
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from xdsl.dialects.builtin import MemRefType
 from xdsl.rewriter import InsertPoint
 
-from shapewise.dialects.elements import BOOL, element_of
+from shapewise.dialects.elements import element_of
 from shapewise.dialects.panels import PanelsAttr, ceil_div
 from shapewise.dialects.pointwise import ElementwiseOp
 from shapewise.dialects.sizes import ir_shape, shape_of
@@ -83,7 +83,7 @@ class Kernels(TileBuilder):
         access = self.memory(view)[indices]
         if not (order := self._crosswise_order(view, access)):
             return self.store(tile, access)
-        tile = tile.to(view.element)
+        tile = tile.to(element_of(view.buffer))
         tile = self.hold(tile) if isinstance(tile.value.owner, ElementwiseOp) else tile
         usual, self.order = self.order, order
         self.store(tile, access, transposes=True)
@@ -92,7 +92,7 @@ class Kernels(TileBuilder):
     def _crosswise_order(self, view: View, access: Formula) -> list[str] | None:
         """If the view lies along another loop than the lanes do: the loops, with that one last but one."""
         bounds = {name: bound or math.inf for name, bound in free_axes(access)}
-        if len(bounds) < 2 or not self.order or bounds.keys() - self.order or view.element is BOOL:
+        if len(bounds) < 2 or not self.order or bounds.keys() - self.order:
             return None
         lane, half = self.order[-1], self.b.lanes // 2
         for index, stride in zip(access.atom.arguments[1:], view.strides):
@@ -165,4 +165,5 @@ class Kernels(TileBuilder):
         """A kernel. Without a source, it writes zeros."""
         kernel = "copy" if source else "fill"
         with self.flat_grid(kernel, [out, source or out], 0, 1) as ((into, given), point):
-            self.write(self.read(given, point) if source else self.constant(0, out.element), into, point)
+            tile = self.read(given, point) if source else self.constant(0, element_of(out.buffer))
+            self.write(tile, into, point)

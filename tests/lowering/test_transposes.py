@@ -55,6 +55,15 @@ def test_a_transposed_copy_keeps_every_element(element):
     np.testing.assert_array_equal(sw.jit(lambda x: x.T)(x), x.T)
 
 
+def test_a_copy_of_booleans_is_still_a_condition():
+    def function(mask):
+        return np.where(mask.T.ravel(), np.float32(1), np.float32(2))
+
+    mask = values((37, 66)) > 0
+    for backend in EXECUTORS:
+        np.testing.assert_array_equal(sw.jit(function, backend=backend)(mask), function(mask))
+
+
 def test_a_product_reads_its_computed_rows_as_they_lie():
     def function(k, v):
         return np.maximum(k, 0).T @ v
