@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from shapewise.dialects.attention import MAX_HEAD_SIZE, AttentionOp
 from shapewise.dialects.base import SwOp
-from shapewise.dialects.elements import BOOL, F32, element_of
+from shapewise.dialects.elements import F32, element_of
 from shapewise.dialects.glue import BroadcastOp, ReshapeOp
 from shapewise.dialects.panels import panels_of
 from shapewise.dialects.plan import PlanAttr
@@ -25,7 +25,7 @@ from shapewise.passes.raising.matching import (
     steering,
     users_of,
 )
-from shapewise.passes.raising.scores import DOT, Term, cast, scoring_of
+from shapewise.passes.raising.scores import DOT, Term, cast, outer_values, scoring_of
 
 _MAX_STEPS = 64  # that are searched from a softmax back to its product
 
@@ -219,27 +219,16 @@ class _Group:
                 return term(op.source, None)
             if (number := number_of(value)) is not None:
                 return Term("number", (), element_of(value), number)
-            is_inside = op in self.ops or (element_of(value) is BOOL and self._is_outer(value))
-            if isinstance(op, ElementwiseOp) and (
-                is_inside or (user not in self.ops and self._is_outer(value))
-            ):
-                operands = (term(x, None if x.owner in self.ops else op) for x in op.inputs)
+            if isinstance(op, ElementwiseOp) and (op in self.ops or value in outer):
+                reader = op if op in self.ops else user
+                operands = (term(x, None if x.owner in self.ops else reader) for x in op.inputs)
                 return Term(op.kind, tuple(operands), element_of(value))
             assert user
             return Term("input", (), element_of(value), self._extra(value, user))
 
+        given = (x for op in self.ops for x in op.operands if x.owner not in self.ops)
+        outer = {value for x in given for value in outer_values(x)}
         return term(scores, None)
-
-    def _is_outer(self, value: SSAValue) -> bool:
-        """Whether it is computed, for this use alone, from rows and columns. It then need not be stored."""
-
-        def is_line(value: SSAValue) -> bool:
-            return any(map(is_one, padded(shape_of(value.type), 2)[-2:]))
-
-        op = producer(value, ElementwiseOp)
-        if not op or is_line(value) or not value.has_one_use() or len(shape_of(value.type)) > 2:
-            return False
-        return all(is_line(x) or self._is_outer(x) for x in op.inputs)
 
     def _extra(self, value: SSAValue, user: SwOp) -> SSAValue:
         """A mask, or an operand of the mods, with axes that broadcast to [B, H, Lq, Lk]."""

@@ -11,8 +11,12 @@ from xdsl.ir import Block, Region, SSAValue
 
 from shapewise.dialects.elements import BOOL, F32, Element, element_of
 from shapewise.dialects.fusion import YieldOp
+from shapewise.dialects.glue import BroadcastOp
 from shapewise.dialects.pointwise import ElementwiseOp
-from shapewise.dialects.rewriting import constant_op, tensor
+from shapewise.dialects.rewriting import constant_op, number_of, producer, tensor
+from shapewise.dialects.sizes import Shape, shape_of
+
+_MOST_OUTER = 24  # values, since each head computes them again
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,31 @@ DOT = Term("dot", (), F32)
 
 def cast(term: Term, element: Element) -> Term:
     return term if term.element is element else Term("cast", (term,), element)
+
+
+def outer_values(last: SSAValue) -> list[SSAValue]:
+    """If a few ops make a mask or a bias of rows and columns: their results, which need not be stored.
+
+    Of `slope * (i[:, None] - j)`, they are the product and the difference. A bias may have only integers and
+    finite numbers for whole heads, since an added -inf hides keys only if it is stored.
+    """
+    values, leaves = [last] * last.has_one_use(), []
+    for value in values:
+        if 1 in _matrix_of(value):
+            leaves.append(value)
+        elif isinstance(op := value.owner, ElementwiseOp) and len(values) < _MOST_OUTER:
+            values += [x for x in dict.fromkeys(op.inputs) if x not in values]
+        else:
+            return []
+    floats = [x for x in leaves if element_of(x).is_float]
+    is_bias = all(_matrix_of(x) == (1, 1) and number_of(x) != -math.inf for x in floats)
+    return [x for x in values if x not in leaves] if is_bias or element_of(last) is BOOL else []
+
+
+def _matrix_of(value: SSAValue) -> Shape:
+    """Its last two sizes, before any broadcast."""
+    source = op.source if (op := producer(value, BroadcastOp)) else value
+    return (1, 1, *shape_of(source.type))[-2:]
 
 
 def scoring_of(score: Term, scale: float) -> tuple[list[SSAValue], dict[str, Any]]:
