@@ -111,6 +111,14 @@ def _transposed_weights(op: MatmulOp, rewrite: Rewrite) -> SSAValue | None:
     return rewrite.copy(op, b=b, transpose_b=not op.transpose_b)
 
 
+def _transposed_by_a_vector(op: MatmulOp, rewrite: Rewrite) -> SSAValue | None:
+    """`a.T @ v` is `v @ a`, which can fuse with what computes v."""
+    inner, ranks = producer(op.a, TransposeOp), [len(shape_of(x.type)) for x in (op.a, op.b)]
+    if not inner or ranks != [2, 1] or inner.permutation[0] != 1 or not op.streams_a or op.plan:
+        return None
+    return rewrite.copy(op, a=op.b, b=inner.source)
+
+
 def _is_neutral(op: ElementwiseOp, operand: SSAValue) -> bool:
     if (number := number_of(operand)) is None:
         return False
@@ -182,5 +190,5 @@ SliceOp.traits.add_trait(Folds((_same_view, _slice_of_slice)))
 PadOp.traits.add_trait(Folds((_same_view,)))
 TransposeOp.traits.add_trait(Folds((_merged_transpose, _view_of_constant)))
 ConcatOp.traits.add_trait(Folds((_lone_part,)))
-MatmulOp.traits.add_trait(Folds((_transposed_weights,)))
+MatmulOp.traits.add_trait(Folds((_transposed_weights, _transposed_by_a_vector)))
 ElementwiseOp.traits.add_trait(Folds((_float_constants, _identity, _cast_of_cast)))

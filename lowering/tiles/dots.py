@@ -201,10 +201,27 @@ class DotEmitter:
             return self._line(self.left, Point().moved(self.down, rows.start + row), along)
 
         part = Part(rows.size, first_column, columns.size, x(rows.size) if op.prefetch else None)
+        if not schedule.converts_x and not op.activations:
+            part = part._replace(transposed=self._transposed_x(x(0)))
         if isinstance(weights, PanelWeights):
             converted = self._converted(x, weights, schedule, rows.size, is_real)
             return sum_part(b, schedule, converted, weights, part, is_real)
         return sum_part(b, schedule, x, weights, part, is_real)
+
+    def _transposed_x(self, first: View) -> View | None:
+        """As [inputs, rows], if its rows adjoin, as those of `a.T` do. `first` is the first of them."""
+        if identical(first.strides[0], 1) or self.down not in names_of(self.left):
+            return None
+        rows = self.tiles.spans[self.down]
+        place = self.tiles.held.get(self.left) or self.tiles.clause(self.left.owner)[0].atom
+        try:
+            down, _ = self.tiles.line(
+                place, Point({self.summed: self.depth.start}).along(self.down, rows.start, rows.size)
+            )
+        except NotAffine:
+            return None
+        matrix = replace(first, shape=(*first.shape, rows.size), strides=(*first.strides, 1))
+        return matrix if identical(down.strides[0], 1) else None
 
     def _weights(self) -> tuple[Weights, Size]:
         """With the column that the tile starts at."""

@@ -64,6 +64,16 @@ def test_a_copy_of_booleans_is_still_a_condition():
         np.testing.assert_array_equal(sw.jit(function, backend=backend)(mask), function(mask))
 
 
+@pytest.mark.parametrize("backend", EXECUTORS)
+@pytest.mark.parametrize("element", ["f32", "f16"])
+def test_a_transposed_left_operand_gives_the_bits_of_its_copy(backend, element):
+    transposed = sw.jit(lambda a, b: a.T @ b, backend=backend, dynamic={"a": [0, 1], "b": [0]})
+    plain = sw.jit(lambda a, b: a @ b, backend=backend, dynamic={"a": [0, 1], "b": [0]})
+    for depth, rows in (300, 50), (17, 33), (2, 97):
+        a, b = values((depth, rows), element), values((depth, 40), element, seed=1)
+        np.testing.assert_array_equal(transposed(a, b), plain(a.T.copy(), b))
+
+
 def test_a_product_reads_its_computed_rows_as_they_lie():
     def function(k, v):
         return np.maximum(k, 0).T @ v

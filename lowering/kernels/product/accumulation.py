@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.lowering.formats.weights import Weights
+from shapewise.lowering.kernels.product.floats import Blocked
 from shapewise.lowering.kernels.product.multiplier import Block, RowTile
 from shapewise.lowering.kernels.product.schedule import Method, ProductSchedule
 from shapewise.lowering.kernels.product.tiling import Tiling
@@ -25,6 +26,8 @@ class Part(NamedTuple):
     columns: Size
     following: View | None = None
     """The rows of x after its own, if they lie densely in memory."""
+    transposed: View | None = None
+    """x as [inputs, rows], if it lies so."""
 
 
 def sum_part(
@@ -61,7 +64,12 @@ def _sum_with(
         _set_rows(b, sums, tiles * tiling.height)
     for start in _cache_blocks(b, method, weights.depth, sums, task.rows):
         depth = b.min(tiling.depth_step, weights.depth - start)
-        staged = multiplier.rows(lambda row: x(b.min(row, task.rows - 1)), rows, start, depth)
+        if task.transposed and type(multiplier) is Blocked:  # `Paired` stages no floats
+            staged = multiplier.rows_of_transposed(
+                task.transposed.window((start, 0), (depth, task.rows)), rows
+            )
+        else:
+            staged = multiplier.rows(lambda row: x(b.min(row, task.rows - 1)), rows, start, depth)
         with b.loop(0, panels) as panel:
             is_last, at = panel + 1 >= panels, panel * multiplier.piece
             following = (

@@ -12,6 +12,7 @@ from shapewise.lowering.loops.buffers import scratch
 from shapewise.lowering.loops.builder import Builder
 from shapewise.lowering.loops.contract import Tile, tile_of
 from shapewise.lowering.loops.indices import Size
+from shapewise.lowering.loops.lanes import transpose
 from shapewise.lowering.loops.staging import Rows, stage_row
 from shapewise.lowering.loops.vectors import Vec
 from shapewise.lowering.loops.views import CACHE_LINE, View
@@ -105,10 +106,25 @@ class Staging(Multiplier[WeightsT]):
     """Copies each block of x to scratch, as f32."""
 
     def rows(self, x: Rows, count: Size, start: Size, depth: Size) -> Rows:
-        b, tiling, size = self.b, self.tiling, round_up(self.tiling.depth_step, self.b.lanes)
-        # A spare line keeps the rows of a tile out of each other's cache sets.
-        size += CACHE_LINE // 4 * (size % 128 == 0)
-        staged = scratch(b, "x", round_up(tiling.block_rows, tiling.height), size)
-        with b.loop(0, round_up(count, tiling.height)) as row:
+        b, staged = self.b, self._room_for_rows()
+        with b.loop(0, round_up(count, self.tiling.height)) as row:
             stage_row(b, x(row).after(start), depth, staged[row])
         return staged.__getitem__
+
+    def rows_of_transposed(self, x: View, count: Size) -> Rows:
+        """The same from a block of [inputs, rows], in squares. Its last input repeats to a whole vector."""
+        b, staged, (depth, real) = self.b, self._room_for_rows(self.b.lanes), x.shape
+        with b.loop(0, depth, b.lanes) as k, b.loop(0, round_up(count, self.tiling.height), b.lanes) as top:
+            lines = [x[b.min(k + i, depth - 1)] for i in range(b.lanes)]
+            for line in lines:
+                line.prefetch(top + b.lanes * x.strides[0], level=2)
+            square = transpose([line.load(top, b.clamp(real - top, 0, b.lanes)) for line in lines])
+            for i, row in enumerate(square):
+                staged[top + i].store(k, row)
+        return staged.__getitem__
+
+    def _room_for_rows(self, multiple: int = 1) -> View:
+        tiling, size = self.tiling, round_up(self.tiling.depth_step, self.b.lanes)
+        # A spare line keeps the rows of a tile out of each other's cache sets.
+        size += CACHE_LINE // 4 * (size % 128 == 0)
+        return scratch(self.b, "x", round_up(round_up(tiling.block_rows, tiling.height), multiple), size)

@@ -31,6 +31,14 @@ func.func @transposed_weights(%x: tensor<?x6xf32>, %w: tensor<4x6xf32>) -> tenso
   func.return %y : tensor<?x4xf32>
 }
 
+// CHECK-LABEL: @transposed_by_a_vector(
+// CHECK-NEXT: %y = sw.matmul %v, %a :
+func.func @transposed_by_a_vector(%a: tensor<?x6xf32>, %v: tensor<?xf32>) -> tensor<6xf32> {
+  %t = sw.transpose %a {permutation = array<i64: 1, 0>} : (tensor<?x6xf32>) -> tensor<6x?xf32>
+  %y = sw.matmul %t, %v : (tensor<6x?xf32>, tensor<?xf32>) -> tensor<6xf32>
+  func.return %y : tensor<6xf32>
+}
+
 // CHECK-LABEL: @identities_and_casts(
 // CHECK-NEXT: func.return %x
 func.func @identities_and_casts(%x: tensor<?xf16>) -> tensor<?xf16> {
