@@ -2,7 +2,7 @@
 
 from xdsl.ir import SSAValue
 
-from shapewise.dialects.glue import GatherOp, ReshapeOp, SliceOp
+from shapewise.dialects.glue import GatherOp, ReshapeOp, SliceOp, TransposeOp
 from shapewise.dialects.pointwise import ArgsortOp, ElementwiseOp
 from shapewise.dialects.rewriting import Rewrite, operands_of, producer
 from shapewise.dialects.sizes import UNKNOWN, is_one, shape_of
@@ -10,25 +10,30 @@ from shapewise.passes.raising.matching import KnownShapes
 
 
 def raise_top_k(cut: SliceOp, shapes: KnownShapes) -> None:
-    (*rows, length), (*kept, count) = (
-        shape_of(cut.source.type) or (UNKNOWN,),
-        shape_of(cut.result.type) or (UNKNOWN,),
-    )
-    if UNKNOWN in (length, count) or count >= length or not count or cut.sizes or rows != kept:
+    """A sort along another axis than the last ends in a transpose, which the slice is moved before."""
+    view = producer(cut.source, TransposeOp) if cut.source.has_one_use() else None
+    source, order = (view.source, view.permutation) if view else (cut.source, range(len(cut.corner)))
+    if not order or cut.sizes:
         return
-    *corner, start = cut.start((*[0] * len(rows), length))
-    *steps, step = cut.spacing
+    (*kept, count), (*corner, start), (*steps, step) = (
+        [given[order.index(axis)] for axis in sorted(order)]
+        for given in (shape_of(cut.result.type), cut.corner, cut.spacing)
+    )
+    *rows, length = shape_of(source.type)
+    if UNKNOWN in (length, count) or count >= length or not count or rows != kept:
+        return
+    start += length if start < 0 else 0
     places = range(start, start + count * step, step)
     if any(corner) or set(steps) - {1} or abs(step) != 1 or (min(places) != 0 and max(places) != length - 1):
         return
     rewrite, is_from_end = Rewrite(cut), min(places) != 0
-    if not (top := _first(cut.source, count, is_from_end, rewrite)):
+    if not (top := _first(source, count, is_from_end, rewrite)):
         return rewrite.discard_unused()
     if (step > 0) == is_from_end:
         top = rewrite.add(
             SliceOp, top, shape=(*rows, count), offsets=(*corner, count - 1), steps=(*steps, -1)
         )
-    shapes.replace(rewrite, top)
+    shapes.replace(rewrite, rewrite.transposed(top, order))
 
 
 def _first(value: SSAValue, count: int, is_from_end: bool, rewrite: Rewrite) -> SSAValue | None:

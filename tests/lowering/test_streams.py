@@ -281,6 +281,17 @@ def test_a_matrix_is_read_once_for_all_that_runs_down_it(function):
     assert seen
 
 
+@pytest.mark.parametrize("part", [slice(3), slice(-3, None), slice(None, -4, -1)])
+def test_a_top_k_along_the_first_axis_streams_too(part):
+    def nearest(items, queries):
+        return np.sort(items @ queries.T, 0)[part]
+
+    items, queries = normal(300, 16), normal(20, 16, seed=1)
+    jitted, seen = streamed(nearest)
+    assert_as_numpy(jitted, nearest, items, queries)
+    assert seen and "argsort" not in tiles_of(nearest, items, queries)
+
+
 def test_a_router_neither_stores_nor_sorts_its_scores():
     def route(x, gate):
         chances, experts = sw.top_k(softmax(x @ gate), 4)
