@@ -49,10 +49,10 @@ def may_stream(nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
 
 
 def _does_more(source: Node, nodes: Sequence[Node]) -> bool:
-    """Whether it comes from a product, an earlier reduction, or operands that are all smaller than it."""
+    """Whether it comes from a product, a reduction, indices, or operands that are all smaller than it."""
     behind = cone([source], nodes)
     given = (x for node in behind for x in node.operands if x not in behind)
-    return any(map(reduced_operand, behind)) or all(
+    return any(reduced_operand(node) or node.kind == "iota" for node in behind) or all(
         nominal_size(x.shape) < nominal_size(source.shape) for x in given
     )
 

@@ -74,7 +74,7 @@ def _if_it_gains(fusion: Fusion, target: Target) -> tuple[bool, str]:
     loss = f"estimated to lose {-fusion.gain * 1e6:,.1f} us"
     grouping, change = fusion.graph.grouping, fusion.move.change
     if -fusion.gain < grouping.seconds(change.before) * min(1, fusion.freed_bytes / _WORTH_TWICE_THE_TIME):
-        return True, f"{loss}, but it frees {fusion.freed_bytes / 2**20:,.1f} MiB"
+        return True, f"{loss}, but it frees {fusion.freed_bytes:,} bytes"
     # The other copies can repay no more than the producer takes.
     if (
         fusion.duplicates

@@ -292,6 +292,18 @@ def test_a_top_k_along_the_first_axis_streams_too(part):
     assert seen and "argsort" not in tiles_of(nearest, items, queries)
 
 
+@pytest.mark.parametrize("odd", [1.0, np.nan, np.inf])
+def test_a_triangle_of_a_stored_matrix_bounds_its_product(odd):
+    def function(a, b):
+        return np.tril(a) @ b
+
+    a, b = normal(200, 300), normal(300, 16, seed=1)
+    a[3, 250] = b[280, 5] = odd
+    jitted, seen = streamed(function)
+    assert_as_numpy(jitted, function, a, b)
+    assert seen and "survey" in tiles_of(function, a, b)
+
+
 def test_a_router_neither_stores_nor_sorts_its_scores():
     def route(x, gate):
         chances, experts = sw.top_k(softmax(x @ gate), 4)
