@@ -88,6 +88,12 @@ def wide(axes: Iterable[Axis | None]) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if axis)
 
 
+def closest_axis(array: Node, axes: Axes) -> Axis | None:
+    """That along which its elements lie closest together."""
+    order = memory_order(array.value) if array.value else []
+    return next(filter(None, (axes[place] for place in order)), None)
+
+
 def in_task(axes: Axes) -> list[tuple[int, Axis]]:
     """Those along which one task's share varies, each after its place."""
     return [(place, axis) for place, axis in enumerate(axes) if axis and axis.role != "outer"]

@@ -17,10 +17,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, reshape_groups, wide
+from shapewise.lowering.fusion.axes import Axes, Axis, Branch, Loops, closest_axis, reshape_groups, wide
 from shapewise.lowering.fusion.nodes import REDUCTIONS, VIEWS, Node, nominal_size, operations
 from shapewise.lowering.fusion.positions import Position, operand_positions, position_at
-from shapewise.lowering.kernels.values import memory_order
 
 MOST_HELD = 1 << 20
 """The elements of scratch that the least share of a task may need."""
@@ -65,6 +64,10 @@ class Sweep:
     """Its loops, outermost first. The last is in the lanes."""
     stores: list[Store] = field(default_factory=list)
     reductions: list[Node] = field(default_factory=list)
+
+    @property
+    def lane(self) -> Axis | None:
+        return self.axes[-1] if self.axes else None
 
 
 Step = Sweep | Node
@@ -124,11 +127,7 @@ class Steps:
         loops, lane = self._loops, self.lane_axis
         arrays = [read for node in self._nodes for read in loops.reads[node] if read[0] not in self._inside]
         arrays += [(node, loops.axes[node]) for node in self._stored]
-        closest = (
-            wide(axes[place] for place in memory_order(node.value))[0]
-            for node, axes in arrays
-            if lane and node.value and lane in axes
-        )
+        closest = wide(closest_axis(node, axes) for node, axes in arrays if lane and lane in axes)
         return {axis for axis in closest if axis.role != "outer" and not is_short(axis, self._lanes)} - {lane}
 
     @property

@@ -227,7 +227,7 @@ class Task(Body):
 
     def _prefetch(self, sweep: Sweep) -> None:
         """Large inputs, moved on to what is read soon. Hardware alone fetches too late beside arithmetic."""
-        lane = sweep.axes[-1] if sweep.axes else None
+        lane = sweep.lane
         for node, axes, is_read_again in self.anatomy.steps.streamed(sweep) if lane else ():
             view, point = self.view(node), list(self.in_memory(axes, self.point(axes)))
             if not self._is_streamed(view, axes, sweep):
@@ -250,7 +250,7 @@ class Task(Body):
 
     def _is_streamed(self, view: View, axes: Axes, sweep: Sweep) -> bool:
         """Whether it is large, and lies along the sweep's lanes."""
-        lane = sweep.axes[-1] if sweep.axes else None
+        lane = sweep.lane
         return (
             view.is_large
             and lane is not None

@@ -170,7 +170,7 @@ class WorkCounter:
 
     def _sweep(self, sweep: Sweep, branch: Branch | None) -> None:
         anatomy, elements = self.anatomy, self._elements(sweep.axes, branch)
-        lane = sweep.axes[-1] if sweep.axes else None
+        lane = sweep.lane
         run = max(1, round(elements) if anatomy.is_one_line else self._share(lane) if lane else 1)
         rows = elements / run
         vectors = rows * ceil_div(run, self.target.lanes)
@@ -193,7 +193,7 @@ class WorkCounter:
 
     def _traffic(self, sweep: Sweep, read: list[tuple[Node, Position]], vectors: float, run: int) -> None:
         """A sweep's loads and stores, and the bytes that it waits for again or late."""
-        target, lane = self.target, sweep.axes[-1] if sweep.axes else None
+        target, lane = self.target, sweep.lane
         bytes_in_task = 4 * math.prod(map(self._share, sweep.axes))
         for node, position in read:
             is_in_l1 = min(bytes_in_task, self._bytes(node)) <= target.l1_bytes

@@ -8,13 +8,12 @@ from functools import cached_property
 from shapewise.dialects.panels import ceil_div, round_up
 from shapewise.dialects.plan import MAX_THREADS, STREAM, Plan
 from shapewise.lowering.fusion.anatomy import MAX_OPS
-from shapewise.lowering.fusion.axes import Axis, wide
+from shapewise.lowering.fusion.axes import Axis, closest_axis, wide
 from shapewise.lowering.fusion.nodes import Node, cone, nominal_size
 from shapewise.lowering.fusion.steps import Illegal, require
 from shapewise.lowering.kernels.attention.plans import KEY_BLOCK
 from shapewise.lowering.kernels.attention.schedule import BLOCKS_PER_SUM
 from shapewise.lowering.kernels.family import ValueShapes
-from shapewise.lowering.kernels.values import memory_order
 from shapewise.lowering.streams.derivation import Derivation
 from shapewise.lowering.streams.masks import Bounds, bounds_of
 from shapewise.lowering.streams.reading import Reader, attention_among, reduced_operand
@@ -201,6 +200,4 @@ class Stream:
 
 
 def unit_axis(load: Term) -> Axis | None:
-    """That along which its elements lie closest together."""
-    node, axes = load.detail
-    return next(filter(None, (axes[place] for place in memory_order(node.value))), None)
+    return closest_axis(*load.detail)

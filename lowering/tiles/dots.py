@@ -175,7 +175,7 @@ class DotEmitter:
         """Of a held tile or a load, from the start of an axis: the summed one, unless another is named."""
         name = name or self.summed
         span = self.tiles.spans[name]
-        place = self.tiles.held.get(value) or self.tiles.clause(value.owner)[0].atom
+        place = self.tiles.place_of(value)
         try:
             line, _ = self.tiles.line(place, point.along(name, span.start, span.size))
             return replace(line, shape=(span.size,))
@@ -213,11 +213,9 @@ class DotEmitter:
         if identical(first.strides[0], 1) or self.down not in names_of(self.left):
             return None
         rows = self.tiles.spans[self.down]
-        place = self.tiles.held.get(self.left) or self.tiles.clause(self.left.owner)[0].atom
+        point = Point({self.summed: self.depth.start}).along(self.down, rows.start, rows.size)
         try:
-            down, _ = self.tiles.line(
-                place, Point({self.summed: self.depth.start}).along(self.down, rows.start, rows.size)
-            )
+            down, _ = self.tiles.line(self.tiles.place_of(self.left), point)
         except NotAffine:
             return None
         matrix = replace(first, shape=(*first.shape, rows.size), strides=(*first.strides, 1))

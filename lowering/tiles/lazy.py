@@ -59,21 +59,24 @@ class Lazy(Places):
 
     def stored(self, value: SSAValue, point: Point, known: Known) -> Vec:
         """As memory takes it. What is only moved keeps its bits."""
-        if value not in self.carried and (place := self._place_of(value)):
-            return self._raw(place, point)
+        if value not in self.carried and self.is_in_memory(value):
+            return self._raw(self.place_of(value), point)
         return narrow(self.vector(value, point, known), element_of(value))
 
-    def _place_of(self, value: SSAValue) -> Held | Call | None:
-        is_load = value not in self.held and isinstance(value.owner, LoadOp)
-        return self.clause(value.owner)[0].atom if is_load else self.held.get(value)
+    def is_in_memory(self, value: SSAValue) -> bool:
+        return value in self.held or isinstance(value.owner, LoadOp)
+
+    def place_of(self, value: SSAValue) -> Held | Call:
+        """Of a held tile or a load."""
+        return self.held.get(value) or self.clause(value.owner)[0].atom
 
     def _evaluate(self, value: SSAValue, point: Point, known: Known) -> Vec:
         op, element = value.owner, element_of(value)
         if value in self.carried:
             carried = self.carried[value].value
             return carried.shuffle([lane % carried.lanes for lane in range(self.b.lanes)])
-        if place := self._place_of(value):
-            return widen(self._raw(place, point), element)
+        if self.is_in_memory(value):
+            return widen(self._raw(self.place_of(value), point), element)
         if isinstance(op, ElementwiseOp):
             return self._pointwise(op, point, known)
         if isinstance(op, HoldOp):  # in the loops that fill it

@@ -177,7 +177,7 @@ class Task(Lazy):
 
     def _in_memory(self, value: SSAValue, user: Operation) -> None:
         """Holds it, unless it is held or loaded."""
-        if value not in self.held and not isinstance(value.owner, ops.LoadOp):
+        if not self.is_in_memory(value):
             if not all(axis.bound for axis in axes_of(value)):
                 op = value.owner if isinstance(value.owner, Operation) else user
                 raise error_at(op, "its user needs it held, so each axis needs a bound")
@@ -224,7 +224,7 @@ class Task(Lazy):
             for name, _ in free_axes(access):
                 rows = self.spans[name]
                 point = point.moved(name, loops.enter_context(b.loop(rows.start, rows.end)))
-            place = self.held.get(value.atom) or self.clause(value.atom.owner)[0].atom
+            place = self.place_of(value.atom)
             try:
                 source = self.line(place, point.along(along, span.start, span.size))[0].after(-at)
             except NotAffine:
